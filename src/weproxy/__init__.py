@@ -1,0 +1,1 @@
+"""A Postgres proxy that adds word-embedding operations to SQL."""
