@@ -1,0 +1,90 @@
+"""What the readers of all formats have in common."""
+
+import lzma
+import tarfile
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from weproxy.errors import UserError
+
+MAX_DIMENSIONS = 4096
+
+# No row comes near this size. The cap keeps a file without separators from being read into memory whole.
+MAX_ROW_BYTES = 1 << 20
+
+
+class FormatError(Exception):
+    """What is wrong with a file. `blaming` adds the file's name."""
+
+
+@dataclass
+class Tally:
+    """How often something odd was met, and the position of the first case."""
+
+    count: int
+    first: int
+
+
+@dataclass(frozen=True)
+class RawRows:
+    """Rows as the file has them: the keys are not decoded and the vectors not checked."""
+
+    keys: list[bytes]
+    vectors: NDArray[np.float32]
+    positions: list[int]
+
+
+class Reader(ABC):
+    """Parses one format, and passes over the rows whose key lacks the prefix."""
+
+    unit = "record"
+
+    def __init__(self, dimensions: int, prefix: bytes) -> None:
+        if not 1 <= dimensions <= MAX_DIMENSIONS:
+            raise FormatError(f"its vectors have {dimensions:,} dimensions; 1 to {MAX_DIMENSIONS:,} are supported")
+        self.dimensions = dimensions
+        self.prefix = prefix
+        self.position = 0
+        self.oddities: dict[str, Tally] = {}
+
+    @abstractmethod
+    def take(self, count: int) -> RawRows | None:
+        """Return the next 1 to `count` rows without judging any later ones, or None at the end."""
+
+    def note(self, oddity: str, position: int) -> None:
+        self.oddities.setdefault(oddity, Tally(0, position)).count += 1
+
+    def check_count(self, promised: int, found: int) -> None:
+        if found != promised:
+            advice = "it is cut short, or the header is wrong" if found < promised else "correct the header"
+            raise FormatError(
+                f"the header promises {promised:,} vectors, but the file ends at {self.unit} {self.position} "
+                f"with {found:,}; {advice}"
+            )
+
+
+@contextmanager
+def blaming(name: str, reader: Reader | None = None) -> Iterator[None]:
+    """Turn every way in which reading can fail into a UserError that names the file."""
+    try:
+        yield
+    except FormatError as error:
+        raise UserError(f"{name}: {error}") from error
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError) as error:
+        where = f" after {reader.unit} {reader.position}" if reader and reader.position else ""
+        # gzip and bz2 report bad data as an OSError too, but one without a system error's text.
+        if isinstance(error, OSError) and error.strerror:
+            raise UserError(f"{name}: cannot be read{where}: {error.strerror}") from error
+        raise UserError(f"{name}: is cut short or damaged{where} ({error}); fetch it again") from error
+
+
+def excerpt(content: bytes) -> str:
+    """Quote the start of some content for a message."""
+    return repr(content[:40].decode(errors="replace")) + ("..." if len(content) > 40 else "")
