@@ -1,0 +1,36 @@
+"""The result of a search."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from weproxy.kernels.jit import Floats, Rows
+
+
+@dataclass(frozen=True)
+class Best:
+    """The k best rows of each query, as (queries, k) arrays. Where there are fewer, row -1 scores -inf.
+
+    Once sorted, the last column bounds the score of every row that is not listed, up to float32 rounding.
+    """
+
+    scores: Floats
+    rows: Rows
+
+    @classmethod
+    def empty(cls, queries: int, k: int) -> Self:
+        return cls(np.full((queries, k), -np.inf, np.float32), np.full((queries, k), -1, np.int64))
+
+    @classmethod
+    def merge(cls, parts: Sequence[Self]) -> Self:
+        """The best of results over disjoint rows, sorted best first."""
+        scores = np.concatenate([part.scores for part in parts], axis=1)
+        rows = np.concatenate([part.rows for part in parts], axis=1)
+        order = np.argsort(-scores, axis=1)[:, : parts[0].rows.shape[1]]
+        queries = np.arange(len(rows))[:, None]
+        return cls(scores[queries, order], rows[queries, order])
+
+    def shifted(self, by: int) -> Self:
+        return type(self)(self.scores, np.where(self.rows < 0, -1, self.rows + by))

@@ -1,0 +1,51 @@
+"""Threads for a search."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+
+Task = Callable[[], None]
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+_helpers = ThreadPoolExecutor(max(CORES - 1, 1), thread_name_prefix="weproxy-helper")
+
+
+class SearchCancelled(Exception):
+    """The search was told to stop."""
+
+
+@dataclass
+class Crew:
+    """The calling thread and some shared helpers, working off one search's tasks.
+
+    The caller always works too, so a short search never waits for a long one that has all the helpers.
+    """
+
+    threads: Callable[[], int] = lambda: 1  # asked again between tasks, so a search can shrink while it runs
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+    def run(self, tasks: Iterable[Task]) -> None:
+        waiting = deque(tasks)
+        helping = [_helpers.submit(self._work, waiting, rank) for rank in range(1, min(self.threads(), len(waiting)))]
+        try:
+            self._work(waiting, rank=0)
+        finally:
+            waiting.clear()
+            started = [helper for helper in helping if not helper.cancel()]
+            wait(started)
+        for helper in started:
+            helper.result()
+        if self.cancelled.is_set():
+            raise SearchCancelled
+
+    def _work(self, waiting: deque[Task], rank: int) -> None:
+        while rank < self.threads() and not self.cancelled.is_set():
+            try:
+                task = waiting.popleft()
+            except IndexError:
+                return
+            task()

@@ -1,0 +1,170 @@
+"""Exact search: a scan of compressed codes where their bound prunes well, else a plain float scan."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+from itertools import pairwise
+from typing import Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from weproxy.index.best import Best
+from weproxy.index.crew import Crew, Task
+from weproxy.kernels.codes import GAIN, OFFSET, encode_rows, gather_rows
+from weproxy.kernels.jit import Bytes, Floats, Rows
+from weproxy.kernels.scan import Coded, scan
+from weproxy.kernels.scores import normalize, offer_all
+from weproxy.kernels.simd import BLOCK, GROUP
+
+_QUERIES_PER_SCAN = 64
+_QUERIES_PER_PRODUCT = 256
+_ROWS_PER_PRODUCT = 4096
+_BYTES_WORTH_A_THREAD = 8 << 20
+# Re-scoring fetches rows at random. Past one row in this many, scoring them all in order costs less.
+_BREAK_EVEN_ALONE, _BREAK_EVEN_IN_BATCH = 4, 12
+
+_Scalar = TypeVar("_Scalar", bound=np.generic)
+
+Scorer = Callable[[slice, Floats], Floats]
+"""Given some of the queries and unit vectors (rows, d), returns the scores (queries, rows)."""
+
+
+class Metric(Enum):
+    """What a score means. Higher is nearer."""
+
+    COSINE = "cosine"  # q . v / |v|, which is the cosine for a unit query; zero rows are masked
+    INNER_PRODUCT = "inner product"  # q . v
+    L2 = "l2"  # (|q|^2 - |q - v|^2) / 2
+
+    def gain_and_offset(self, lengths: Floats) -> tuple[Floats, Floats]:
+        if self is Metric.COSINE:
+            return np.ones_like(lengths), np.where(lengths > 0, np.float32(0), np.float32(-np.inf))
+        return lengths, np.zeros_like(lengths) if self is Metric.INNER_PRODUCT else -lengths * lengths / np.float32(2)
+
+
+@dataclass(frozen=True)
+class ExactIndex:
+    """An immutable table of vectors that finds the true best rows for a query."""
+
+    coded: Coded
+    is_subset: bool = False
+
+    @classmethod
+    def of_vectors(cls, vectors: Floats, metric: Metric = Metric.COSINE) -> Self:
+        return cls.of_units(*normalize(vectors), metric)
+
+    @classmethod
+    def of_units(cls, units: Floats, lengths: Floats, metric: Metric = Metric.COSINE) -> Self:
+        count, width = units.shape
+        sample = units[:: count // 10_000 + 1]  # any centre is right; one near the mean makes the codes finer
+        mean = sample.sum(axis=0) / np.float32(max(len(sample), 1))
+        codes, row_terms = _blank_blocks(count, width)
+        reach = encode_rows(_frozen(units), mean, codes, row_terms)
+        blocks, lanes = np.divmod(np.arange(count), BLOCK)
+        row_terms[blocks, GAIN, lanes], row_terms[blocks, OFFSET, lanes] = metric.gain_and_offset(lengths)
+        return cls.of_codes(codes, row_terms, mean, reach, units)
+
+    @classmethod
+    def of_codes(cls, codes: Bytes, row_terms: Floats, mean: Floats, reach: float, units: Floats) -> Self:
+        return cls(
+            Coded(_frozen(codes), _frozen(row_terms), _frozen(mean), reach, _frozen(units), np.arange(len(units)))
+        )
+
+    def __len__(self) -> int:
+        return len(self.coded.sources)
+
+    def subset(self, rows: Rows) -> Self:
+        """An index whose row i is rows[i] of this one. It shares the float vectors."""
+        codes, row_terms = _blank_blocks(len(rows), self.coded.units.shape[1])
+        gather_rows(self.coded.codes, self.coded.row_terms, rows, codes, row_terms)
+        sources = self.coded.sources[rows]
+        return type(self)(
+            self.coded._replace(codes=_frozen(codes), row_terms=_frozen(row_terms), sources=sources), True
+        )
+
+    def without(self, rows: Rows) -> Self:
+        """The same index with `rows` masked."""
+        row_terms = self.coded.row_terms.copy()
+        row_terms[rows // BLOCK, OFFSET, rows % BLOCK] = -np.inf
+        return type(self)(self.coded._replace(row_terms=_frozen(row_terms)), self.is_subset)
+
+    def search(self, queries: Floats, k: int, crew: Crew) -> Best:
+        """The k >= 1 best rows for each of the (count, d) queries."""
+        best, finished = self.search_codes(queries, k, crew)
+        if not finished.all():
+            rest = queries[~finished]
+            plain = self.search_floats(len(rest), lambda some, units: rest[some] @ units.T, k, crew)
+            best.scores[~finished], best.rows[~finished] = plain.scores, plain.rows
+        return best
+
+    def search_codes(self, queries: Floats, k: int, crew: Crew) -> tuple[Best, NDArray[np.bool_]]:
+        """Search by the codes. Also returns which queries finished; the others' results are void."""
+        groups = list(_slices(len(queries), _QUERIES_PER_SCAN))
+        spans = self._block_spans(len(groups), crew)
+        parts = [Best.empty(len(queries), k) for _ in spans]
+        finished = np.zeros((len(spans), len(queries)), np.bool_)
+        budget = len(self) // len(spans) // (_BREAK_EVEN_ALONE if len(queries) <= 2 else _BREAK_EVEN_IN_BATCH)
+        hopeless = budget < 4 * k
+
+        def scan_group(part: int, group: slice) -> None:
+            nonlocal hopeless
+            if not hopeless:
+                best = parts[part]
+                done = scan(self.coded, *spans[part], queries[group], budget, best.scores[group], best.rows[group])
+                finished[part, group] = done
+                hopeless |= 2 * int(done.sum()) < len(done)  # later groups will fare no better
+
+        crew.run(partial(scan_group, part, group) for group in groups for part in range(len(spans)))
+        return Best.merge(parts), np.logical_and.reduce(finished)
+
+    def search_floats(self, queries: int, scorer: Scorer, k: int, crew: Crew) -> Best:
+        """Score every row with `scorer`. Gains, offsets and masks apply on top."""
+        groups = list(_slices(queries, _QUERIES_PER_PRODUCT))
+        spans = self._block_spans(len(groups), crew)
+        parts = [Best.empty(queries, k) for _ in spans]
+
+        def score_group(best: Best, start: int, stop: int, group: slice) -> None:
+            for first in range(start * BLOCK, min(stop * BLOCK, len(self)), _ROWS_PER_PRODUCT):
+                if crew.cancelled.is_set():
+                    return
+                rows = slice(first, min(first + _ROWS_PER_PRODUCT, stop * BLOCK, len(self)))
+                table = scorer(group, self.coded.units[self.coded.sources[rows] if self.is_subset else rows])
+                offer_all(table, self.coded.row_terms, first, best.scores[group], best.rows[group])
+
+        tasks: list[Task] = [
+            partial(score_group, best, *span, group)
+            for group in groups
+            for best, span in zip(parts, spans, strict=True)
+        ]
+        crew.run(tasks)
+        return Best.merge(parts)
+
+    def _block_spans(self, groups: int, crew: Crew) -> list[tuple[int, int]]:
+        """Divide the rows among threads that the groups of queries would leave idle."""
+        count = max(1, min(crew.threads() // max(groups, 1), self.coded.codes.nbytes // _BYTES_WORTH_A_THREAD))
+        return list(pairwise(len(self.coded.codes) * i // count for i in range(count + 1)))
+
+
+def _blank_blocks(count: int, width: int) -> tuple[Bytes, Floats]:
+    """Zeroed codes, and row terms in which every row is masked."""
+    blocks, groups = -(-count // BLOCK), -(-width // GROUP)
+    row_terms = np.zeros((blocks, 4, BLOCK), np.float32)
+    row_terms[:, OFFSET] = -np.inf
+    # A load that straddles two cache lines costs double.
+    size = blocks * groups * BLOCK * 4
+    padded = np.zeros(size + 64, np.uint8)
+    start = -padded.ctypes.data % 64
+    return padded[start : start + size].reshape(blocks, groups, BLOCK, 4), row_terms
+
+
+def _frozen(array: NDArray[_Scalar]) -> NDArray[_Scalar]:
+    """A read-only view. Mapped files are read-only, and numba would compile once for each kind of array."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def _slices(count: int, size: int) -> Iterator[slice]:
+    return (slice(start, start + size) for start in range(0, count, size))

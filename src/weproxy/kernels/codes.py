@@ -1,0 +1,135 @@
+"""Four-bit codes of unit vectors, and the matching form of a query.
+
+A row u is stored as   rotate(u - mean) = scale * (code - 7.5) + e,   with |e| <= error.
+A query q becomes      rotate(q) = step * weights + m.
+Rotation keeps dot products, so by Cauchy-Schwarz
+
+    q . u  <=  q . mean  +  step * scale * weights . (code - 7.5)  +  |m| * REACH  +  |q| * error
+
+where REACH bounds |scale * (code - 7.5)| over all rows. Only `weights . code` depends on both row and query.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from weproxy.kernels.jit import Bytes, Doubles, Floats, Rows, kernel, leaf
+from weproxy.kernels.simd import BLOCK, GROUP
+
+SCALE, ERROR, GAIN, OFFSET = range(4)  # a row's terms
+STEP, CENTRE, BASE, LENGTH = range(4)  # a query's terms
+ROUNDING = 1e-4  # covers float32 arithmetic in the bound and in re-scoring, at every supported width
+
+
+@kernel
+def rotation_signs(width: int) -> Doubles:
+    """The fixed pseudo-random signs of `rotate`'s rounds. Changing them invalidates stored codes."""
+    signs = np.empty((4, width))
+    state = np.uint64(1)
+    for i in range(signs.size):
+        state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
+        signs[i // width, i % width] = 1.0 if state >> np.uint64(63) else -1.0
+    return signs
+
+
+@leaf
+def rotate(x: Doubles, signs: Doubles, scratch: Doubles) -> None:
+    """Apply an orthogonal map that spreads x evenly over the axes, in O(d log d).
+
+    Each round flips signs and takes a Hadamard transform of the largest power-of-two window, which lies at the
+    front and at the back in turn.
+    """
+    size = 1
+    while 2 * size <= len(x):
+        size *= 2
+    half = size // 2
+    for turn in range(len(signs)):
+        window = x[:size] if turn % 2 == 0 else x[len(x) - size :]
+        for j in range(size):
+            window[j] *= signs[turn, j] * (1 / np.sqrt(size))
+        # Every stage pairs neighbours and writes sums before differences, so that all of them vectorize.
+        source, target = window, scratch[:size]
+        stage = 1
+        while stage < size:
+            differences = target[half:]
+            for j in range(half):
+                target[j] = source[2 * j] + source[2 * j + 1]
+                differences[j] = source[2 * j] - source[2 * j + 1]
+            source, target, stage = target, source, 2 * stage
+        for j in range(size):
+            window[j] = source[j]
+
+
+@kernel
+def encode_rows(units: Floats, mean: Floats, codes: Bytes, row_terms: Floats) -> float:
+    """Fill zeroed `codes` and the SCALE and ERROR of `row_terms` from unit vectors. Return their REACH.
+
+    units: (n, d). mean: (d,). codes: (blocks, groups, BLOCK, 4). row_terms: (blocks, 4, BLOCK).
+    """
+    width = units.shape[1]
+    signs, x, scratch = rotation_signs(width), np.empty(width), np.empty(width)
+    levels = np.zeros(codes.shape[1] * GROUP, np.uint8)
+    reach = 0.0
+    for row in range(len(units)):
+        for j in range(width):
+            x[j] = np.float64(units[row, j]) - mean[j]
+        rotate(x, signs, scratch)
+        # A third of a standard deviation a level puts the outermost level at 2.5, which is best for a bell curve.
+        scale = float(np.float32(max(_length(x) / (3 * np.sqrt(width)), 1e-30)))
+        missed = kept = 0.0
+        for j in range(width):
+            level = min(max(np.floor(x[j] / scale + 8), 0.0), 15.0)
+            levels[j] = np.int32(level)
+            missed += (x[j] - scale * (level - 7.5)) ** 2
+            kept += (scale * (level - 7.5)) ** 2
+        block, lane = row // BLOCK, row % BLOCK
+        for group in range(codes.shape[1]):
+            for j in range(4):
+                codes[block, group, lane, j] = levels[GROUP * group + j] | levels[GROUP * group + 4 + j] << 4
+        row_terms[block, SCALE, lane] = scale
+        row_terms[block, ERROR, lane] = np.sqrt(missed) + ROUNDING
+        reach = max(reach, np.sqrt(kept))
+    return reach
+
+
+@kernel
+def encode_queries(queries: Floats, mean: Floats, reach: float, weights: NDArray[np.int8], terms: Floats) -> None:
+    """Fill zeroed `weights` (queries, GROUP * groups) and `terms` (queries, 4) for `simd.rows_reaching`."""
+    width = queries.shape[1]
+    signs, x, scratch = rotation_signs(width), np.empty(width), np.empty(width)
+    for i in range(len(queries)):
+        base = 0.0
+        for j in range(width):
+            x[j] = queries[i, j]
+            base += x[j] * mean[j]
+        rotate(x, signs, scratch)
+        step = np.float32(max(np.abs(x).max() / 127, 1e-30))
+        missed = total = 0.0
+        for j in range(width):
+            weight = np.rint(x[j] / step)
+            weights[i, j] = np.int32(weight)
+            missed += (x[j] - step * weight) ** 2
+            total += weight
+        terms[i, STEP] = step
+        terms[i, CENTRE] = -7.5 * step * total
+        terms[i, BASE] = base + np.sqrt(missed) * reach
+        terms[i, LENGTH] = _length(x)
+
+
+@kernel
+def gather_rows(codes: Bytes, row_terms: Floats, rows: Rows, out_codes: Bytes, out_terms: Floats) -> None:
+    """Copy the codes and terms of `rows`, in that order, into arrays of the same layout."""
+    source, target = codes.view(np.uint32), out_codes.view(np.uint32)
+    for i in range(len(rows)):
+        block, lane = rows[i] // BLOCK, rows[i] % BLOCK
+        for group in range(codes.shape[1]):
+            target[i // BLOCK, group, i % BLOCK, 0] = source[block, group, lane, 0]
+        for term in range(4):
+            out_terms[i // BLOCK, term, i % BLOCK] = row_terms[block, term, lane]
+
+
+@leaf
+def _length(x: Doubles) -> float:
+    total = 0.0
+    for j in range(len(x)):
+        total += x[j] * x[j]
+    return float(np.sqrt(total))

@@ -1,0 +1,138 @@
+"""Lossless top-k: scan the codes, and score in floats only the rows whose upper bound reaches the k-th best."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from weproxy.kernels.codes import ERROR, GAIN, LENGTH, OFFSET, encode_queries
+from weproxy.kernels.jit import Bytes, Floats, Rows, kernel, leaf
+from weproxy.kernels.scores import dot, offer
+from weproxy.kernels.simd import BLOCK, GROUP, TILE, dot_block, lowest_bit, prefetch, rows_reaching
+
+_LOWEST = np.finfo(np.float32).min  # a floor that only masked rows miss
+_FLOATS_PER_CACHE_LINE = 16
+
+
+class Coded(NamedTuple):
+    """Rows ready to scan. Row r scores (query . units[sources[r]]) * gain + offset; an offset of -inf masks it."""
+
+    codes: Bytes  # (blocks, groups, BLOCK, 4)
+    row_terms: Floats  # (blocks, 4, BLOCK): scale, error, gain, offset
+    mean: Floats  # (d,)
+    reach: float
+    units: Floats  # (any, d)
+    sources: Rows  # (n,)
+
+
+class _Work(NamedTuple):
+    """The state of one scan. The first axis is the query, except in `sums` and `bounds`."""
+
+    queries: Floats
+    weights: NDArray[np.int8]
+    terms: Floats
+    scores: Floats
+    rows: Rows
+    held_rows: Rows  # rows put off until the floor has risen
+    held_bounds: Floats
+    held: Rows
+    budget: Rows  # float scorings left; below zero, the query has given up
+    sums: NDArray[np.int32]
+    bounds: Floats
+
+
+@kernel
+def scan(
+    coded: Coded, start: int, stop: int, queries: Floats, budget: int, scores: Floats, rows: Rows
+) -> NDArray[np.bool_]:
+    """Fill each query's heap (see `scores`) with its best rows in blocks start to stop. Return which ones finished.
+
+    A query that would need more than `budget` float scorings gives up early, as a plain scan is then faster.
+    """
+    count = len(queries)
+    padded = -(-count // TILE) * TILE
+    work = _Work(
+        queries,
+        np.zeros((padded, coded.codes.shape[1] * GROUP), np.int8),
+        np.empty((count, 4), np.float32),
+        scores,
+        rows,
+        np.empty((count, budget + BLOCK), np.int64),
+        np.empty((count, budget + BLOCK), np.float32),
+        np.zeros(count, np.int64),
+        np.full(count, budget),
+        np.empty((TILE, BLOCK), np.int32),
+        np.empty(BLOCK, np.float32),
+    )
+    encode_queries(queries, coded.mean, coded.reach, work.weights, work.terms)
+    _scan_blocks(coded, start, stop, work)
+    return work.budget >= 0
+
+
+@leaf
+def _scan_blocks(coded: Coded, start: int, stop: int, work: _Work) -> None:
+    count = searching = len(work.queries)
+    for block in range(start, stop):
+        for q in range(count):
+            if count <= 2:
+                dot_block(coded.codes, block, work.weights, q, 1, work.sums[q:])
+            elif q % TILE == 0:
+                dot_block(coded.codes, block, work.weights, q, TILE, work.sums)
+            floor = max(work.scores[q, 0], _LOWEST)
+            mask = rows_reaching(work.sums, q % TILE, coded.row_terms, block, work.terms[q], floor, work.bounds)
+            if mask and work.budget[q] >= 0:
+                _collect(coded, block, mask, work, q)
+                searching -= work.budget[q] < 0
+                if searching == 0:
+                    return
+    for q in range(count):
+        if work.budget[q] >= 0:
+            _score_held(coded, work, q)
+
+
+@leaf
+def _collect(coded: Coded, block: int, mask: int, work: _Work, q: int) -> None:
+    """Score likely winners now, which raises the floor, and hold the other rows of `mask` for later."""
+    while mask:
+        lane = lowest_bit(mask)
+        mask &= mask - 1
+        margin = work.terms[q, LENGTH] * coded.row_terms[block, ERROR, lane] * coded.row_terms[block, GAIN, lane]
+        if work.bounds[lane] - margin > work.scores[q, 0]:
+            _score(coded, block * BLOCK + lane, work, q)
+            work.budget[q] -= 1
+        else:
+            work.held_rows[q, work.held[q]] = block * BLOCK + lane
+            work.held_bounds[q, work.held[q]] = work.bounds[lane]
+            work.held[q] += 1
+    if work.held[q] > work.budget[q]:
+        _drop_beaten(work, q)
+        if 4 * work.held[q] > 3 * work.budget[q]:  # too little room freed to go on
+            work.budget[q] = -1
+
+
+@leaf
+def _drop_beaten(work: _Work, q: int) -> None:
+    rows, bounds, floor, kept = work.held_rows[q], work.held_bounds[q], work.scores[q, 0], 0
+    for i in range(work.held[q]):
+        rows[kept], bounds[kept] = rows[i], bounds[i]
+        kept += bounds[i] >= floor
+    work.held[q] = kept
+
+
+@leaf
+def _score_held(coded: Coded, work: _Work, q: int) -> None:
+    _drop_beaten(work, q)
+    rows, count, width = work.held_rows[q], work.held[q], coded.units.shape[1]
+    for i in range(count):
+        rows_ahead = coded.sources[rows[min(i + 4, count - 1)]]
+        for j in range(0, width, _FLOATS_PER_CACHE_LINE):
+            prefetch(coded.units, rows_ahead * width + j)
+        _score(coded, rows[i], work, q)
+
+
+@leaf
+def _score(coded: Coded, row: int, work: _Work, q: int) -> None:
+    block, lane = row // BLOCK, row % BLOCK
+    product = dot(coded.units[coded.sources[row]], work.queries[q])
+    score = product * coded.row_terms[block, GAIN, lane] + coded.row_terms[block, OFFSET, lane]
+    offer(work.scores[q], work.rows[q], score, row)

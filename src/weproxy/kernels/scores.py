@@ -1,0 +1,90 @@
+"""Float scoring, and the heap that keeps a query's best rows.
+
+A query's best k are a pair of arrays, `scores` and `rows`, that form a min-heap: scores[0] is the score to beat.
+Empty slots hold -inf and -1.
+"""
+
+import numpy as np
+
+from weproxy.kernels.codes import GAIN, OFFSET
+from weproxy.kernels.jit import Floats, Rows, kernel, leaf
+from weproxy.kernels.simd import BLOCK
+
+
+@leaf
+def dot(x: Floats, y: Floats) -> np.float32:
+    """x . y, summed in any order."""
+    total = np.float32(0)
+    for j in range(len(y)):
+        total += x[j] * y[j]
+    return total
+
+
+@leaf
+def offer(scores: Floats, rows: Rows, score: np.float32, row: int) -> None:
+    """Put a row into the heap if it beats the worst one there."""
+    if not score > scores[0]:
+        return
+    slot, child = 0, 1
+    while child < len(scores):
+        if child + 1 < len(scores) and scores[child + 1] < scores[child]:
+            child += 1
+        if scores[child] >= score:
+            break
+        scores[slot], rows[slot] = scores[child], rows[child]
+        slot, child = child, 2 * child + 1
+    scores[slot], rows[slot] = score, row
+
+
+@kernel
+def offer_all(table: Floats, row_terms: Floats, first_row: int, scores: Floats, rows: Rows) -> None:
+    """Offer row first_row + j to heap i, with the score table[i, j] * gain + offset. NaN never enters.
+
+    first_row is a multiple of BLOCK.
+    """
+    for i in range(len(table)):
+        for start in range(0, table.shape[1], BLOCK):
+            block = (first_row + start) // BLOCK
+            _offer_block(table, i, start, row_terms, block, scores, rows)
+
+
+@leaf
+def _offer_block(table: Floats, i: int, start: int, row_terms: Floats, block: int, scores: Floats, rows: Rows) -> None:
+    run, gain, offset = table[i, start : start + BLOCK], row_terms[block, GAIN], row_terms[block, OFFSET]
+    if len(run) == BLOCK:  # a loop of fixed length vectorizes, and most blocks hold no winner
+        floor, has_winner = scores[i, 0], False
+        for j in range(BLOCK):
+            has_winner |= run[j] * gain[j] + offset[j] > floor
+        if not has_winner:
+            return
+    for j in range(len(run)):
+        offer(scores[i], rows[i], run[j] * gain[j] + offset[j], block * BLOCK + j)
+
+
+@kernel
+def cosines(left: Floats, left_rows: Rows, right: Floats, right_rows: Rows) -> Floats:
+    """The cosine of left[left_rows[i]] and right[right_rows[i]], in float64 so that equal vectors give exactly 1."""
+    out = np.empty(len(left_rows), np.float32)
+    for i in range(len(out)):
+        x, y = left[left_rows[i]], right[right_rows[i]]
+        xy = xx = yy = 0.0
+        for j in range(len(x)):
+            a, b = np.float64(x[j]), np.float64(y[j])
+            xy, xx, yy = xy + a * b, xx + a * a, yy + b * b
+        out[i] = xy / np.sqrt(xx * yy)
+    return out
+
+
+@kernel
+def normalize(vectors: Floats) -> tuple[Floats, Floats]:
+    """Return the unit vectors and the lengths. A zero vector stays zero."""
+    units, lengths = np.empty_like(vectors), np.empty(len(vectors), np.float32)
+    for i in range(len(vectors)):
+        total = 0.0
+        for j in range(vectors.shape[1]):
+            total += np.float64(vectors[i, j]) ** 2
+        lengths[i] = np.sqrt(total)
+        inverse = 1 / np.sqrt(total) if total else 0.0
+        for j in range(vectors.shape[1]):
+            units[i, j] = vectors[i, j] * inverse
+    return units, lengths
