@@ -1,0 +1,1 @@
+"""Contexts: how a column's values get their vectors."""

@@ -1,0 +1,139 @@
+"""Read rule files, and store their contexts in the database."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import psycopg
+from psycopg import sql
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+
+from weproxy.errors import UserError
+from weproxy.settings import read_toml, validated
+from weproxy.store import schema, spaces
+from weproxy.store.schema import Connection, scalar
+
+Step = Literal["exact", "phrase", "case", "words"]
+
+
+class Context(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    space: str
+    columns: list[str] = []
+    match: list[Step] = Field(["exact", "phrase", "case", "words"], min_length=1)
+    language: str = "english"
+    recall: float = Field(1.0, gt=0, le=1)
+    min_similarity: float | None = Field(None, ge=-1, le=1)
+    aliases: dict[str, str] = {}
+
+
+class RuleFile(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    context: dict[Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]+$")], Context] = {}
+
+
+@dataclass(frozen=True)
+class Rule:
+    file: Path
+    name: str
+    context: Context
+
+    def error(self, key: str, problem: object) -> UserError:
+        return UserError(f"{self.file}: context.{self.name}.{key}: {problem}")
+
+
+def read_rules(folder: Path) -> list[Rule]:
+    files = sorted(path for path in folder.glob("*.[tT][oO][mM][lL]") if not path.name.startswith("."))
+    if not files:  # more likely a wrong path than the wish to drop every context
+        raise UserError(f"{folder} is not a folder with .toml files")
+    rules: dict[str, Rule] = {}
+    for file in files:
+        for name, context in validated(RuleFile, read_toml(file), str(file)).context.items():
+            if name in rules:
+                raise UserError(f"{file}: context.{name} is also defined in {rules[name].file}")
+            rules[name] = Rule(file, name, context)
+    return list(rules.values())
+
+
+def apply_rules(connection: Connection, rules: list[Rule], *, only_check: bool = False) -> None:
+    """Make the database's contexts those of `rules`, all or nothing. `default` stays unless they define it."""
+    schema.require_installed(connection)
+    with connection.transaction(force_rollback=only_check):
+        connection.execute("LOCK weproxy.contexts IN EXCLUSIVE MODE")
+        names = [rule.name for rule in rules]
+        connection.execute("DELETE FROM weproxy.contexts WHERE name <> ALL (%s)", ([*names, "default"],))
+        connection.execute("DELETE FROM weproxy.context_columns")
+        for rule in rules:
+            _store_context(connection, rule)
+            for column in rule.context.columns:
+                _store_column(connection, rule, column)
+            _store_aliases(connection, rule)
+
+
+def _store_context(connection: Connection, rule: Rule) -> None:
+    context = rule.context
+    try:
+        space, _ = spaces.find(connection, context.space)
+    except UserError as error:
+        raise rule.error("space", error) from error
+    languages = scalar(
+        connection,
+        """SELECT array_agg(left(dictname, -5) ORDER BY dictname) || '{none}' FROM pg_ts_dict
+           WHERE dictname ~ '_stem$' AND dictnamespace = 'pg_catalog'::regnamespace""",
+    )
+    if context.language not in languages:
+        raise rule.error("language", f"Postgres knows only {', '.join(languages)}")
+    old_space = scalar(connection, "SELECT space FROM weproxy.contexts WHERE name = %s", rule.name)
+    foreign = "SELECT true FROM weproxy.lexicon WHERE context = %s AND alias_of IS NULL"
+    if old_space != space and scalar(connection, foreign, rule.name):
+        raise rule.error("space", "the context's rows in weproxy.lexicon are from its old space; delete them first")
+    connection.execute(
+        """INSERT INTO weproxy.contexts VALUES (%s, %s, %s, %s, %s, %s) ON CONFLICT (name) DO UPDATE
+           SET (space, match, language, recall, min_similarity)
+             = (excluded.space, excluded.match, excluded.language, excluded.recall, excluded.min_similarity)""",
+        (rule.name, space, context.match, context.language, context.recall, context.min_similarity),
+    )
+
+
+def _store_column(connection: Connection, rule: Rule, column: str) -> None:
+    try:
+        *table, name = scalar(connection, "SELECT parse_ident(%s)", column)
+    except psycopg.DataError:
+        table = []
+    if len(table) not in (1, 2):
+        raise rule.error("columns", f"write {column!r} as table.column or schema.table.column, quoted as in SQL")
+    found = connection.execute(
+        """SELECT nspname, relname, attname
+           FROM pg_attribute JOIN pg_class c ON c.oid = attrelid JOIN pg_namespace n ON n.oid = relnamespace
+           WHERE attrelid = to_regclass(%s) AND attname = %s AND NOT attisdropped""",
+        (sql.Identifier(*table).as_string(), name),
+    ).fetchone()
+    if found is None:
+        raise rule.error("columns", f"there is no column {column}")
+    owner = scalar(
+        connection,
+        """INSERT INTO weproxy.context_columns AS c VALUES (%s, %s, %s, %s)
+           ON CONFLICT (schema_name, table_name, column_name) DO UPDATE SET context = c.context RETURNING context""",
+        *found,
+        rule.name,
+    )
+    if owner != rule.name:
+        raise rule.error("columns", f"{column} is also listed in context {owner}")
+
+
+def _store_aliases(connection: Connection, rule: Rule) -> None:
+    aliases = rule.context.aliases
+    connection.execute(
+        "DELETE FROM weproxy.lexicon WHERE context = %s AND (alias_of IS NOT NULL OR value = ANY (%s))",
+        (rule.name, list(aliases)),
+    )
+    connection.execute(
+        "INSERT INTO weproxy.lexicon (context, value, alias_of) SELECT %s, unnest(%s::text[]), unnest(%s::text[])",
+        (rule.name, list(aliases), list(aliases.values())),
+    )
+    connection.execute("CALL weproxy.refresh_aliases(%s)", (rule.name,))
+    query = "SELECT alias_of FROM weproxy.lexicon WHERE context = %s AND alias_of IS NOT NULL AND embedding IS NULL"
+    if (unknown := scalar(connection, query, rule.name)) is not None:
+        raise rule.error("aliases", f"{unknown!r} has no vector in space {rule.context.space}")

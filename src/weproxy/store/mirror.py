@@ -1,0 +1,91 @@
+"""The proxy's copy of a space, as of a known Postgres snapshot."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from weproxy.index.exact import ExactIndex
+from weproxy.index.keyed import KeyedIndex, Keys, keys_array
+from weproxy.kernels.jit import Floats
+
+
+@dataclass(frozen=True)
+class Version:
+    """What `weproxy.unseen` needs to tell how a statement's view differs from a mirror's."""
+
+    snapshot: str
+    shape: str
+    tick: int
+
+
+@dataclass(frozen=True, eq=False)
+class Base:
+    """The whole space at one version, memory-mapped."""
+
+    version: Version
+    keys: Keys
+    index: ExactIndex
+
+    @cached_property
+    def rows(self) -> dict[str, int]:
+        return {key: row for row, key in enumerate(self.keys)}
+
+    @property
+    def width(self) -> int:
+        return int(self.index.coded.units.shape[1])
+
+
+@dataclass(frozen=True)
+class Change:
+    vector: Floats | None  # None: the key is gone, or its vector has no direction
+    tick: int
+
+
+@dataclass(frozen=True, eq=False)
+class Mirror:
+    """A base and the changes since. It is immutable, so a search is not disturbed when a newer one takes over."""
+
+    space: int
+    base: Base
+    version: Version
+    changes: Mapping[str, Change] = field(default_factory=dict)
+
+    def advanced(self, version: Version, vectors: Mapping[str, Floats | None]) -> "Mirror":
+        changes = {key: Change(vector, version.tick) for key, vector in vectors.items()}
+        return replace(self, version=version, changes={**self.changes, **changes})
+
+    def changed_after(self, tick: int) -> list[str]:
+        """The keys whose changes are here, and may be invisible to a statement that sees only `tick`."""
+        return [key for key, change in self.changes.items() if change.tick > tick] if tick < self.version.tick else []
+
+    @cached_property
+    def everything(self) -> KeyedIndex:
+        if not self.changes:
+            return KeyedIndex([(self.base.index, self.base.keys)])
+        outdated = np.array([self.base.rows[key] for key in self.changes if key in self.base.rows], np.int64)
+        present = [(key, change.vector) for key, change in self.changes.items() if change.vector is not None]
+        return KeyedIndex([(self.base.index.without(outdated), self.base.keys), *_loose_part(present)])
+
+    def select(self, entries: Iterable[tuple[str, str]], others: Sequence[tuple[str, Floats]]) -> KeyedIndex:
+        """An index under new keys: of (new key, key here) `entries`, and of `others` that bring their own vector."""
+        names, rows, loose = [], [], list(others)
+        for name, key in entries:
+            if change := self.changes.get(key):
+                loose += [(name, change.vector)] if change.vector is not None else []
+            elif (row := self.base.rows.get(key)) is not None:
+                names.append(name)
+                rows.append(row)
+        return KeyedIndex([(self.base.index.subset(np.array(rows, np.int64)), keys_array(names)), *_loose_part(loose)])
+
+
+def decode_vectors(sent: bytes, width: int) -> Floats:
+    """Read vectors in pgvector's binary form: four bytes of header, then big-endian floats."""
+    return np.frombuffer(sent, ">f4").reshape(-1, 1 + width)[:, 1:].astype(np.float32, order="C")
+
+
+def _loose_part(rows: Sequence[tuple[str, Floats]]) -> list[tuple[ExactIndex, Keys]]:
+    if not rows:
+        return []
+    return [(ExactIndex.of_vectors(np.stack([vector for _, vector in rows])), keys_array([key for key, _ in rows]))]

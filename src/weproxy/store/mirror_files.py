@@ -1,0 +1,107 @@
+"""A mirror's base on disk. The files are only a cache: whatever is wrong with them, they are built again."""
+
+import logging
+import mmap
+import shutil
+import tempfile
+import zlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from weproxy.index.exact import ExactIndex
+from weproxy.index.keyed import keys_array
+from weproxy.kernels.jit import Floats
+from weproxy.kernels.scores import normalize
+from weproxy.store.mirror import Base, Version
+
+_LAYOUT = 1  # raise it when the files or the codes change
+_FILES = ("keys", "units", "codes", "row_terms", "mean")
+
+log = logging.getLogger(__name__)
+
+
+class BaseWriter:
+    """Takes a space's rows in batches, and then puts the finished files in place of `folder` in one step."""
+
+    def __init__(self, folder: Path, width: int) -> None:
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._folder, self._width = folder, width
+        self._scratch = tempfile.TemporaryDirectory(prefix=f"{folder.name}.", dir=folder.parent)
+        self._draft = Path(self._scratch.name, "draft")
+        self._draft.mkdir()
+        (self._draft / "units").touch()
+        self._keys: list[str] = []
+        self._lengths = [np.empty(0, np.float32)]
+
+    def add(self, keys: list[str], vectors: Floats) -> None:
+        units, lengths = normalize(vectors)
+        with (self._draft / "units").open("ab") as file:
+            file.write(units.data)
+        self._keys += keys
+        self._lengths.append(lengths)
+
+    def finish(self, version: Version) -> Base:
+        units = np.frombuffer(_mapped(self._draft / "units"), np.float32).reshape(-1, self._width)
+        coded = ExactIndex.of_units(units, np.concatenate(self._lengths)).coded
+        (self._draft / "keys").write_bytes(orjson.dumps(self._keys))
+        arrays: dict[str, NDArray[Any]] = {"codes": coded.codes, "row_terms": coded.row_terms, "mean": coded.mean}
+        for name, array in arrays.items():
+            array.tofile(self._draft / name)
+        manifest = {
+            "layout": _LAYOUT,
+            "version": asdict(version),
+            "reach": coded.reach,
+            "shapes": {name: array.shape for name, array in {**arrays, "units": units}.items()},
+            "checksums": {name: zlib.crc32(_mapped(self._draft / name)) for name in _FILES},
+        }
+        (self._draft / "manifest").write_bytes(orjson.dumps(manifest))
+        base = _map_base(manifest, {name: _mapped(self._draft / name) for name in _FILES})
+        try:
+            if self._folder.exists():
+                self._folder.rename(self._draft.with_name("old"))
+            self._draft.rename(self._folder)
+        except OSError as error:  # another proxy got there first; the mapped files serve this one all the same
+            log.info("not keeping the mirror in %s: %s", self._folder, error)
+        return base
+
+    def close(self) -> None:
+        self._scratch.cleanup()
+
+
+def read_base(folder: Path) -> Base | None:
+    try:
+        manifest = orjson.loads((folder / "manifest").read_bytes())
+        contents = {name: _mapped(folder / name) for name in _FILES}
+        checksums = {name: zlib.crc32(content) for name, content in contents.items()}
+        if manifest["layout"] == _LAYOUT and manifest["checksums"] == checksums:
+            return _map_base(manifest, contents)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    log.warning("the mirror in %s is damaged or outdated, and will be built again", folder)
+    return None
+
+
+def remove_base(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _map_base(manifest: dict[str, Any], contents: dict[str, mmap.mmap | bytes]) -> Base:
+    def array(name: str, kind: type = np.float32) -> Any:
+        return np.frombuffer(contents[name], kind).reshape(manifest["shapes"][name])
+
+    index = ExactIndex.of_codes(
+        array("codes", np.uint8), array("row_terms"), array("mean"), manifest["reach"], array("units")
+    )
+    return Base(Version(**manifest["version"]), keys_array(orjson.loads(contents["keys"][:])), index)
+
+
+def _mapped(path: Path) -> mmap.mmap | bytes:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""

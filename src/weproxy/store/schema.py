@@ -1,0 +1,140 @@
+"""Install, migrate and remove the schema `weproxy`.
+
+Tables and types change only through the numbered files in sql/migrations. The functions in sql/functions hold no
+data, so they are simply replaced whenever their text differs from what is installed.
+"""
+
+import hashlib
+import re
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import psycopg
+from psycopg import sql
+
+from weproxy.errors import UserError
+
+Connection = psycopg.Connection[tuple[Any, ...]]
+
+_OLDEST_POSTGRES = 15
+_OLDEST_PGVECTOR = (0, 7)
+_READING = "context text DEFAULT NULL, contexts text[] DEFAULT NULL, options jsonb DEFAULT NULL"
+_TUNING = "recall float8 DEFAULT NULL, plan text DEFAULT NULL, probes bigint DEFAULT NULL, verify bigint DEFAULT NULL"
+_USERS_OBJECTS = """
+    SELECT pg_describe_object(classid, objid, objsubid)
+    FROM pg_depend, pg_identify_object(refclassid, refobjid, 0) used,
+         pg_identify_object_as_address(classid, objid, 0) dependent
+    WHERE deptype = 'n' AND used.schema = 'weproxy' AND split_part(dependent.object_names[1], '.', 1) <> 'weproxy'
+    UNION
+    SELECT 'table ' || oid::regclass FROM pg_class
+    WHERE relnamespace = 'weproxy'::regnamespace AND relkind IN ('r', 'p', 'm') AND relname <> ALL (%s)
+      AND oid NOT IN (SELECT relation FROM weproxy.spaces)
+    ORDER BY 1
+"""
+
+
+@cache
+def scripts(folder: str) -> tuple[str, ...]:
+    paths = sorted((files(__package__) / "sql" / folder).iterdir(), key=lambda path: path.name)
+    return tuple(path.read_text(encoding="utf-8") for path in paths if path.name.endswith(".sql"))
+
+
+def current_version() -> tuple[int, str]:
+    """The row that `weproxy.schema_version` holds once this release is installed."""
+    return len(scripts("migrations")), hashlib.sha256("".join(scripts("functions")).encode()).hexdigest()
+
+
+def installed_version(connection: Connection) -> tuple[int, str] | None:
+    if scalar(connection, "SELECT to_regclass('weproxy.schema_version')") is None:
+        return None
+    version, digest = connection.execute("SELECT version, functions_digest FROM weproxy.schema_version").fetchall()[0]
+    return version, digest
+
+
+def install(connection: Connection) -> None:
+    """Bring the schema up to date, all or nothing."""
+    if installed_version(connection) == current_version():
+        return
+    if connection.info.server_version < _OLDEST_POSTGRES * 10_000:
+        raise UserError(f"weproxy needs Postgres {_OLDEST_POSTGRES} or later")
+    with connection.transaction():
+        connection.execute("SELECT pg_advisory_xact_lock(hashtext('weproxy.install'))")
+        version, _ = installed_version(connection) or (0, "")
+        latest, digest = current_version()
+        if version > latest:
+            raise UserError(
+                f"the schema weproxy has version {version}, and this release knows {latest}: upgrade weproxy"
+            )
+        macros = _macros(connection)
+        try:
+            for script in scripts("migrations")[version:] + scripts("functions"):
+                connection.execute(_expand(script, macros).encode())
+        except psycopg.errors.InsufficientPrivilege as error:
+            database, role = (
+                sql.Identifier(name).as_string() for name in (connection.info.dbname, connection.info.user)
+            )
+            remedy = "run this as its owner" if version else f"ask for: GRANT CREATE ON DATABASE {database} TO {role}"
+            raise UserError(f"cannot set up the schema weproxy ({error.diag.message_primary}); {remedy}") from error
+        connection.execute("UPDATE weproxy.schema_version SET version = %s, functions_digest = %s", (latest, digest))
+
+
+def require_installed(connection: Connection) -> None:
+    """Migrate an existing schema, and refuse a database that has none."""
+    if installed_version(connection) is None:
+        raise UserError("this database has no spaces yet; start with: weproxy load FILE --space NAME")
+    install(connection)
+
+
+def uninstall(connection: Connection) -> None:
+    """Drop the schema, unless that would take any of the user's own objects with it."""
+    own_tables = re.findall(r"CREATE TABLE weproxy\.(\w+)", "".join(scripts("migrations")))
+    with connection.transaction():
+        if dependents := connection.execute(_USERS_OBJECTS, (own_tables,)).fetchall():
+            names = "; ".join(name.removeprefix("rule _RETURN on ") for (name,) in dependents)
+            raise UserError(f"these depend on weproxy; drop them first: {names}")
+        connection.execute("DROP SCHEMA weproxy CASCADE")
+
+
+def scalar(connection: Connection, query: str | sql.Composed, *parameters: object) -> Any:
+    """The first column of the first row, or None if there is no row."""
+    row = connection.execute(query, parameters or None).fetchone()
+    return row[0] if row else None
+
+
+def vector_schema(connection: Connection) -> str:
+    """The quoted name of pgvector's schema. Enables pgvector if the role may."""
+    query = "SELECT extnamespace::regnamespace::text, extversion FROM pg_extension WHERE extname = 'vector'"
+    if not connection.execute(query).fetchone():
+        if not scalar(connection, "SELECT true FROM pg_available_extensions WHERE name = 'vector'"):
+            raise UserError("pgvector is not installed on this Postgres server; its administrator must install it")
+        try:
+            connection.execute("CREATE EXTENSION vector")
+        except psycopg.errors.InsufficientPrivilege as error:
+            raise UserError(
+                f'pgvector is not enabled; a superuser must run CREATE EXTENSION vector in "{connection.info.dbname}"'
+            ) from error
+    schema, version = connection.execute(query).fetchall()[0]
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_PGVECTOR:
+        raise UserError(f"weproxy needs pgvector 0.7 or later, not {version}; run ALTER EXTENSION vector UPDATE")
+    return str(schema)
+
+
+def _macros(connection: Connection) -> dict[str, str]:
+    schema = vector_schema(connection)
+    collations = ("pg_c_utf8", '"und-x-icu"', '"default"')
+    letters = next(name for name in collations if scalar(connection, "SELECT to_regcollation(%s)", name))
+    return {
+        "vector_schema": schema,
+        "vector": f"{schema}.vector",
+        "search_path": f"SET search_path = pg_catalog, {schema}, pg_temp",
+        "letters": letters,
+        "reading": _READING,
+        "searching": f"{_READING}, {_TUNING}",
+        "names": "weproxy.context_names({}, context, contexts, recall, plan, probes, verify)",
+    }
+
+
+def _expand(script: str, macros: dict[str, str]) -> str:
+    """Replace @name@, and @name(argument)@ with the argument in place of the macro's braces."""
+    return re.sub(r"@(\w+)(?:\((\w+)\))?@", lambda use: macros[use[1]].replace("{}", use[2] or "{}"), script)

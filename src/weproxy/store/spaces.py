@@ -1,0 +1,186 @@
+"""Load, list and drop spaces."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import psycopg
+from psycopg import sql
+
+from weproxy.errors import UserError
+from weproxy.formats import Batch, Tally, VectorFile
+from weproxy.store import schema
+from weproxy.store.schema import Connection, scalar
+
+_SPACE_NAME = re.compile(r"[A-Za-z0-9_][\w-]{0,39}", re.ASCII)
+_COPY_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
+_COPY_TRAILER = b"\xff\xff"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    table: str
+    words: int
+    duplicates: Tally | None
+    replaced: bool
+
+
+@dataclass(frozen=True)
+class SpaceStatus:
+    name: str
+    table: str
+    words: int | None  # None if the role may not count them
+    dimensions: int
+    size: str
+    is_tracked: bool
+
+
+def load(connection: Connection, name: str, source: VectorFile, readers: Sequence[str] = ()) -> Loaded:
+    """Make `source` the content of a space, all or nothing. Until it commits, readers go on with the old content."""
+    if not _SPACE_NAME.fullmatch(name):
+        raise UserError(f"{name!r} cannot name a space: use up to 40 letters, digits, underscores and hyphens")
+    for role in readers:
+        if role != "public" and not scalar(connection, "SELECT true FROM pg_roles WHERE rolname = %s", role):
+            raise UserError(f'cannot grant the space to "{role}": there is no such role')
+    schema.install(connection)
+    table = sql.Identifier("weproxy", f"space_{name}")
+    vector = sql.SQL(f"{schema.vector_schema(connection)}.vector({source.dimensions})")
+    with connection.transaction():
+        connection.execute("SET LOCAL statement_timeout = 0")
+        connection.execute("SELECT pg_advisory_xact_lock(hashtext('weproxy.load'), hashtext(%s))", (name,))
+        old_dimensions = scalar(connection, "SELECT dimensions FROM weproxy.spaces WHERE name = %s", name)
+        incoming = table if old_dimensions is None else sql.Identifier("pg_temp", "weproxy_incoming")
+        words, duplicates = _copy(connection, incoming, vector, source)
+        if old_dimensions is None:
+            _create(connection, name, table, source.dimensions)
+        else:
+            _replace(connection, name, table, incoming, vector if old_dimensions != source.dimensions else None)
+            connection.execute(
+                "UPDATE weproxy.spaces SET dimensions = %(d)s WHERE name = %(name)s AND dimensions <> %(d)s",
+                {"d": source.dimensions, "name": name},
+            )
+            for context in _contexts_of(connection, name):
+                connection.execute("CALL weproxy.refresh_aliases(%s)", (context,))
+        connection.execute(
+            """INSERT INTO weproxy.contexts SELECT 'default', id FROM weproxy.spaces WHERE name = %s
+               ON CONFLICT DO NOTHING""",
+            (name,),
+        )
+        for role in readers:
+            connection.execute(sql.SQL("GRANT SELECT ON {} TO {}").format(table, sql.Identifier(role)))
+        connection.execute(sql.SQL("ANALYZE {} (word, position)").format(table))
+    table_name = scalar(connection, "SELECT relation::text FROM weproxy.spaces WHERE name = %s", name)
+    return Loaded(table_name, words, duplicates, replaced=old_dimensions is not None)
+
+
+def drop(connection: Connection, name: str) -> None:
+    """Drop a space, and `default` with it if that is its only context."""
+    schema.require_installed(connection)
+    with connection.transaction():
+        space, table = find(connection, name)
+        if others := [context for context in _contexts_of(connection, name) if context != "default"]:
+            raise UserError(f'the contexts {", ".join(others)} use space "{name}"; apply rules without them first')
+        try:
+            if scalar(connection, "SELECT true FROM pg_class WHERE oid = to_regclass(%s)", table):
+                connection.execute(sql.SQL("DROP TABLE {}").format(sql.SQL(table)))
+        except psycopg.errors.DependentObjectsStillExist as error:
+            raise UserError(f'cannot drop space "{name}": {error.diag.message_detail}') from error
+        connection.execute("DELETE FROM weproxy.contexts WHERE space = %s", (space,))
+        connection.execute("DELETE FROM weproxy.changes WHERE space = %s", (space,))
+        connection.execute("DELETE FROM weproxy.spaces WHERE id = %s", (space,))
+
+
+def find(connection: Connection, name: str) -> tuple[int, str]:
+    """A space's id and table."""
+    row = connection.execute("SELECT id, relation::text FROM weproxy.spaces WHERE name = %s", (name,)).fetchone()
+    if row is None:
+        known = scalar(connection, "SELECT string_agg(name, ', ' ORDER BY name) FROM weproxy.spaces") or "none"
+        raise UserError(f'there is no space "{name}" (loaded spaces: {known})')
+    return row[0], row[1]
+
+
+def statuses(connection: Connection) -> list[SpaceStatus]:
+    rows = connection.execute("""
+        SELECT name, relation::text, id IN (SELECT id FROM weproxy.readable_spaces), dimensions,
+               coalesce(pg_size_pretty(pg_total_relation_size(relation)), ''), weproxy.shape(s) IS NOT NULL
+        FROM weproxy.spaces s ORDER BY name
+    """).fetchall()
+    count = sql.SQL("SELECT count(*) FROM {}")
+    return [
+        SpaceStatus(name, table, scalar(connection, count.format(sql.SQL(table))) if is_readable else None, *rest)
+        for name, table, is_readable, *rest in rows
+    ]
+
+
+def _contexts_of(connection: Connection, space: str) -> list[str]:
+    query = "SELECT c.name FROM weproxy.contexts c JOIN weproxy.spaces s ON s.id = c.space WHERE s.name = %s ORDER BY 1"
+    return [name for (name,) in connection.execute(query, (space,))]
+
+
+def _copy(
+    connection: Connection, table: sql.Identifier, vector: sql.SQL, source: VectorFile
+) -> tuple[int, Tally | None]:
+    """Create `table` and fill it. Of equal words the first stays; Postgres finds them, so memory here stays flat."""
+    connection.execute(
+        sql.SQL("""
+            CREATE TABLE {table} (word text COLLATE "C" NOT NULL, embedding {vector}, position bigint);
+            ALTER TABLE {table} ALTER embedding SET STORAGE MAIN
+        """).format(table=table, vector=vector)
+    )
+    cursor = connection.cursor()
+    with cursor.copy(sql.SQL("COPY {} FROM STDIN (FORMAT binary, FREEZE)").format(table)) as copy:
+        copy.write(_COPY_HEADER)
+        for batch in source.batches():
+            copy.write(_copy_rows(batch))
+        copy.write(_COPY_TRAILER)
+    count, first = connection.execute(
+        sql.SQL("""
+            WITH removed AS (
+              DELETE FROM {table} WHERE ctid = ANY (ARRAY(
+                SELECT ctid
+                FROM (SELECT ctid, row_number() OVER (PARTITION BY word ORDER BY position) FROM {table}) ranked
+                WHERE row_number > 1))
+              RETURNING position)
+            SELECT count(*), min(position) FROM removed
+        """).format(table=table)
+    ).fetchall()[0]
+    return cursor.rowcount - count, Tally(count, first) if count else None
+
+
+def _copy_rows(batch: Batch) -> bytes:
+    """Rows in COPY's binary format. All that follows the word has a fixed size, so numpy writes it."""
+    count, width = batch.vectors.shape
+    vector = [("vector_size", ">i4"), ("width", ">i2"), ("unused", ">i2"), ("values", ">f4", (width,))]
+    tails = np.zeros(count, [*vector, ("position_size", ">i4"), ("position", ">i8")])
+    tails["vector_size"], tails["width"], tails["values"] = 4 + 4 * width, width, batch.vectors
+    tails["position_size"], tails["position"] = 8, batch.positions
+    words = (word.encode() for word in batch.words)
+    return b"".join(
+        b"\0\3%b%b%b" % (len(word).to_bytes(4), word, tail.tobytes()) for word, tail in zip(words, tails, strict=True)
+    )
+
+
+def _create(connection: Connection, name: str, table: sql.Identifier, dimensions: int) -> None:
+    connection.execute(
+        sql.SQL("""
+            ALTER TABLE {table} ADD PRIMARY KEY (word);
+            CREATE INDEX ON {table} (weproxy.fold(word));
+            INSERT INTO weproxy.spaces (name, relation, key_column, vector_column, dimensions)
+            VALUES ({name}, {table_name}, 'word', 'embedding', {dimensions});
+            SELECT weproxy.track(s) FROM weproxy.spaces s WHERE name = {name}
+        """).format(table=table, table_name=table.as_string(), name=name, dimensions=dimensions)
+    )
+
+
+def _replace(
+    connection: Connection, name: str, table: sql.Identifier, incoming: sql.Identifier, new_type: sql.SQL | None
+) -> None:
+    """Swap rows and not tables, which keeps grants, policies and views, and lets older snapshots read the old rows."""
+    connection.execute(sql.SQL("LOCK {0} IN EXCLUSIVE MODE; DELETE FROM {0}").format(table))
+    if new_type:
+        try:
+            connection.execute(sql.SQL("ALTER TABLE {} ALTER embedding TYPE {}").format(table, new_type))
+        except psycopg.errors.FeatureNotSupported as error:
+            raise UserError(f'cannot change the width of space "{name}": {error.diag.message_detail}') from error
+    connection.execute(sql.SQL("INSERT INTO {0} SELECT * FROM {1}; DROP TABLE {1}").format(table, incoming))

@@ -1,0 +1,191 @@
+-- From text to vectors. This is the only implementation: the proxy asks these functions too.
+
+-- Whether pgvector's float32 cosine is defined for a vector.
+CREATE OR REPLACE FUNCTION weproxy.has_direction(embedding @vector@) RETURNS boolean
+LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN abs(log(@vector_schema@.vector_norm(embedding) + 1e-300)) <= 15;
+
+-- The context of each of a call's arguments: the call's own, else the one that binding gave it, else the default.
+CREATE OR REPLACE FUNCTION weproxy.context_names(
+  arguments integer, context text, contexts text[],
+  recall float8 DEFAULT NULL, plan text DEFAULT NULL, probes bigint DEFAULT NULL, verify bigint DEFAULT NULL
+) RETURNS text[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+  complaint text := CASE
+    WHEN NOT (recall > 0 AND recall <= 1) THEN 'recall must be above 0 and at most 1, not ' || recall
+    WHEN plan NOT IN ('exact', 'pq', 'ivfadc', 'lsh', 'bits')
+      THEN 'plan must be exact, pq, ivfadc, lsh or bits, not ' || quote_literal(plan)
+    WHEN probes < 1 THEN 'probes must be 1 or more, not ' || probes
+    WHEN verify < 0 THEN 'verify must be 0 or more, not ' || verify
+    WHEN cardinality(contexts) <> arguments THEN format('contexts must list %s names', arguments)
+  END;
+BEGIN
+  IF complaint IS NOT NULL THEN
+    RAISE invalid_parameter_value USING MESSAGE = complaint;
+  END IF;
+  RETURN CASE WHEN context IS NULL AND contexts IS NOT NULL THEN contexts
+              ELSE array_fill(coalesce(context, 'default'), ARRAY[arguments]) END;
+END $$;
+
+-- The table of the one space that these contexts share, once it is clear that the role may read it.
+CREATE OR REPLACE FUNCTION weproxy.space_table(context_names text[]) RETURNS regclass
+LANGUAGE plpgsql STABLE @search_path@ AS $$
+DECLARE
+  context_name text;
+  space weproxy.spaces;
+  first_space weproxy.spaces;
+BEGIN
+  FOREACH context_name IN ARRAY context_names LOOP
+    SELECT s.* INTO space FROM weproxy.contexts c JOIN weproxy.spaces s ON s.id = c.space
+    WHERE c.name = context_name COLLATE "default";
+    IF NOT FOUND THEN
+      RAISE undefined_object USING MESSAGE = format('context "%s" does not exist', context_name), HINT = coalesce(
+        'Pass one of these as context => ''name'', or define it in a rule file: '
+          || (SELECT string_agg(name, ', ' ORDER BY name) FROM weproxy.contexts) || '.',
+        'Load word vectors first: weproxy load FILE --space NAME');
+    ELSIF space.id <> first_space.id THEN
+      RAISE invalid_parameter_value USING
+        MESSAGE = format('cannot compare vectors of the spaces "%s" and "%s"', first_space.name, space.name),
+        HINT = 'Pass context => ''name'' to read every argument in one context.';
+    ELSIF NOT has_column_privilege(space.relation, space.vector_column, 'SELECT') THEN
+      RAISE insufficient_privilege USING MESSAGE = format(
+        'permission denied for space "%s": its owner must run GRANT SELECT ON %s TO %I',
+        space.name, space.relation, current_user);
+    END IF;
+    first_space := space;
+  END LOOP;
+  RETURN space.relation;
+END $$;
+
+-- The query that tries one matching step on the values in $1. It gives a term for each, empty where the step fails.
+-- $2: whether to fetch the vector of a single entry. $3: the stop-word dictionary.
+CREATE OR REPLACE FUNCTION weproxy.step_query(step text, steps text[], space regclass) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  IF step = 'words' THEN
+    RETURN format($sql$
+      SELECT value, mean.entries, mean.embedding FROM unnest($1) value LEFT JOIN LATERAL (
+        SELECT array_agg(entry.word) AS entries, l2_normalize(avg(l2_normalize(entry.embedding))) AS embedding
+        FROM unnest(weproxy.split_words(value)) token, LATERAL (
+          SELECT word, embedding FROM %s WHERE %s AND weproxy.has_direction(embedding)
+          ORDER BY word <> token, position, word LIMIT 1) entry
+        WHERE ts_lexize($3, weproxy.fold(token)) IS DISTINCT FROM '{}'
+      ) mean ON weproxy.has_direction(mean.embedding)
+    $sql$, space, CASE WHEN 'case' = ANY (steps) THEN 'weproxy.fold(word) = weproxy.fold(token)' ELSE 'word = token' END);
+  END IF;
+  RETURN format($sql$
+    SELECT value, entry.entries, CASE WHEN $2 THEN entry.embedding END FROM unnest($1) value LEFT JOIN LATERAL (
+      SELECT ARRAY[word] AS entries, embedding FROM %s WHERE weproxy.has_direction(embedding) AND %s) entry ON true
+  $sql$, space, CASE
+    WHEN step = 'exact' THEN 'word = value'
+    WHEN step = 'phrase' THEN $sql$word IN (replace(value, ' ', '_'), replace(value, '_', ' '))$sql$
+    WHEN 'phrase' = ANY (steps) THEN $sql$weproxy.fold(word) IN (
+      weproxy.fold(value), replace(weproxy.fold(value), ' ', '_'), replace(weproxy.fold(value), '_', ' '))$sql$
+    ELSE 'weproxy.fold(word) = weproxy.fold(value)'
+  END || CASE WHEN step = 'exact' THEN '' ELSE ' ORDER BY position, word LIMIT 1' END);
+END $$;
+
+-- The distinct values that have a vector, in no order: by the lexicon, else by the context's first step that succeeds.
+CREATE OR REPLACE FUNCTION weproxy.terms(texts text[], context_name text, entry_vectors boolean DEFAULT true)
+RETURNS SETOF weproxy.term
+LANGUAGE plpgsql STABLE @search_path@ SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+  space regclass := weproxy.space_table(ARRAY[context_name]);
+  context weproxy.contexts;
+  remaining text[] := weproxy.distinct_values(texts);
+  tried text[];
+  step text;
+  term weproxy.term;
+BEGIN
+  SELECT * INTO context FROM weproxy.contexts WHERE name = context_name COLLATE "default";
+  IF EXISTS (SELECT FROM weproxy.lexicon l WHERE l.context = context.name) THEN
+    RETURN QUERY
+      SELECT l.value, l.entries, l.embedding FROM weproxy.lexicon l
+      WHERE l.context = context.name AND l.value = ANY (remaining COLLATE "C") AND weproxy.has_direction(l.embedding);
+    remaining := ARRAY(
+      SELECT unnest(remaining) COLLATE "C" EXCEPT
+      SELECT l.value FROM weproxy.lexicon l WHERE l.context = context.name AND l.value = ANY (remaining COLLATE "C"));
+  END IF;
+  FOREACH step IN ARRAY context.match LOOP
+    EXIT WHEN cardinality(remaining) = 0;
+    tried := remaining;
+    remaining := '{}';
+    FOR term IN EXECUTE weproxy.step_query(step, context.match, space)
+      USING tried, entry_vectors, weproxy.stop_words(context.language)
+    LOOP
+      IF term.entries IS NULL THEN
+        remaining := array_append(remaining, term.value);
+      ELSE
+        RETURN NEXT term;
+      END IF;
+    END LOOP;
+  END LOOP;
+END $$;
+
+-- Like weproxy.terms, for vectors that a caller gave in place of texts.
+CREATE OR REPLACE FUNCTION weproxy.given_terms(vectors text[], context_name text) RETURNS SETOF weproxy.term
+LANGUAGE plpgsql STABLE @search_path@ AS $$
+DECLARE
+  space_table regclass := weproxy.space_table(ARRAY[context_name]);
+  space weproxy.spaces := (SELECT s FROM weproxy.spaces s WHERE relation = space_table);
+  given text;
+  embedding vector;
+BEGIN
+  FOREACH given IN ARRAY vectors LOOP
+    embedding := given::vector;
+    IF vector_dims(embedding) <> space.dimensions THEN
+      RAISE data_exception USING MESSAGE = format(
+        'the vector has %s dimensions, and those of space "%s" have %s',
+        vector_dims(embedding), space.name, space.dimensions);
+    ELSIF weproxy.has_direction(embedding) THEN
+      RETURN NEXT (given, '{}'::text[], embedding)::weproxy.term;
+    END IF;
+  END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION weproxy.stop_words(language text) RETURNS regdictionary
+LANGUAGE sql STABLE
+RETURN ('pg_catalog.' || quote_ident(CASE language WHEN 'none' THEN 'simple' ELSE language || '_stem' END))::regdictionary;
+
+-- The values once each, without NULL, in byte order.
+CREATE OR REPLACE FUNCTION weproxy.distinct_values(texts text[]) RETURNS text[]
+LANGUAGE plpgsql IMMUTABLE SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+  RETURN ARRAY(SELECT DISTINCT value COLLATE "C" FROM unnest(texts) value WHERE value IS NOT NULL ORDER BY 1);
+END $$;
+
+-- A change to a word can alter a value's vector only if spelling(word) is among spellings(value).
+CREATE OR REPLACE FUNCTION weproxy.spelling(word text) RETURNS text
+LANGUAGE sql IMMUTABLE
+RETURN weproxy.fold(replace(word COLLATE "C", '_', ' '));
+
+CREATE OR REPLACE FUNCTION weproxy.spellings(texts text[]) RETURNS text[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+  value text;
+  word text;
+  result text[] := '{}';
+BEGIN
+  FOREACH value IN ARRAY texts LOOP
+    FOREACH word IN ARRAY array_append(weproxy.split_words(value), value) LOOP
+      result := array_append(result, weproxy.spelling(word));
+    END LOOP;
+  END LOOP;
+  RETURN result;
+END $$;
+
+-- Computes the lexicon rows of aliases from the space as it is now.
+CREATE OR REPLACE PROCEDURE weproxy.refresh_aliases(context_name text)
+LANGUAGE plpgsql @search_path@ AS $$
+DECLARE
+  aliases weproxy.lexicon[];
+BEGIN
+  -- Taken out first, so that an alias resolves through the space and not through another alias or itself.
+  WITH removed AS (DELETE FROM weproxy.lexicon WHERE context = context_name AND alias_of IS NOT NULL RETURNING lexicon)
+  SELECT array_agg(lexicon) INTO aliases FROM removed;
+  INSERT INTO weproxy.lexicon (context, value, embedding, entries, alias_of)
+  SELECT context_name, a.value, t.embedding, coalesce(t.entries, '{}'), a.alias_of
+  FROM unnest(aliases) a
+  LEFT JOIN weproxy.terms(ARRAY(SELECT alias_of FROM unnest(aliases)), context_name) t ON t.value = a.alias_of;
+END $$;

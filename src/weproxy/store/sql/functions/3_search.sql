@@ -1,0 +1,142 @@
+-- What every search means. An operation is one of
+--   over the space:  knn, knn_vector, 3cosadd, 3cosmul, pair_direction
+--   over a set:      knn_in, knn_in_vector, most_similar, 3cosadd_in
+--   over nothing:    similarity
+-- `context_names` has a name for each of `texts`, and then one for the set.
+
+-- Identifies a term, so that a statement can tell whether the proxy searched for the same thing.
+CREATE OR REPLACE FUNCTION weproxy.fingerprint(term weproxy.term) RETURNS text
+LANGUAGE sql STABLE
+RETURN encode(substr(sha256(@vector_schema@.vector_send(term.embedding) || convert_to(term.entries::text, 'UTF8')), 1, 12), 'base64');
+
+-- The best k rows, ranked among `shortlist` if there is one, and else among the whole set or space.
+CREATE OR REPLACE FUNCTION weproxy.rank(
+  operation text, terms weproxy.term[], k bigint, members text[], context_names text[], shortlist text[]
+) RETURNS TABLE (word text, similarity real, score real)
+LANGUAGE plpgsql STABLE @search_path@ SET jit = off AS $$
+DECLARE
+  a vector := l2_normalize((terms[1]).embedding);
+  b vector := l2_normalize((terms[2]).embedding);
+  c vector := l2_normalize((terms[3]).embedding);
+  target vector := coalesce(c - a + b, (terms[1]).embedding);
+  used_entries text[] := (terms[1]).entries || (terms[2]).entries || (terms[3]).entries;
+  used_values text[] := ARRAY[(terms[1]).value, (terms[2]).value, (terms[3]).value];
+  formula text := CASE operation
+    WHEN 'pair_direction' THEN $sql$nullif(1 - (($5 - l2_normalize(embedding)) <=> ($3 - $4)), 'NaN')$sql$
+    -- Levy and Goldberg (2014): cosines shifted to [0, 1], and 0.001 against division by zero.
+    WHEN '3cosmul' THEN '(1 - (embedding <=> $4) / 2) * (1 - (embedding <=> $5) / 2) / (1.001 - (embedding <=> $3) / 2)'
+    ELSE '1 - (embedding <=> $2)'
+  END;
+  source text := CASE
+    WHEN members IS NULL THEN format(
+      '%s WHERE word <> ALL ($6) AND weproxy.has_direction(embedding) %s', weproxy.space_table(context_names[1:1]),
+      CASE WHEN shortlist IS NOT NULL THEN 'AND word = ANY ($8)' END)
+    ELSE 'weproxy.terms($8, $9) member (word) ' || CASE operation
+      WHEN 'most_similar' THEN 'WHERE word <> $7[1]'
+      WHEN '3cosadd_in' THEN 'WHERE word <> ALL ($7) AND (cardinality(entries) = 0 OR NOT entries <@ $6)'
+      ELSE ''
+    END
+  END;
+BEGIN
+  IF weproxy.has_direction(target) THEN
+    RETURN QUERY EXECUTE format($sql$
+      SELECT word COLLATE "default", (1 - (embedding <=> $2))::real, score FROM (
+        SELECT word, embedding, (%s)::real AS score FROM %s ORDER BY score DESC NULLS LAST, word COLLATE "C" LIMIT $1
+      ) best WHERE score IS NOT NULL
+    $sql$, formula, source)
+    USING k, target, a, b, c, used_entries, used_values, coalesce(shortlist, members),
+      context_names[cardinality(context_names)];
+  END IF;
+END $$;
+
+-- Answers one question from the tables. `hinted` may shorten the work, but only where that is provably the same.
+CREATE OR REPLACE FUNCTION weproxy.compute(
+  operation text, texts text[], k bigint, members text[], context_names text[], hinted jsonb, suspects jsonb
+) RETURNS SETOF weproxy.neighbour
+LANGUAGE plpgsql STABLE @search_path@ SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+  min_similarity real := (SELECT max(min_similarity) FROM weproxy.contexts WHERE name = ANY (context_names COLLATE "default"));
+  term weproxy.term;
+  terms weproxy.term[] := '{}';
+  fingerprint text := '';
+  best weproxy.neighbour[];
+  is_proven boolean;
+BEGIN
+  PERFORM weproxy.space_table(context_names);
+  FOR i IN 1 .. cardinality(texts) LOOP
+    IF operation IN ('knn_vector', 'knn_in_vector') THEN
+      SELECT * INTO term FROM weproxy.given_terms(texts, context_names[i]);
+    ELSE
+      SELECT * INTO term FROM weproxy.terms(texts[i:i], context_names[i]);
+    END IF;
+    IF NOT FOUND THEN
+      RETURN;
+    END IF;
+    terms := array_append(terms, term);
+    fingerprint := fingerprint || weproxy.fingerprint(term);
+  END LOOP;
+
+  IF operation = 'similarity' THEN
+    RAISE DEBUG 'weproxy: similarity computed without a hint';
+    RETURN NEXT (texts[2], 1 - ((terms[1]).embedding <=> (terms[2]).embedding))::weproxy.neighbour;
+    RETURN;
+  END IF;
+
+  -- No row outside the shortlist scores above the hint's bound, so k rows above it are the best of all.
+  IF hinted ->> 0 = fingerprint THEN
+    SELECT array_agg((word, similarity)::weproxy.neighbour ORDER BY ordinality),
+           hinted ->> 1 IS NULL OR count(*) FILTER (WHERE score > (hinted ->> 1)::float8) = k
+    INTO best, is_proven
+    FROM weproxy.rank(operation, terms, k, members, context_names,
+                      ARRAY(SELECT jsonb_array_elements_text(hinted -> 2 || coalesce(suspects, '[]')))) WITH ORDINALITY;
+  END IF;
+  IF is_proven IS NOT TRUE THEN
+    RAISE DEBUG 'weproxy: % computed without a hint', operation;
+    best := ARRAY(
+      SELECT (word, similarity)::weproxy.neighbour FROM weproxy.rank(operation, terms, k, members, context_names, NULL));
+  END IF;
+  RETURN QUERY SELECT * FROM unnest(best) WHERE similarity >= min_similarity OR min_similarity IS NULL;
+END $$;
+
+-- Answers one question, straight from the hint in `options` if that settles it. It runs once a row, so it
+-- keeps to expressions that PL/pgSQL evaluates without starting a query.
+-- A hinted answer is [fingerprint, bound, shortlist, similarities]. Where the last is there, the order is beyond
+-- doubt, and the shortlist's first words are the result.
+CREATE OR REPLACE FUNCTION weproxy.answer(
+  operation text, texts text[], k bigint, members text[], context_names text[], options jsonb
+) RETURNS SETOF weproxy.neighbour
+LANGUAGE plpgsql STABLE COST 1000 ROWS 10 AS $$
+DECLARE
+  hinted jsonb := options #> (ARRAY['answers', operation] || context_names || k::text || texts);
+  words jsonb := hinted -> 2;
+  similarities jsonb := hinted -> 3;
+  is_settled boolean := similarities IS NOT NULL;
+BEGIN
+  IF k < 0 THEN
+    RAISE invalid_parameter_value USING MESSAGE = format('k must be 0 or more, not %s', k);
+  END IF;
+  IF is_settled AND options ? 'changed' THEN
+    is_settled := (operation = 'similarity' OR options -> 'suspects' = '[]')
+      AND NOT options -> 'changed' ?| weproxy.spellings(texts);
+  END IF;
+  IF is_settled THEN
+    FOR i IN 0 .. jsonb_array_length(similarities) - 1 LOOP
+      RETURN NEXT (words ->> i, (similarities ->> i)::real)::weproxy.neighbour;
+    END LOOP;
+  ELSIF k > 0 AND texts IS NOT NULL AND array_position(texts COLLATE "C", NULL) IS NULL THEN
+    IF cardinality(context_names) > cardinality(texts) THEN
+      members := coalesce(members, ARRAY(SELECT jsonb_array_elements_text(options -> 'members')));
+    END IF;
+    RETURN QUERY
+      SELECT * FROM weproxy.compute(operation, texts, k, members, context_names, hinted, options -> 'suspects');
+  END IF;
+END $$;
+
+-- weproxy.answer for each distinct query.
+CREATE OR REPLACE FUNCTION weproxy.answer_each(
+  operation text, queries text[], k bigint, members text[], context_names text[], options jsonb
+) RETURNS TABLE (query text, target text, similarity real)
+LANGUAGE sql STABLE AS $$
+  SELECT q, found.* FROM unnest(weproxy.distinct_values(queries)) q,
+    weproxy.answer(operation, ARRAY[q], k, members, context_names, options) found
+$$;

@@ -1,0 +1,67 @@
+-- How a bound statement takes its hints. The proxy leaves each in a setting that ends with the transaction.
+
+CREATE OR REPLACE FUNCTION weproxy.leave_hint(slot integer, hint bytea) RETURNS boolean
+LANGUAGE sql
+RETURN set_config('weproxy.hint_' || slot, convert_from(hint, 'UTF8'), true) IS NOT NULL;
+
+-- The hint in a slot, if it holds for this statement's snapshot and role. Calls wrap this in a sub-select, so it runs
+-- once a statement. If words have changed since the mirror, it lists them as `suspects`, and by spelling as `changed`.
+CREATE OR REPLACE FUNCTION weproxy.hint(slot integer) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  hint jsonb := nullif(current_setting('weproxy.hint_' || slot, true), '');
+  mirror jsonb;
+  unseen text[];
+  changed text[] := '{}';
+BEGIN
+  IF hint IS NULL OR NOT weproxy.takes_hints() THEN
+    RETURN NULL;
+  END IF;
+  FOR i IN 0 .. jsonb_array_length(hint -> 'mirrors') - 1 LOOP
+    mirror := hint -> 'mirrors' -> i;
+    unseen := weproxy.unseen((mirror ->> 'space')::integer, (mirror ->> 'snapshot')::pg_snapshot,
+                             (mirror ->> 'tick')::bigint, mirror ->> 'shape', (mirror ->> 'most')::integer);
+    IF unseen IS NULL THEN
+      RETURN NULL;
+    END IF;
+    changed := changed || unseen;
+  END LOOP;
+  IF hint ->> 'rules' IS DISTINCT FROM (SELECT version::text FROM weproxy.rules_version) THEN
+    RETURN NULL;
+  ELSIF changed = '{}' AND hint -> 'suspects' = '[]' THEN
+    RETURN hint;
+  END IF;
+  RETURN hint || (
+    SELECT jsonb_build_object('suspects', jsonb_agg(word), 'changed', jsonb_object_agg(weproxy.spelling(word), true))
+    FROM (SELECT unnest(changed) UNION SELECT jsonb_array_elements_text(hint -> 'suspects')) words (word));
+END $$;
+
+-- Reading the change log would make unrelated SERIALIZABLE transactions conflict.
+CREATE OR REPLACE FUNCTION weproxy.takes_hints() RETURNS boolean
+LANGUAGE sql STABLE
+RETURN lower(coalesce(current_setting('weproxy.accelerate', true), '')) NOT IN ('off', 'false', 'no', '0')
+  AND current_setting('transaction_isolation') <> 'serializable';
+
+CREATE OR REPLACE FUNCTION weproxy.digest(sorted_members text[]) RETURNS text
+LANGUAGE sql STABLE
+RETURN encode(sha256(convert_to(sorted_members::text, 'UTF8')), 'base64');
+
+-- Options that carry a set along with the hint's answers for exactly that set. Passing it this way lets a statement
+-- evaluate and digest the set once, however many rows search it.
+CREATE OR REPLACE FUNCTION weproxy.within(members text[], hint jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  sorted text[] := weproxy.distinct_values(members);
+  changed jsonb := hint -> 'changed';
+  options jsonb := jsonb_build_object('members', sorted, 'answers', hint #> ARRAY['sets', weproxy.digest(sorted)]);
+BEGIN
+  IF changed IS NULL THEN
+    RETURN options;
+  END IF;
+  RETURN options || jsonb_build_object('changed', changed, 'suspects', ARRAY(
+    SELECT member FROM unnest(sorted) member WHERE changed ?| weproxy.spellings(ARRAY[member])));
+END $$;
+
+-- A sub-select in the place of an array may give values or arrays of them.
+CREATE OR REPLACE FUNCTION weproxy.elements(value text) RETURNS text[] LANGUAGE sql IMMUTABLE RETURN ARRAY[value];
+CREATE OR REPLACE FUNCTION weproxy.elements(value text[]) RETURNS text[] LANGUAGE sql IMMUTABLE RETURN value;

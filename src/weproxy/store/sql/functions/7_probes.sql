@@ -1,0 +1,130 @@
+-- What the proxy asks on a client's connection. Requests and replies are UTF-8 JSON in bytea, which no client
+-- encoding can spoil. They see the client's search_path, as its statement will.
+
+CREATE OR REPLACE FUNCTION weproxy.decoded(message bytea) RETURNS text
+LANGUAGE sql STABLE RETURN convert_from(message, 'UTF8');
+
+CREATE OR REPLACE FUNCTION weproxy.encoded(reply json) RETURNS bytea
+LANGUAGE sql STABLE RETURN convert_to(reply::text, 'UTF8');
+
+-- `catalog`: what a statement's names mean. `session`: what decides about hints.
+CREATE OR REPLACE FUNCTION weproxy.describe(request bytea, OUT catalog bytea, OUT session bytea)
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+DECLARE
+  names jsonb := weproxy.decoded(request);
+  tables json := '{}';
+BEGIN
+  IF names -> 'tables' <> '[]' THEN
+    SELECT coalesce(json_object_agg(given, (
+      SELECT json_build_object(
+        'view', CASE WHEN c.relkind IN ('v', 'm') THEN pg_get_viewdef(c.oid) END,
+        'columns', (
+          SELECT json_object_agg(attname, context ORDER BY attnum)
+          FROM pg_catalog.pg_attribute LEFT JOIN weproxy.context_columns
+            ON (schema_name, table_name, column_name) = (n.nspname, c.relname, attname)
+          WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped))
+      FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
+      WHERE c.oid = to_regclass(given))), '{}')
+    INTO tables FROM jsonb_array_elements_text(names -> 'tables') given;
+  END IF;
+  SELECT weproxy.encoded(json_build_object(
+    'tables', tables,
+    'has_rules', EXISTS (SELECT FROM weproxy.context_columns),
+    'volatile', array_agg(proname) FILTER (WHERE provolatile = 'v'),
+    'visible', array_agg(proname) FILTER (WHERE pg_function_is_visible(oid))))
+  INTO catalog FROM pg_catalog.pg_proc
+  WHERE proname = ANY (ARRAY(SELECT jsonb_array_elements_text(names -> 'functions')::name))
+    AND pronamespace <> 'weproxy'::regnamespace;
+  SELECT weproxy.encoded(json_build_object(
+    'takes_hints', weproxy.takes_hints(),
+    'isolation', current_setting('transaction_isolation'),
+    'rules', version,
+    'contexts', (SELECT json_object_agg(name, json_build_array(space, min_similarity::float8)) FROM weproxy.contexts)))
+  INTO session FROM weproxy.rules_version;
+END $$;
+
+-- Runs a query that gives one JSON value, where it can neither write nor fail the transaction.
+-- SAVEPOINT would not do, as a pipeline's implicit transaction refuses it. `query` is a template for format().
+CREATE OR REPLACE FUNCTION weproxy.probe(query bytea, parameters text[]) RETURNS bytea
+LANGUAGE plpgsql AS $$
+DECLARE
+  result json;
+BEGIN
+  -- STABLE would not stop a function from writing. Only a rollback undoes these settings, hence the RAISE.
+  PERFORM set_config('transaction_read_only', 'on', true), set_config('client_min_messages', 'error', true);
+  EXECUTE format(weproxy.decoded(query), VARIADIC parameters) INTO result;
+  RAISE SQLSTATE 'WP000';
+EXCEPTION
+  WHEN SQLSTATE 'WP000' THEN RETURN weproxy.encoded(json_build_object('result', result));
+  WHEN OTHERS THEN RETURN weproxy.encoded(json_build_object('error', SQLERRM));
+END $$;
+
+CREATE OR REPLACE FUNCTION weproxy.literal(value anyelement) RETURNS text
+LANGUAGE sql STABLE AS $$ SELECT format('(%L::%s)', value, format_type(pg_typeof(value), -1)) $$;
+
+CREATE OR REPLACE FUNCTION weproxy.is_vector(text) RETURNS boolean LANGUAGE sql IMMUTABLE RETURN false;
+CREATE OR REPLACE FUNCTION weproxy.is_vector(@vector@) RETURNS boolean LANGUAGE sql IMMUTABLE RETURN true;
+
+-- In one snapshot: how the client's view of a space differs from a mirror, and the terms of some values.
+-- `vectors` holds, in order and in pgvector's binary form, the vectors of the terms that have a fingerprint.
+CREATE OR REPLACE FUNCTION weproxy.survey(request bytea, OUT reply bytea, OUT vectors bytea)
+LANGUAGE plpgsql STABLE @search_path@ SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+DECLARE
+  asked jsonb := weproxy.decoded(request);
+  mirror jsonb := asked -> 'mirror';
+  texts text[] := ARRAY(SELECT jsonb_array_elements_text(asked -> 'values'));
+  tick bigint := (SELECT s.tick FROM weproxy.readable_spaces s WHERE s.id = (asked ->> 'space')::integer);
+  unseen text[];
+  terms json;
+BEGIN
+  IF tick IS NOT NULL THEN
+    unseen := weproxy.unseen((asked ->> 'space')::integer, (mirror ->> 'snapshot')::pg_snapshot, 0,
+                             mirror ->> 'shape', (mirror ->> 'most')::integer);
+  END IF;
+  IF unseen IS NOT NULL THEN
+    SELECT json_agg(json_build_array(t.value, t.entries, CASE WHEN t.embedding IS NOT NULL THEN weproxy.fingerprint(t) END)),
+           string_agg(vector_send(t.embedding), '')
+    INTO terms, vectors
+    FROM (SELECT given FROM weproxy.given_terms(texts, asked ->> 'context') given WHERE asked ->> 'kind' = 'vectors'
+          UNION ALL
+          SELECT matched FROM weproxy.terms(texts, asked ->> 'context', asked ->> 'kind' = 'queries') matched
+          WHERE asked ->> 'kind' <> 'vectors') found (term), LATERAL (SELECT (term).*) t;
+  END IF;
+  reply := weproxy.encoded(json_build_object('tick', tick, 'unseen', unseen, 'terms', terms));
+EXCEPTION WHEN OTHERS THEN
+  reply := weproxy.encoded(json_build_object('error', SQLERRM));
+END $$;
+
+-- The SQLSTATE that Postgres would give while parsing a script, or while analysing a query; NULL if there is none.
+-- Nothing runs: the script is parsed whole, and then its added first statement fails.
+CREATE OR REPLACE FUNCTION weproxy.syntax_fault(script bytea) RETURNS text
+LANGUAGE plpgsql SET client_min_messages = error AS $$
+BEGIN
+  EXECUTE 'SHOW weproxy_has_no_such_setting; ' || weproxy.decoded(script);
+  RETURN NULL;
+EXCEPTION
+  WHEN undefined_object THEN RETURN NULL;
+  WHEN OTHERS THEN RETURN SQLSTATE;
+END $$;
+
+CREATE OR REPLACE FUNCTION weproxy.analysis_fault(query bytea, parameter_types bytea) RETURNS text
+LANGUAGE plpgsql SET client_min_messages = error AS $$
+BEGIN
+  EXECUTE format('PREPARE weproxy_trial %s AS %s', (
+    SELECT '(' || string_agg(CASE given WHEN '0' THEN 'unknown' ELSE given::regtype::text END, ', ') || ')'
+    FROM json_array_elements_text(weproxy.decoded(parameter_types)::json) given), weproxy.decoded(query));
+  DEALLOCATE weproxy_trial;
+  RETURN NULL;
+EXCEPTION WHEN OTHERS THEN
+  RETURN SQLSTATE;
+END $$;
+
+-- The proxy's own errors are raised here, so that they abort the transaction like any other.
+CREATE OR REPLACE FUNCTION weproxy.fail(sqlstate_code bytea, message bytea, hint bytea) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  IF hint = '' THEN
+    RAISE USING ERRCODE = weproxy.decoded(sqlstate_code), MESSAGE = weproxy.decoded(message);
+  END IF;
+  RAISE USING ERRCODE = weproxy.decoded(sqlstate_code), MESSAGE = weproxy.decoded(message), HINT = weproxy.decoded(hint);
+END $$;
