@@ -1,0 +1,25 @@
+"""The `weproxy` command."""
+
+import logging
+import sys
+
+import psycopg
+import typer
+
+from weproxy.cli import data, running
+from weproxy.errors import UserError
+
+app = typer.Typer(help="Word embeddings in SQL, for any Postgres client.", no_args_is_help=True, add_completion=False)
+app.pretty_exceptions_enable = False  # its tracebacks can show local variables, and passwords with them
+for command in (running.demo, running.serve, data.load, data.status, data.drop, data.uninstall):
+    app.command()(command)
+app.add_typer(data.rules, name="rules")
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("weproxy").setLevel(logging.INFO)
+    try:
+        app()
+    except (UserError, psycopg.Error, OSError) as error:
+        sys.exit(f"weproxy: {str(error).strip()}")

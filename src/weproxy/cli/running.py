@@ -1,0 +1,76 @@
+"""Commands that run the proxy."""
+
+import shlex
+import shutil
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from filelock import FileLock, Timeout
+
+from weproxy import serving
+from weproxy.cli.data import DATABASE, load_with_progress
+from weproxy.context.rules import apply_rules, read_rules
+from weproxy.demo import downloads, samples
+from weproxy.demo.cluster import Cluster
+from weproxy.errors import UserError
+from weproxy.settings import Settings, read_settings
+from weproxy.store import schema
+from weproxy.store.upstream import connect
+
+Listen = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Where clients connect.", show_default="127.0.0.1:6543")
+]
+
+_FIRST_QUERIES = """\
+    SELECT analogy('man', 'king', 'woman');
+    SELECT m.title, t.term, t.score FROM movies m, kNN(m.title, 3) t;
+"""
+
+
+def serve(
+    database: Annotated[str | None, DATABASE] = None,
+    listen: Listen = None,
+    rules: Annotated[Path | None, typer.Option(metavar="DIR", help="Apply these rule files first.")] = None,
+    cache: Annotated[Path | None, typer.Option(metavar="DIR", help="Where mirrors are kept.")] = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file of settings.")] = None,
+) -> None:
+    """Run the proxy in front of a database."""
+    settings = read_settings(config, database=database, listen=listen, rules=rules, cache=cache)
+    host = settings.listen.rpartition(":")[0]
+    serving.serve(settings, lambda port: typer.echo(f"weproxy is ready on {host}:{port}"))
+
+
+def demo(listen: Listen = None) -> None:
+    """Try weproxy on a private Postgres, with real word vectors and sample tables."""
+    settings = read_settings(None, listen=listen, cache=downloads.home() / "mirrors")
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)  # so that Postgres is stopped on the way out
+    cluster = Cluster(downloads.postgres_programs(), downloads.home() / "demo")
+    downloads.home().mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(downloads.home() / "demo.lock", timeout=0), cluster.running(shared_buffers="512MB"):
+            _fill(cluster)
+            serving.serve(
+                settings.model_copy(update={"database": cluster.url()}), lambda port: _invite(cluster, settings, port)
+            )
+    except Timeout as error:
+        raise UserError("the demo is running already") from error
+
+
+def _fill(cluster: Cluster) -> None:
+    with connect(cluster.url()) as connection:
+        schema.install(connection)
+        if not schema.scalar(connection, "SELECT true FROM weproxy.spaces WHERE name = %s", samples.SPACE):
+            load_with_progress(connection, downloads.word_vectors(), samples.SPACE)
+        with connection.transaction():
+            if samples.create_tables(connection):
+                apply_rules(connection, read_rules(samples.rules_folder()))
+
+
+def _invite(cluster: Cluster, settings: Settings, port: int) -> None:
+    psql = "psql" if shutil.which("psql") else shlex.quote(str(cluster.programs / "psql"))
+    url = f"postgresql://postgres:{cluster.password}@{settings.listen.rpartition(':')[0]}:{port}/postgres"
+    typer.echo(f"\nweproxy is ready. In another terminal, run:\n\n    {psql} {shlex.quote(url)}\n")
+    typer.echo(f"and try:\n\n{_FIRST_QUERIES}\nCtrl-C stops the demo.")

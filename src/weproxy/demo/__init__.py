@@ -1,0 +1,1 @@
+"""A self-contained trial: a private Postgres, real word vectors and sample tables."""

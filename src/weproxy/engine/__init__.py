@@ -1,0 +1,1 @@
+"""Carries a statement from binding through probes and searches to its hints."""

@@ -1,0 +1,179 @@
+"""Answer questions from an index, in the form that `weproxy.answer` reads.
+
+An answer is [fingerprint, bound, shortlist] and perhaps [similarities]. Postgres and the kernels add floats in
+different orders, so similarities are given only where no rounding could change which rows come in which order.
+Otherwise Postgres ranks the shortlist itself, and `bound`, which no other row's score exceeds, proves it complete.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from weproxy.index.crew import Crew
+from weproxy.index.exact import Scorer
+from weproxy.index.keyed import KeyedIndex
+from weproxy.kernels.jit import Floats
+from weproxy.kernels.scores import cosines, normalize
+from weproxy.rewrite.functions import Operation
+
+Answer = list[Any]
+
+NO_VECTOR: Answer = ["", None, [], []]
+_MOST_TIES = 5_000
+_SHORTEST_TARGET = 1e-3  # a shorter difference of unit vectors is mostly rounding
+
+
+@dataclass(frozen=True)
+class Term:
+    value: str
+    entries: Sequence[str]
+    fingerprint: str
+    vector: Floats
+
+
+Question = Sequence[Term]
+
+
+@dataclass(frozen=True)
+class Haystack:
+    index: KeyedIndex
+    entries: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of a set's values
+
+
+def rounding(width: int) -> float:
+    """How far two float32 cosines of the same vectors may be apart, with a wide margin."""
+    return 1e-6 + 1.2e-7 * float(np.sqrt(width))
+
+
+def compare(pairs: Sequence[Question]) -> list[Answer]:
+    terms = {id(term): term for pair in pairs for term in pair}
+    rows = {key: row for row, key in enumerate(terms)}
+    vectors = np.stack([term.vector for term in terms.values()])
+    left, right = (np.array([rows[id(pair[side])] for pair in pairs]) for side in (0, 1))
+    return [["", None, [], [similarity]] for similarity in _for_json(cosines(vectors, left, vectors, right))]
+
+
+@dataclass(frozen=True)
+class Search:
+    operation: Operation
+    haystack: Haystack
+    k: int
+    spare: int  # rows listed beyond k, to stand in for any that have changed
+    min_similarity: float | None
+    crew: Crew
+
+    def answer(self, questions: Sequence[Question]) -> list[Answer | None]:
+        """None where the question is best left to Postgres."""
+        answers: list[Answer | None] = [None] * len(questions)
+        waiting: dict[int, list[int]] = defaultdict(list)  # by the number of rows to fetch
+        for number, question in enumerate(questions):
+            # Rounding up keeps batches few.
+            waiting[self.k + self.spare + 2 ** (self._expected_exclusions(question) - 1).bit_length()].append(number)
+        while waiting:
+            depth, numbers = waiting.popitem()
+            found = self._answer_batch(
+                [questions[number] for number in numbers], min(depth, len(self.haystack.index) + 1)
+            )
+            for number, answer in zip(numbers, found, strict=True):
+                if answer != []:
+                    answers[number] = answer
+                elif depth < self.k + _MOST_TIES:
+                    waiting[self.k + 8 * (depth - self.k)].append(number)
+        return answers
+
+    def _answer_batch(self, questions: Sequence[Question], depth: int) -> list[Answer | None]:
+        """[] where `depth` rows were too few to get past ties and excluded words."""
+        index = self.haystack.index
+        vectors = [np.stack([term.vector for term in terms]) for terms in zip(*questions, strict=True)]
+        error = rounding(vectors[0].shape[1])
+        if len(vectors) == 1:
+            targets, lengths = vectors[0], np.ones(len(questions), np.float32)
+        else:
+            a, b, c = (normalize(some)[0] for some in vectors)
+            targets = a - b if self.operation is Operation.PAIR_DIRECTION else c - a + b
+            lengths = np.minimum(normalize(targets)[1], 1)
+        units = normalize(targets)[0]
+        is_cosine = self.operation not in (Operation.COS_MUL, Operation.PAIR_DIRECTION)
+        if is_cosine:
+            best = index.search(units, depth, self.crew)
+            scores = index.cosines(targets, best.rows)
+        else:
+            slack = (error / np.maximum(lengths, _SHORTEST_TARGET)).astype(np.float32)[:, None]
+            scorer = (
+                _cos_mul(a, b, c, error) if self.operation is Operation.COS_MUL else _pair_direction(units, c, slack)
+            )
+            best = index.search_floats(len(questions), scorer, depth, self.crew)
+            scores = best.scores
+        found = zip(questions, index.keys_of(best.rows).tolist(), _for_json(scores), lengths.tolist(), strict=True)
+        return [
+            self._conclude(question, keys, scores, error / length, is_cosine) if length >= _SHORTEST_TARGET
+            else self._conclude(question, [None], [], error, False) if length == 0
+            else None
+            for question, keys, scores, length in found
+        ]  # fmt: skip
+
+    def _conclude(
+        self, question: Question, keys: list[Any], scores: list[float], error: float, is_cosine: bool
+    ) -> Answer:
+        is_excluded = self._exclusion(question)
+        kept = [position for position, key in enumerate(keys) if key is not None and not is_excluded(key)]
+        shortlist, ranked = [keys[position] for position in kept], [scores[position] for position in kept[: self.k + 1]]
+        bound = None if keys[-1] is None else scores[-1] + error
+        if bound is not None and (len(kept) < self.k or ranked[self.k - 1] - error <= bound):
+            return []
+        answer = ["".join(term.fingerprint for term in question), bound, shortlist]
+        floor = -2.0 if self.min_similarity is None else self.min_similarity
+        is_close = any(higher - lower <= 2 * error for higher, lower in itertools.pairwise(ranked))
+        if is_cosine and not is_close and all(abs(score - floor) > error for score in ranked):
+            answer.append([score for score in ranked[: self.k] if score > floor])
+        return answer
+
+    def _exclusion(self, question: Question) -> Callable[[str], bool]:
+        """The test for rows that may not answer the question, as in `weproxy.rank`."""
+        if self.operation is Operation.KNN_IN:
+            return ().__contains__
+        values = [term.value for term in question]
+        if self.operation is Operation.MOST_SIMILAR:
+            return values.__contains__
+        used = {entry for term in question for entry in term.entries}
+        if self.operation is Operation.COS_ADD_IN:
+            return lambda member: member in values or _is_made_of(self.haystack.entries[member], used)
+        return used.__contains__
+
+    def _expected_exclusions(self, question: Question) -> int:
+        is_over_set = self.operation in (Operation.KNN_IN, Operation.MOST_SIMILAR)
+        return 1 if is_over_set else max(1, sum(len(term.entries) for term in question))
+
+
+def _is_made_of(entries: Collection[str], used: set[str]) -> bool:
+    return bool(entries) and used.issuperset(entries)
+
+
+def _for_json(scores: Floats) -> Any:
+    return scores.astype(np.float64).round(9).tolist()
+
+
+def _cos_mul(a: Floats, b: Floats, c: Floats, error: float) -> Scorer:
+    """An upper bound on what Postgres computes. Near a's opposite, the division blows up any rounding."""
+
+    def score(some: slice, units: Floats) -> Floats:
+        to_a, to_b, to_c = ((side[some] @ units.T + 1) / 2 for side in (a, b, c))
+        return np.asarray((to_b + error) * (to_c + error) / (to_a + 0.001 - error), np.float32)
+
+    return score
+
+
+def _pair_direction(directions: Floats, c: Floats, errors: Floats) -> Scorer:
+    """An upper bound on cos(a - b, c - d) as Postgres computes it. Near c, the division blows up any rounding."""
+    c_along = np.einsum("ij,ij->i", directions, c)[:, None]
+
+    def score(some: slice, units: Floats) -> Floats:
+        along = np.maximum(c_along[some] - directions[some] @ units.T + 2 * errors[some], 0)
+        squared_gap = np.maximum(2 - 2 * (c[some] @ units.T) - 4 * errors[some], 1e-12)
+        return np.asarray(along / np.sqrt(squared_gap), np.float32)
+
+    return score

@@ -1,0 +1,101 @@
+"""Bind a statement, asking the client's connection what its names mean."""
+
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from weakref import WeakKeyDictionary
+
+import orjson
+
+from weproxy.engine.backend import Backend, Request
+from weproxy.errors import StatementError
+from weproxy.rewrite.binding import Binding, Examined, bind
+from weproxy.rewrite.calls import Call
+from weproxy.rewrite.catalog import Catalog, Names, read_catalog
+from weproxy.rewrite.splice import Spliced
+from weproxy.rewrite.statement import Statement, Use
+
+# A cursor reads its hint at its first FETCH, so statements should not share a slot. But each slot that a session
+# has used stays defined, so there must not be many.
+_SLOTS = 100
+_MOST_TRIALS = 64
+_DOES_NOT_FIT = frozenset({b"42883", b"42725", b"22P02"})  # no such function, several, a constant of another type
+
+_names_with_views: WeakKeyDictionary[Examined, Names] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What decides about hints on a connection."""
+
+    takes_hints: bool
+    isolation: str
+    rules: str
+    contexts: Mapping[str, tuple[int, float | None]]  # each one's space and min_similarity
+
+
+@dataclass(frozen=True)
+class Bound:
+    statement: Statement
+    query: Examined
+    catalog: Catalog
+    standing: Standing
+    binding: Binding
+    spliced: Spliced
+    slot: int | None
+
+
+async def bind_statement(
+    statement: Statement, query: Examined, backend: Backend, types: Sequence[str], earlier: Bound | None = None
+) -> Bound:
+    """`types` are those declared for the parameters. `earlier` is what a prepared statement was bound to before."""
+    catalog, standing = await _describe_through_views(query, backend)
+    if earlier and earlier.catalog is catalog:
+        return replace(earlier, standing=standing)
+    names = [token.text for token in statement.tokens if token.name]
+    slot = None if statement.use is Use.STORE else zlib.crc32(" ".join(names).encode()) % _SLOTS
+    theirs = await _users_own_calls(statement, query, catalog, backend, types)
+    binding = bind(query, catalog, theirs, slot)
+    return Bound(statement, query, catalog, standing, binding, binding.edits.on_text(statement), slot)
+
+
+async def any_volatile(functions: Collection[str], backend: Backend) -> bool:
+    return bool(functions and (await _describe(Names(frozenset(), frozenset(functions)), backend))[0].volatile)
+
+
+async def _describe(names: Names, backend: Backend) -> tuple[Catalog, Standing]:
+    ((catalog, session),) = await backend.fetch(Request.of("SELECT * FROM weproxy.describe($1)", names.request))
+    return read_catalog(catalog), Standing(**orjson.loads(session or b""))
+
+
+async def _describe_through_views(query: Examined, backend: Backend) -> tuple[Catalog, Standing]:
+    names = _names_with_views.get(query, query.names)
+    while True:
+        catalog, standing = await _describe(names, backend)
+        if (more := names | catalog.names_in_views) == names:
+            return catalog, standing
+        names = _names_with_views[query] = more
+
+
+async def _users_own_calls(
+    statement: Statement, query: Examined, catalog: Catalog, backend: Backend, types: Sequence[str]
+) -> frozenset[Call]:
+    """The calls that fit a function of the user's. Only Postgres knows the arguments' types, so it gets to try:
+    first with every contested call left as written, then with fewer and fewer.
+    """
+    contested = [call for call in query.calls if not call.is_qualified and call.name in catalog.visible]
+    choices = (frozenset(some) for size in range(len(contested), 0, -1) for some in combinations(contested, size))
+    for trial, theirs in enumerate(choices):
+        if trial == _MOST_TRIALS:
+            message = f"cannot tell which calls of {contested[0].name} mean the database's own function"
+            raise StatementError("42725", message, "Put the schema before each of them.")
+        try:
+            text = bind(query, catalog, theirs, None).edits.on_text(statement.bare_query()).text
+        except StatementError:
+            continue
+        sql = "SELECT weproxy.analysis_fault($1, $2)"
+        ((fault,),) = await backend.fetch(Request.of(sql, text.encode(), orjson.dumps(types)))
+        if fault not in _DOES_NOT_FIT:
+            return theirs
+    return frozenset()

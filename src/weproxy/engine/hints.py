@@ -1,0 +1,155 @@
+"""Work out a bound statement's hint: probe, plan, search."""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+from typing import Any
+
+import orjson
+
+from weproxy.engine.answers import NO_VECTOR, Answer, Haystack, Question, Search, compare
+from weproxy.engine.backend import Backend, Request
+from weproxy.engine.bound import Bound
+from weproxy.engine.probing import Arguments, Batch, NoHint, probe
+from weproxy.engine.survey import Survey
+from weproxy.index.crew import Crew
+from weproxy.planner import plans
+from weproxy.planner.plans import Plan
+from weproxy.rewrite.binding import BoundCall
+from weproxy.rewrite.functions import Operation
+from weproxy.store.follower import Mirrors
+
+_SPARE_ROWS = 2
+_MOST_SPARE_ROWS = 32
+
+# More threads than cores: the system then shares the cores, and a short search never queues behind long ones.
+_searchers = ThreadPoolExecutor(64, thread_name_prefix="weproxy-search")
+
+
+class Hinter:
+    """For one execution of one statement."""
+
+    def __init__(self, bound: Bound, arguments: Arguments, backend: Backend, mirrors: Mirrors, crew: Crew) -> None:
+        self.plans: dict[BoundCall, Plan] = {}
+        self._bound, self._arguments, self._backend, self._mirrors, self._crew = (
+            bound,
+            arguments,
+            backend,
+            mirrors,
+            crew,
+        )
+        self._surveys: dict[int, Survey] = {}
+        self._hint: dict[str, Any] = {"rules": bound.standing.rules}
+        self._hinted_rows = 0
+
+    async def run(self, is_executed: bool) -> Request | None:
+        """The request that hands Postgres the hint. A statement that is only explained needs plans, but no answers."""
+        calls = sorted(self._bound.binding.calls, key=lambda call: call.stage)
+        for stage, some in groupby(calls, key=lambda call: call.stage):
+            if stage and (request := self._delivery()):  # these calls' probes contain the earlier calls
+                await self._backend.fetch(request)
+            for call in some:
+                try:
+                    self.plans[call] = await self._hint_call(call, is_executed or stage < calls[-1].stage)
+                except NoHint as reason:
+                    self.plans[call] = plans.left_to_postgres(str(reason))
+        return self._delivery()
+
+    def report(self) -> list[str]:
+        return [self.plans[call].describe(call.function.name) for call in self._bound.binding.calls]
+
+    async def _hint_call(self, call: BoundCall, needs_answers: bool) -> Plan:
+        standing, operation = self._bound.standing, call.function.operation
+        if call.probes is None or operation is None:
+            raise NoHint(call.reason)
+        if not standing.takes_hints:
+            is_serializable = standing.isolation == "serializable"
+            raise NoHint("the transaction is SERIALIZABLE" if is_serializable else "weproxy.accelerate is off")
+        probed = await probe(call, self._bound.statement.query, self._arguments, self._backend)
+        total = sum(map(len, probed.batches.values()))
+        if total == 0:
+            raise NoHint("no row has a value to search for")
+        work = plans.Work(operation is not Operation.SIMILARITY, probed.is_complete)
+        for batch, texts in probed.batches.items():
+            survey = self._survey(batch, total)
+            questions = await self._questions(batch, list(texts), survey)
+            haystack = None if operation is Operation.SIMILARITY else await survey.haystack(batch)
+            rows = len(haystack.index) if haystack else 1
+            work = work.adding(len(texts), batch.k, rows)
+            if not (plan := plans.choose(work, self._hinted_rows)).is_accelerated:
+                return plan
+            if needs_answers:
+                spare = _SPARE_ROWS + min(len(survey.suspects), _MOST_SPARE_ROWS)
+                loop = asyncio.get_running_loop()
+                await loop.run_in_executor(_searchers, self._answer, operation, batch, questions, haystack, spare)
+        self._hinted_rows += work.answers
+        return plan
+
+    def _survey(self, batch: Batch, questions: int) -> Survey:
+        known = self._bound.standing.contexts or {}
+        spaces = {known[context][0] if context in known else None for context in batch.contexts}
+        if len(spaces) > 1 or (space := spaces.pop()) is None:
+            raise NoHint("its contexts do not name one space")
+        if space not in self._surveys:
+            follower = self._mirrors.follower(space)
+            self._surveys[space] = Survey(space, follower, self._backend, self._bound.standing.rules, questions)
+        return self._surveys[space]
+
+    async def _questions(
+        self, batch: Batch, texts: Sequence[tuple[str, ...]], survey: Survey
+    ) -> dict[tuple[str, ...], Question | None]:
+        """None where a text has no vector."""
+        contexts = batch.contexts[: len(texts[0])]
+        terms = {}
+        for context in set(contexts):
+            values = {row[position] for position, other in enumerate(contexts) if other == context for row in texts}
+            terms[context] = await survey.terms(values, context, batch.is_vector)
+        by_position = [terms[context] for context in contexts]
+        questions = (
+            [known[text] for known, text in zip(by_position, row, strict=True) if text in known] for row in texts
+        )
+        return {row: found if len(found) == len(row) else None for row, found in zip(texts, questions, strict=True)}
+
+    def _answer(
+        self,
+        operation: Operation,
+        batch: Batch,
+        questions: dict[tuple[str, ...], Question | None],
+        haystack: Haystack | None,
+        spare: int,
+    ) -> None:
+        """Search, and file the answers where `weproxy.answer` looks for them. This runs off the event loop."""
+        asked = [question for question in questions.values() if question]
+        found: Sequence[Answer | None] = []
+        if haystack:
+            floors = (self._bound.standing.contexts[context][1] for context in batch.contexts)
+            floor = max((floor for floor in floors if floor is not None), default=None)
+            found = Search(operation, haystack, batch.k, spare, floor, self._crew).answer(asked)
+        elif asked:
+            found = compare(asked)
+        answers = iter(found)
+        name = operation + "_vector" * batch.is_vector
+        branch = _branch(
+            self._hint,
+            [*(("sets", batch.digest) if batch.digest else ("answers",)), name, *batch.contexts, str(batch.k)],
+        )
+        for texts, question in questions.items():
+            if answer := next(answers) if question else NO_VECTOR:
+                _branch(branch, texts[:-1])[texts[-1]] = answer
+
+    def _delivery(self) -> Request | None:
+        if self._hint.keys() <= {"rules"}:
+            return None
+        surveys = self._surveys.values()
+        guards = {
+            "mirrors": [guard for survey in surveys if (guard := survey.guard())],
+            "suspects": [word for survey in surveys for word in survey.suspects],
+        }
+        return Request.of(f"SELECT weproxy.leave_hint({self._bound.slot}, $1)", orjson.dumps(self._hint | guards))
+
+
+def _branch(tree: dict[str, Any], path: Sequence[str]) -> dict[str, Any]:
+    for key in path:
+        tree = tree.setdefault(key, {})
+    return tree

@@ -1,0 +1,91 @@
+"""Run a call's probes, and group the arguments that they find."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from weproxy.engine.backend import Backend, Parameter, Request
+from weproxy.planner import plans
+from weproxy.rewrite.binding import BoundCall
+from weproxy.rewrite.functions import ARRAY_PARAMETERS
+from weproxy.rewrite.lexer import Token
+from weproxy.rewrite.shape import Template
+
+Arguments = Sequence[Parameter | str]
+"""A prepared statement's values: as the client bound them, or as the SQL of EXECUTE's list."""
+
+
+class NoHint(Exception):
+    """The message completes "not accelerated, because"."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Questions that can be answered in one search."""
+
+    contexts: tuple[str, ...]
+    k: int
+    is_vector: bool
+    digest: str | None  # of the set
+    members: Sequence[str] = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Probed:
+    batches: dict[Batch, set[tuple[str, ...]]]
+    is_complete: bool
+
+
+async def probe(call: BoundCall, tokens: Sequence[Token], arguments: Arguments, backend: Backend) -> Probed:
+    assert call.probes
+
+    def request(template: Template, limit: int) -> Request:
+        return _request(template, tokens, arguments, limit)
+
+    templates = filter(None, (call.probes.narrow, call.probes.shared_set))
+    replies = await backend.fetch(*(request(template, plans.MOST_QUESTIONS + 1) for template in templates))
+    rows, *shared_set = (_result(reply) for (reply,) in replies)
+    if call.probes.wide and len(rows) <= plans.MOST_QUESTIONS:
+        allowance = plans.wide_probe_allowance(len(rows), call.probes.is_filter)
+        ((reply,),) = await backend.fetch(request(call.probes.wide, allowance + 1))
+        # It also reads rows that the statement never gets to, so it may fail where the statement will not.
+        more = orjson.loads(reply or b"").get("result") or []
+        rows += more if len(more) <= allowance else []
+
+    is_batch = call.function.parameters[0] in ARRAY_PARAMETERS
+    batches: dict[Batch, set[tuple[str, ...]]] = defaultdict(set)
+    room = plans.MOST_QUESTIONS
+    for contexts, k, is_vector, texts, *own_set in rows:
+        members, digest = shared_set[0] if shared_set else own_set
+        if k is not None and k > 0 and None not in texts and None not in contexts:
+            questions = batches[Batch(tuple(contexts), k, is_vector, digest, members)]
+            room += len(questions)
+            questions.update([(text,) for text in texts[: room + 1]] if is_batch else [tuple(texts)])
+            room -= len(questions)
+            if room < 0:
+                break
+    return Probed({batch: questions for batch, questions in batches.items() if questions}, room >= 0)
+
+
+def _request(template: Template, tokens: Sequence[Token], arguments: Arguments, limit: int) -> Request:
+    """The client's parameters go along untouched, and Postgres turns them into constants of their own type."""
+    if any(number > len(arguments) for number in template.parameters):
+        raise NoHint("a parameter has no value")
+    fillings, passed = {0: str(limit)}, list[Parameter]()
+    for number in template.parameters:
+        if isinstance(argument := arguments[number - 1], Parameter):
+            passed.append(argument)
+        fillings[number] = f"({argument})".replace("%", "%%") if isinstance(argument, str) else f"%{len(passed)}$s"
+    literals = ", ".join(f"weproxy.literal(${number})" for number in range(2, len(passed) + 2))
+    query = Parameter.bytea(template.fill(tokens, fillings).encode())
+    return Request(f"SELECT weproxy.probe($1, ARRAY[{literals}]::pg_catalog.text[])", [query, *passed])
+
+
+def _result(reply: bytes | None) -> Any:
+    outcome = orjson.loads(reply or b"")
+    if "error" in outcome:
+        raise NoHint(f"its arguments could not be fetched ahead: {outcome['error']}")
+    return outcome["result"] or []

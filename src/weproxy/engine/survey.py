@@ -1,0 +1,132 @@
+"""One statement's view of a space: its values' vectors, and how that view differs from the mirror."""
+
+import asyncio
+from collections.abc import Collection, Sequence
+from typing import Any, Literal
+
+import orjson
+from cachetools import LRUCache
+
+from weproxy.engine.answers import Haystack, Term
+from weproxy.engine.backend import Backend, Request
+from weproxy.engine.probing import Batch, NoHint
+from weproxy.kernels.jit import Floats
+from weproxy.planner import plans
+from weproxy.store.follower import SpaceFollower
+from weproxy.store.mirror import Mirror, decode_vectors
+
+_SLICE_BYTES = 16 << 20
+_CACHED_SET_BYTES = 256 << 20
+
+Kind = Literal["queries", "vectors", "members"]
+Found = tuple[str, Sequence[str], str | None, Floats | None]  # value, entries, fingerprint, vector
+
+
+def _size(haystack: Haystack) -> int:
+    arrays = (
+        array
+        for index, _ in haystack.index.parts
+        for array in (index.coded.codes, index.coded.units)[: 2 - index.is_subset]
+    )
+    return 1000 + 300 * len(haystack.entries) + sum(array.nbytes for array in arrays)
+
+
+_sets: LRUCache[tuple[object, ...], Haystack] = LRUCache(_CACHED_SET_BYTES, _size)
+
+
+class Survey:
+    def __init__(self, space: int, follower: SpaceFollower, backend: Backend, rules: str, questions: int) -> None:
+        self.suspects: set[str] = set()  # words on which the mirror and the statement may disagree
+        self._space, self._follower, self._backend = space, follower, backend
+        self._rules, self._questions = rules, questions
+        self._mirror: Mirror | None = None
+        self._tick = 0
+
+    @property
+    def mirror(self) -> Mirror:
+        assert self._mirror, "a survey starts with terms()"
+        return self._mirror
+
+    def guard(self) -> dict[str, Any] | None:
+        """What `weproxy.hint` checks."""
+        return {"space": self._space, "tick": self._tick, **_described(self._mirror)} if self._mirror else None
+
+    async def terms(self, values: Collection[str], context: str, are_vectors: bool) -> dict[str, Term]:
+        found = await self._resolve(list(values), context, "vectors" if are_vectors else "queries")
+        return {
+            value: Term(value, entries, fingerprint, vector)
+            for value, entries, fingerprint, vector in found
+            if fingerprint and vector is not None
+        }
+
+    async def haystack(self, batch: Batch) -> Haystack:
+        if batch.digest is None:
+            return Haystack(self.mirror.everything)
+        key = (self.mirror.version, self._rules, batch.contexts[-1], batch.digest)
+        if haystack := _sets.get(key):
+            return haystack
+        found = await self._resolve(batch.members, batch.contexts[-1], "members")
+        haystack = await asyncio.to_thread(self._index, found)
+        if not self.suspects and _size(haystack) <= _sets.maxsize:  # else this is one transaction's private view
+            _sets[key] = haystack
+        return haystack
+
+    def _index(self, members: list[Found]) -> Haystack:
+        """Members that are one entry come without their vector, which the mirror has."""
+        index = self.mirror.select(
+            ((value, entries[0]) for value, entries, _, vector in members if vector is None),
+            [(value, vector) for value, _, _, vector in members if vector is not None],
+        )
+        return Haystack(index, {value: entries for value, entries, _, _ in members})
+
+    async def _resolve(self, values: Sequence[str], context: str, kind: Kind) -> list[Found]:
+        found: list[Found] = []
+        start = 0
+        while start < len(values):
+            width = self._mirror.base.width if self._mirror else 1000
+            some = values[start : (start := start + _SLICE_BYTES // (4 * width + 100))]
+            request = {"space": self._space, "context": context, "kind": kind, "values": some}
+            reply, sent = await (self._ask(request, self._mirror) if self._mirror else self._choose_mirror(request))
+            self._note_differences(reply)
+            vectors = iter(decode_vectors(sent, self.mirror.base.width))
+            found += [
+                (value, entries, mark, next(vectors) if mark else None) for value, entries, mark in reply["terms"] or ()
+            ]
+        return found
+
+    async def _choose_mirror(self, request: dict[str, Any]) -> tuple[dict[str, Any], bytes]:
+        """Ask with the mirror as it is, and again if that shows it to be behind and it can catch up."""
+        follower, mirror = self._follower, self._follower.mirror
+        reply, sent = await self._ask(request, mirror)
+        if reply["unseen"] != []:
+            await follower.catch_up()
+            if plans.waits_for_mirror(self._questions, follower.estimated_rows):
+                await follower.built()
+            if follower.mirror is not mirror:
+                reply, sent = await self._ask(request, mirror := follower.mirror)
+        if mirror is None:
+            raise NoHint(follower.fault or "the mirror of its space is being built")
+        self._mirror, self._tick = mirror, min(reply["tick"], mirror.version.tick)
+        self.suspects.update(mirror.changed_after(self._tick))
+        return reply, sent
+
+    async def _ask(self, request: dict[str, Any], mirror: Mirror | None) -> tuple[dict[str, Any], bytes]:
+        message = orjson.dumps({**request, "mirror": mirror and _described(mirror)})
+        ((answer, vectors),) = await self._backend.fetch(Request.of("SELECT * FROM weproxy.survey($1)", message))
+        reply = orjson.loads(answer or b"")
+        if "error" in reply:
+            raise NoHint(f"its values could not be matched ahead: {reply['error']}")
+        if reply["tick"] is None:
+            raise NoHint("the role may not read every row of its space")
+        return reply, vectors or b""
+
+    def _note_differences(self, reply: dict[str, Any]) -> None:
+        self.suspects.update(reply["unseen"] or ())
+        if self._tick < self.mirror.base.version.tick:
+            raise NoHint("the transaction's snapshot is older than the mirror of its space")
+        if reply["unseen"] is None or len(self.suspects) > plans.MOST_CHANGED_WORDS:
+            raise NoHint(f"the transaction and the mirror differ in more than {plans.MOST_CHANGED_WORDS:,} words")
+
+
+def _described(mirror: Mirror) -> dict[str, Any]:
+    return {"snapshot": mirror.version.snapshot, "shape": mirror.version.shape, "most": plans.MOST_CHANGED_WORDS}

@@ -1,0 +1,64 @@
+"""Plans, the rules that choose them, and their printed form."""
+
+from dataclasses import dataclass, replace
+
+MOST_QUESTIONS = 200_000  # distinct arguments of one call
+MOST_HINTED_ROWS = 3_000_000  # for one statement; keeps its hint well within jsonb's 256 MB
+MOST_CHANGED_WORDS = 1_000  # a statement scores each of them for every question
+
+_BUILD_COST_IN_SCANS = 30  # a mirror takes about as long to build as this many searches by Postgres
+_ROWS_BUILT_IN_A_BLINK = 50_000
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a call asks for."""
+
+    is_search: bool  # else it compares pairs
+    is_complete: bool  # else the probe stopped at its limit
+    questions: int = 0
+    answers: int = 0
+    rows: int = 0  # in the largest set or space searched
+
+    def adding(self, questions: int, k: int, rows: int) -> "Work":
+        answers = self.answers + questions * min(k, rows)
+        return replace(self, questions=self.questions + questions, answers=answers, rows=max(self.rows, rows))
+
+
+@dataclass(frozen=True)
+class Plan:
+    is_accelerated: bool
+    reason: str
+
+    def describe(self, function: str) -> str:
+        verdict = "accelerated:" if self.is_accelerated else "not accelerated, because"
+        return f"{function}: {verdict} {self.reason}"
+
+
+def left_to_postgres(reason: str) -> Plan:
+    return Plan(False, reason)
+
+
+def choose(work: Work, hinted_rows: int) -> Plan:
+    """`hinted_rows` is what the statement's hint holds already."""
+    if hinted_rows + work.answers > MOST_HINTED_ROWS:
+        return left_to_postgres(f"its answers would take the statement past {MOST_HINTED_ROWS:,} rows")
+    if work.is_search:
+        what = f"exact search of {_count(work.rows, 'vector')} for {_count(work.questions, 'value')}"
+    else:
+        what = f"{_count(work.questions, 'pair')} in one batch"
+    return Plan(True, what if work.is_complete else f"{what}; Postgres computes the rest")
+
+
+def waits_for_mirror(questions: int, rows: int) -> bool:
+    """Whether to wait for a mirror that is being built, rather than have Postgres search."""
+    return rows <= _ROWS_BUILT_IN_A_BLINK or questions >= _BUILD_COST_IN_SCANS
+
+
+def wide_probe_allowance(narrow_rows: int, is_filter: bool) -> int:
+    """How many arguments to answer in case Postgres evaluates a call for rows that the statement then drops."""
+    return min(MOST_QUESTIONS, (20_000 if is_filter else 512) + 8 * narrow_rows)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

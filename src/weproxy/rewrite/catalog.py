@@ -1,0 +1,97 @@
+"""What a statement's names mean on one connection, at one moment."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import orjson
+from sqlglot import exp
+
+from weproxy.rewrite.lexer import Token, called_names, quoted, tokenize
+from weproxy.rewrite.shape import parse, shape_of
+
+
+@dataclass(frozen=True)
+class Names:
+    """The tables and functions that a query mentions. Some may turn out to be CTEs or keywords."""
+
+    tables: frozenset[str]
+    functions: frozenset[str]
+
+    @classmethod
+    def of(cls, tokens: Sequence[Token], tree: exp.Expr | None) -> "Names":
+        tables = (table_key(table) for table in tree.find_all(exp.Table) if table.name) if tree else ()
+        return cls(frozenset(filter(None, tables)), frozenset(called_names(tokens)))
+
+    def __or__(self, other: "Names") -> "Names":
+        return Names(self.tables | other.tables, self.functions | other.functions)
+
+    @cached_property
+    def request(self) -> bytes:
+        """The argument of weproxy.describe."""
+        return orjson.dumps({"tables": sorted(self.tables), "functions": sorted(self.functions)})
+
+
+@dataclass(frozen=True)
+class Relation:
+    columns: Mapping[str, str | None]  # in order, each with the context that a rule gives it
+    is_view: bool = False
+    view_query: exp.Expr | None = None  # None for a view that sqlglot cannot read
+    view_names: Names = Names(frozenset(), frozenset())
+
+
+@dataclass(frozen=True, eq=False)
+class Catalog:
+    relations: Mapping[str, Relation]
+    volatile: frozenset[str]  # names of functions
+    visible: frozenset[str]  # names of functions on the search path that are not weproxy's
+    has_column_rules: bool
+
+    def relation(self, table: exp.Table) -> Relation | None:
+        return self.relations.get(table_key(table))
+
+    @cached_property
+    def names_in_views(self) -> Names:
+        names = Names(frozenset(), frozenset())
+        for relation in self.relations.values():
+            names |= relation.view_names
+        return names
+
+    def volatile_parts(self, names: Names) -> Iterator[str]:
+        """The volatile functions among `names` or behind their views, and views that cannot be checked."""
+        waiting, seen = [names], set[str]()
+        while waiting:
+            names = waiting.pop()
+            yield from sorted(names.functions & (self.volatile | {"bernoulli", "system"}))
+            for key in sorted(names.tables - seen):
+                seen.add(key)
+                if (relation := self.relations.get(key)) and relation.is_view:
+                    waiting.append(relation.view_names)
+                    if relation.view_query is None:
+                        yield key
+
+
+@lru_cache(maxsize=1024)
+def read_catalog(reply: bytes) -> Catalog:
+    """Read weproxy.describe's `catalog`. Equal replies give the same object, so it can key a cache."""
+    found = orjson.loads(reply)
+    relations = {
+        key: _relation(table["columns"] or {}, table["view"]) for key, table in found["tables"].items() if table
+    }
+    return Catalog(relations, frozenset(found["volatile"] or ()), frozenset(found["visible"] or ()), found["has_rules"])
+
+
+def table_key(table: exp.Table) -> str:
+    """The table's name as to_regclass reads it, or "" for a function in FROM."""
+    if not isinstance(table.this, exp.Identifier):
+        return ""
+    return ".".join(quoted(part) for part in (table.db, table.name) if part)
+
+
+def _relation(columns: Mapping[str, str | None], definition: str | None) -> Relation:
+    if definition is None:
+        return Relation(columns)
+    tokens = tokenize(definition.removesuffix(";"))
+    parsed = parse(shape_of(tokens))
+    tree = parsed.tree if parsed else None
+    return Relation(columns, True, tree, Names.of(tokens, tree))

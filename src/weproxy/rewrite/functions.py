@@ -1,0 +1,88 @@
+"""The word operations that users can call, as the rewriter sees them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+ARRAY_PARAMETERS = frozenset({"set", "labels", "qs", "tokens"})
+SET_PARAMETERS = frozenset({"set", "labels"})  # searched in, and not searched for
+
+
+class Operation(StrEnum):
+    """What `weproxy.answer` computes."""
+
+    SIMILARITY = "similarity"
+    KNN = "knn"
+    KNN_IN = "knn_in"
+    MOST_SIMILAR = "most_similar"
+    COS_ADD = "3cosadd"
+    COS_ADD_IN = "3cosadd_in"
+    COS_MUL = "3cosmul"
+    PAIR_DIRECTION = "pair_direction"
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str  # in schema weproxy
+    parameters: tuple[str, ...]
+    operation: Operation | None = None  # None: it searches nothing
+    columns: Mapping[str, str | None] = field(default_factory=dict)  # each with the parameter that its text comes from
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        """The parameters that have a context, in the order of `contexts`."""
+        return tuple(parameter for parameter in self.parameters if parameter != "k")
+
+    @property
+    def set_parameter(self) -> str | None:
+        return self.parameters[-1] if self.parameters[-1] in SET_PARAMETERS else None
+
+    @property
+    def usage(self) -> str:
+        kinds = (
+            "text[]" if name in ARRAY_PARAMETERS else "integer" if name == "k" else "text" for name in self.parameters
+        )
+        return f"{self.name}({', '.join(map(' '.join, zip(self.parameters, kinds, strict=True)))})"
+
+
+_ABC = ("a", "b", "c")
+FUNCTIONS = {
+    function.name: function
+    for function in (
+        Function("cosine_similarity", ("a", "b"), Operation.SIMILARITY),
+        Function("knn", ("q", "k"), Operation.KNN, {"word": "q", "similarity": None}),
+        Function("knn_in", ("q", "k", "set"), Operation.KNN_IN, {"word": "set", "similarity": None}),
+        Function("most_similar", ("q", "set"), Operation.MOST_SIMILAR, {"word": "set", "similarity": None}),
+        Function("knn_batch", ("qs", "k"), Operation.KNN, {"query": "qs", "target": "qs", "similarity": None}),
+        Function(
+            "knn_join", ("qs", "k", "set"), Operation.KNN_IN, {"query": "qs", "target": "set", "similarity": None}
+        ),
+        Function("groups", ("tokens", "labels"), Operation.KNN_IN, {"token": "tokens", "grouptoken": "labels"}),
+        Function("analogy", _ABC, Operation.COS_ADD),
+        Function("analogy_3cosadd", _ABC, Operation.COS_ADD),
+        Function("analogy_3cosmul", _ABC, Operation.COS_MUL),
+        Function("analogy_pair_direction", _ABC, Operation.PAIR_DIRECTION),
+        Function("analogy_in", (*_ABC, "set"), Operation.COS_ADD_IN),
+        Function("cluster", ("tokens", "k"), columns={"word": "tokens", "cluster": None}),
+        Function("embed", ("value",)),
+        Function("centroid", ("tokens",)),
+    )
+}
+FUNCTIONS["grouping"] = FUNCTIONS["groups"]  # only in FROM; elsewhere it is Postgres's GROUPING
+
+# Other names for result columns: the columns that each may stand for, and how it is computed from one.
+COLUMN_SYNONYMS = {
+    "term": (("word", "token", "target"), "{}"),
+    "word": (("target",), "{}"),
+    "score": (("similarity",), "{}"),
+    "squaredistance": (("similarity",), "(2::real - 2::real * {})"),
+    "groupterm": (("grouptoken",), "{}"),
+}
+
+_NAME_BEFORE_BRACKET = re.compile(rb'(?:%b)"?\s*(?:\(|/\*|--)' % "|".join(FUNCTIONS).encode())
+
+
+def may_call(sql: bytes) -> bool:
+    """A cheap test that is true for every statement with a word operation, in any client encoding."""
+    return _NAME_BEFORE_BRACKET.search(sql.lower()) is not None

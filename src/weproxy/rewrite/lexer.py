@@ -1,0 +1,125 @@
+"""Postgres's lexical rules.
+
+sqlglot's tokenizer is not used on clients' text, because it disagrees with Postgres where that matters here:
+it takes `$1,$2` for a dollar quote, splits unknown operators, and swallows all that follows PREPARE or DECLARE.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from functools import cache
+from typing import NamedTuple
+
+
+class Kind(Enum):
+    WORD = auto()  # a keyword or a plain name
+    QUOTED = auto()  # a name in double quotes
+    STRING = auto()  # also a whole ARRAY[...] of constants, which may be huge
+    NUMBER = auto()
+    PARAMETER = auto()
+    OPERATOR = auto()
+    SYMBOL = auto()
+
+
+class Token(NamedTuple):
+    kind: Kind
+    text: str  # in lower case for a WORD
+    start: int
+    end: int
+
+    @property
+    def name(self) -> str | None:
+        """The identifier that this token spells, if any."""
+        if self.kind is Kind.QUOTED:
+            return self.text[1:-1].replace('""', '"')
+        return self.text if self.kind is Kind.WORD else None
+
+
+class Unterminated(Exception):
+    """A quote or comment never ends. Postgres will say so."""
+
+
+_ASCII_LOWER = {code: code + 32 for code in range(ord("A"), ord("Z") + 1)}
+_COMMENT_MARK = re.compile(r"/\*|\*/")
+_KINDS = {kind.name: kind for kind in Kind}
+
+
+@cache
+def _pattern(backslash_escapes: bool) -> re.Pattern[str]:
+    letter = r"A-Za-z_\x80-\U0010ffff"
+    escaped, plain = r"'(?:[^'\\]++|\\.|'')*+'", r"'(?:[^']++|'')*+'"
+    continued = r"(?:[ \t\f]|--[^\n\r]*+)*+[\n\r](?:\s|--[^\n\r]*+)*+"
+    usual = escaped if backslash_escapes else plain
+    string = rf"(?:[eE]{escaped}(?:{continued}{escaped})*+|(?:[bBxXnN]|[uU]&)?{usual}(?:{continued}{usual})*+)"
+    number = r"(?:0[xXoObB]\w+|(?:\d[\d_]*+(?:\.(?!\.)[\d_]*+)?|\.\d[\d_]*+)(?:[eE][-+]?\d+)?)"
+    constants = rf"(?i:array)\s*+\[(?:\s*+(?:{string}|-?{number}|(?i:null))\s*+,?)++\]"
+    operator = r"(?:(?!--|/\*)[-+*/<>=~!@#%^&|`?])"
+    return re.compile(
+        rf"""(?:\s|--[^\n\r]*+)*+(?:
+              (?P<COMMENT>/\*)
+            | (?P<STRING>{string}|{constants}|(?P<tag>\$(?:[{letter}][{letter}\d]*+)?\$).*?(?P=tag))
+            | (?P<QUOTED>"(?:[^"]++|"")*+")
+            | (?P<WORD>[{letter}][{letter}\d$]*+)
+            | (?P<NUMBER>{number})
+            | (?P<PARAMETER>\$\d+)
+            | (?P<OPERATOR>(?={operator}*?[~!@\#%^&|`?]){operator}+|{operator}+(?<![-+])|[-+])
+            | (?P<SYMBOL>::|:=|[^'"$])
+            | (?P<END>\Z))""",
+        re.VERBOSE | re.DOTALL | re.ASCII,
+    )
+
+
+def tokenize(text: str, backslash_escapes: bool = False) -> list[Token]:
+    """The tokens, without comments. `backslash_escapes` is the opposite of standard_conforming_strings."""
+    match, tokens, position = _pattern(backslash_escapes).match, list[Token](), 0
+    while found := match(text, position):
+        group, position = found.lastgroup or "END", found.end()
+        if group == "END":
+            return tokens
+        if group == "COMMENT":
+            position = _comment_end(text, position)
+        else:
+            spelling = found[group].translate(_ASCII_LOWER) if group == "WORD" else found[group]
+            tokens.append(Token(_KINDS[group], spelling, found.start(group), position))
+    raise Unterminated
+
+
+def _comment_end(text: str, position: int) -> int:
+    depth = 1
+    for mark in _COMMENT_MARK.finditer(text, position):
+        depth += 1 if mark[0] == "/*" else -1
+        if depth == 0:
+            return mark.end()
+    raise Unterminated
+
+
+def outermost(words: Sequence[str], start: int = 0) -> Iterator[int]:
+    """The positions from `start` on that no later bracket encloses, up to and with the one that closes `start`'s."""
+    depth = 0
+    for position in range(start, len(words)):
+        word = words[position]
+        if depth == 0:
+            yield position
+        depth += (word in ("(", "[")) - (word in (")", "]"))
+        if depth < 0:
+            return
+
+
+def bracketed(words: Sequence[str], opening: int) -> tuple[list[range], int]:
+    """The comma-separated items in the bracket at `opening`, and the position that closes it."""
+    items, start, position = [], opening + 1, opening
+    for position in outermost(words, start):
+        if words[position] in (",", ")") and position > start:
+            items.append(range(start, position))
+            start = position + 1
+    return items, position
+
+
+def called_names(tokens: Sequence[Token]) -> set[str]:
+    """Every name that stands before a parenthesis."""
+    return {name for token, after in itertools.pairwise(tokens) if after.text == "(" and (name := token.name)}
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'

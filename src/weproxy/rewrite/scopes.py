@@ -1,0 +1,250 @@
+"""Name resolution: which FROM items a place in a query can see, and which of them a column belongs to."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from sqlglot import exp
+
+from weproxy.errors import StatementError
+from weproxy.rewrite.calls import Call
+from weproxy.rewrite.catalog import Catalog
+from weproxy.rewrite.functions import COLUMN_SYNONYMS
+
+_STATEMENTS = (exp.Select, exp.Update, exp.Delete, exp.Insert, exp.Merge)
+
+
+class Clause(Enum):
+    """Where in a statement a place is, which says for which rows Postgres evaluates it."""
+
+    FROM = auto()
+    FILTER = auto()  # WHERE or ON
+    OUTPUT = auto()  # after all joins and filters
+
+
+@dataclass(frozen=True)
+class Output:
+    """A column of a FROM item, and where its values come from."""
+
+    name: str
+    inputs: tuple[exp.Expr, ...] = ()
+    branches: tuple["Output", ...] = ()  # of a set operation
+    rule: str | None = None  # the context that a rule gives it
+    call: Call | None = None
+    call_column: str = ""
+    is_opaque: bool = False  # it comes from a view that cannot be read
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A FROM item."""
+
+    name: str
+    node: exp.Expr
+    outputs: Sequence[Output]
+    unlisted: Output | None = None  # stands for any further column, where not all are known
+
+
+@dataclass(frozen=True)
+class Level:
+    """A statement around a place, with the FROM items that the place can see in it."""
+
+    statement: exp.Expr
+    clause: Clause
+    sources: Sequence[Source]
+
+
+@dataclass(frozen=True)
+class Reference:
+    source: Source
+    output: Output
+    synonym: str | None = None  # how to compute it from the output, if it was named by a synonym
+
+
+class Scopes:
+    def __init__(self, catalog: Catalog, calls: Iterable[Call]) -> None:
+        self.catalog = catalog
+        # sqlglot nodes compare by content, so all maps of them go by identity.
+        self.calls = {id(call.node): call for call in calls}
+        self._calls_by_item = {id(call.item): call for call in self.calls.values()}
+        self._sources: dict[int, Source] = {}
+        self._expanding: set[int] = set()
+
+    def levels(self, node: exp.Expr) -> Iterator[Level]:
+        """From the inside out."""
+        path = [node]
+        while (parent := path[-1].parent) is not None:
+            if isinstance(parent, _STATEMENTS):
+                clause, items = _visible_items(parent, path)
+                yield Level(parent, clause, [self._source(item) for item in items])
+            path.append(parent)
+
+    def resolve(self, column: exp.Column) -> Reference | None:
+        unsure = None
+        for level in self.levels(column):
+            sources = [source for source in level.sources if column.table in ("", source.name)]
+            if reference := _listed(sources, column.name) or _by_synonym(sources, column.name):
+                return reference
+            if column.table and sources:
+                return Reference(sources[0], sources[0].unlisted or Output(column.name))
+            unsure = unsure or next((Reference(s, s.unlisted) for s in sources if s.unlisted), None)
+            if whole_row := next((source for source in sources if source.name == column.name), None):
+                return Reference(whole_row, Output(column.name))
+        return unsure
+
+    def outputs(self, query: exp.Expr) -> list[Output]:
+        """The columns that a query gives."""
+        if isinstance(query, exp.Subquery | exp.Lateral | exp.Paren):
+            return self.outputs(query.this)
+        if isinstance(query, exp.SetOperation):
+            left = self.outputs(query.this)
+            pairs = zip(left, self.outputs(query.expression), strict=False)
+            return [Output(pair[0].name, branches=pair) for pair in pairs] or left
+        if isinstance(query, exp.Values):
+            rows = [row.expressions if isinstance(row, exp.Tuple) else [row] for row in query.expressions]
+            return [Output(f"column{i}", values) for i, values in enumerate(zip(*rows, strict=False), 1)]
+        returning = query.args.get("returning")
+        return [output for item in (returning or query).expressions for output in self._projected(query, item)]
+
+    def _projected(self, query: exp.Expr, item: exp.Expr) -> Iterator[Output]:
+        if isinstance(item, exp.Star) or (isinstance(item, exp.Column) and isinstance(item.this, exp.Star)):
+            for source in map(self._source, from_items(query)):
+                if item.text("table") in ("", source.name):
+                    yield from source.outputs
+        else:
+            yield Output(_output_name(item), (item.unalias(),))
+
+    def _source(self, item: exp.Expr) -> Source:
+        if id(item) in self._expanding:  # a recursive CTE's reference to itself, whose columns are being worked out
+            return Source(item.alias_or_name, item, [], Output(""))
+        if id(item) not in self._sources:
+            self._expanding.add(id(item))
+            name, outputs, unlisted = self._describe(item)
+            self._expanding.remove(id(item))
+            self._sources[id(item)] = Source(item.alias or name, item, _renamed(outputs, item), unlisted)
+        return self._sources[id(item)]
+
+    def _describe(self, item: exp.Expr) -> tuple[str, list[Output], Output | None]:
+        if call := self._calls_by_item.get(id(item)):
+            if not call.function.columns:
+                return call.name, [Output(item.alias or call.name, (call.node,))], None
+            outputs = [Output(name, call=call, call_column=name) for name in call.function.columns]
+            return call.name, outputs + [Output("ordinality")] * bool(item.args.get("ordinality")), None
+        if isinstance(item, exp.Table) and isinstance(item.this, exp.Identifier):
+            if cte := cte_of(item):
+                return item.name, _renamed(self.outputs(cte.this), cte), None
+            return item.name, *self._describe_relation(item)
+        body = item.this if isinstance(item, exp.Lateral | exp.Table) else item
+        if isinstance(body, exp.Subquery | exp.Values):
+            return "", self.outputs(body), None
+        # A function: its result derives from its arguments, as in unnest(tags).
+        arguments = tuple(body.expressions if isinstance(body, exp.Unnest) else filter(None, [body]))
+        names = item.alias_column_names or [item.alias]
+        per_argument = isinstance(body, exp.Unnest) and len(arguments) > 1
+        outputs = [Output(name, arguments[i : i + 1] if per_argument else arguments) for i, name in enumerate(names)]
+        return "unnest" if isinstance(body, exp.Unnest) else body.name if body else "", outputs, Output("", arguments)
+
+    def _describe_relation(self, table: exp.Table) -> tuple[list[Output], Output | None]:
+        relation = self.catalog.relation(table)
+        if relation is None:
+            return [], Output("")
+        definitions = self.outputs(relation.view_query) if relation.view_query else []
+        if len(definitions) != len(relation.columns):
+            definitions = [Output("", is_opaque=relation.is_view)] * len(relation.columns)
+        return [
+            Output(name, rule=rule) if rule else replace(definition, name=name)
+            for (name, rule), definition in zip(relation.columns.items(), definitions, strict=True)
+        ], None
+
+
+def from_items(statement: exp.Expr) -> list[exp.Expr]:
+    """The FROM items in the order written, with joins flattened. The target of a write comes first."""
+    return [item for top in top_items(statement) for item in _leaves(top)]
+
+
+def top_items(statement: exp.Expr) -> list[exp.Expr]:
+    """The target, the first FROM item and the joins."""
+    target = None if isinstance(statement, exp.Select) else statement.this
+    from_, using = statement.args.get("from_"), statement.args.get("using") or []
+    tops = [target.this if isinstance(target, exp.Schema) else target, from_ and from_.this]
+    return [top for top in (*tops, *(using if isinstance(using, list) else [using]), *_joins(statement)) if top]
+
+
+def cte_of(table: exp.Table) -> exp.CTE | None:
+    """The CTE that a table name refers to, if any."""
+    child: exp.Expr = table
+    inside: exp.Expr | None = None
+    while not table.db and (parent := child.parent) is not None:
+        inside = child if isinstance(child, exp.CTE) else inside
+        if with_ := parent.args.get("with_"):
+            for cte in with_.expressions:
+                if cte is inside and not with_.args.get("recursive"):
+                    break
+                if cte.alias == table.name:
+                    return cte  # type: ignore[no-any-return]
+        child = parent
+    return None
+
+
+def _joins(node: exp.Expr) -> list[exp.Expr]:
+    return node.args.get("joins") or []
+
+
+def _leaves(node: exp.Expr) -> Iterator[exp.Expr]:
+    inner = node.this
+    is_bracketed_join = (
+        isinstance(node, exp.Subquery) and not node.alias and (isinstance(inner, exp.Table) or _joins(inner))
+    )
+    if isinstance(node, exp.Join) or (is_bracketed_join and not isinstance(inner, exp.Select)):
+        yield from _leaves(inner)
+    else:
+        yield node
+    for join in _joins(node):
+        yield from _leaves(join)
+
+
+def _visible_items(statement: exp.Expr, path: list[exp.Expr]) -> tuple[Clause, list[exp.Expr]]:
+    """`path` leads from a place up to a child of `statement`."""
+    items, part = from_items(statement), path[-1].arg_key
+    positions = {id(item): position for position, item in enumerate(items)}
+    if part == "with_" or (part == "expression" and isinstance(statement, exp.Insert)):
+        return Clause.FROM, []
+    for node in path:
+        if id(node) in positions:
+            is_lateral = not isinstance(node, exp.Subquery | exp.Values)
+            return Clause.FROM, items[: positions[id(node)]] if is_lateral else []
+        if isinstance(node, exp.Join) and (last := positions.get(id([*_leaves(node)][-1]))) is not None:
+            return Clause.FILTER, items[: last + 1]
+    return Clause.FILTER if part in ("where", "on") else Clause.OUTPUT, items
+
+
+def _listed(sources: Sequence[Source], name: str) -> Reference | None:
+    return next(
+        (Reference(source, output) for source in sources for output in source.outputs if output.name == name), None
+    )
+
+
+def _by_synonym(sources: Sequence[Source], name: str) -> Reference | None:
+    columns, formula = COLUMN_SYNONYMS.get(name, ((), ""))
+    found = [
+        Reference(source, output, formula)
+        for source in sources
+        for output in source.outputs
+        if output.name in columns and output.call and output.call.item is source.node and not output.call.is_qualified
+    ]
+    if len(found) > 1:
+        raise StatementError("42702", f'column reference "{name}" is ambiguous', "Put the call's alias before it.")
+    return found[0] if found else None
+
+
+def _renamed(outputs: list[Output], item: exp.Expr) -> list[Output]:
+    names = item.alias_column_names
+    return [replace(output, name=name) for output, name in zip(outputs, names, strict=False)] + outputs[len(names) :]
+
+
+def _output_name(item: exp.Expr) -> str:
+    while isinstance(item, exp.Cast | exp.Paren | exp.Dot):
+        item = item.expression if isinstance(item, exp.Dot) else item.this
+    if isinstance(item, exp.Alias | exp.Column | exp.Anonymous | exp.Identifier):
+        return item.alias_or_name
+    return item.sql_name().lower() if isinstance(item, exp.Func) else ""

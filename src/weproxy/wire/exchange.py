@@ -1,0 +1,112 @@
+"""The proxy's own exchanges with a backend, hidden from the client."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from weproxy.engine.backend import Parameter, Request, Row
+from weproxy.wire import messages
+from weproxy.wire.messages import FLUSH, PORTAL, STATEMENT, Bind, Parse, Reader
+from weproxy.wire.session import Listener, Session
+
+# Unnamed ones would replace the client's.
+_NAME = b"weproxy"
+CLOSE = (messages.close(PORTAL, _NAME), messages.close(STATEMENT, _NAME))
+_EXECUTE = messages.execute(_NAME)
+_ERROR, _ROW, _PARAMETERS = b"EDt"
+_FIELDS_OF_OUR_SQL = (b"P", b"p", b"q", b"W")
+
+
+class Aborted(Exception):
+    """Postgres now ignores all up to Sync. If the error was ours, the client has got it in place of its statement's."""
+
+    def __init__(self, is_ours: bool) -> None:
+        self.is_ours = is_ours
+
+
+class Awaited(Listener):
+    """A listener that can be awaited, for whether its messages were all answered without an error."""
+
+    def __init__(self, count: int = 1) -> None:
+        self.done: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self.has_failed = False
+        self._count = count
+
+    def finish(self, is_answered: bool) -> None:
+        self._count -= 1
+        if (self._count == 0 or not is_answered) and not self.done.done():
+            self.done.set_result(is_answered and not self.has_failed)
+
+
+class Hidden(Awaited):
+    """Keeps rows and parameter types, and lets only errors through."""
+
+    wants_rows = True
+
+    def __init__(self, count: int = 1) -> None:
+        super().__init__(count)
+        self.rows: list[Row] = []
+        self.types: Sequence[int] = ()
+
+    def receive(self, tag: int, data: bytes) -> bytes:
+        if tag == _ROW:
+            self.rows.append(Reader(data).values())
+        elif tag == _PARAMETERS:
+            self.types = Reader(data).numbers("I")
+        elif tag == _ERROR:
+            self.has_failed = True
+            fields = messages.fields(data)
+            return messages.notice(
+                b"E", {code: text for code, text in fields.items() if code not in _FIELDS_OF_OUR_SQL}
+            )
+        return b""
+
+    async def succeeded(self) -> "Hidden":
+        if not await self.done:
+            raise Aborted(self.has_failed)
+        return self
+
+
+class Exchange:
+    def __init__(self, session: Session, flush: Callable[[], None]) -> None:
+        """`flush` writes out what the session has to send."""
+        self.session = session
+        self.flush = flush
+
+    def start(self, *sent: bytes) -> Hidden:
+        listener = Hidden(len(sent))
+        for data in sent:
+            self.session.send(data, listener)
+        return listener
+
+    async def run(self, *sent: bytes) -> Hidden:
+        """It ends with Flush: a Sync would commit the client's implicit transaction."""
+        listener = self.start(*sent)
+        self.session.send(FLUSH)
+        self.flush()
+        return await listener.succeeded()
+
+    async def settle(self, data: bytes) -> bool:
+        """Send a Query or a Sync, and wait for its ReadyForQuery. Returns whether it succeeded."""
+        listener = self.start(data)
+        self.flush()
+        return await listener.done
+
+    async def fetch(self, *requests: Request) -> list[Row]:
+        return (await self.run(*encode(*requests))).rows
+
+
+def encode(*requests: Request) -> list[bytes]:
+    return [data for request in requests for data in command(request.sql.encode(), request.parameters)]
+
+
+def command(sql: bytes, parameters: Sequence[Parameter] = ()) -> list[bytes]:
+    parse = Parse(_NAME, sql, [parameter.type for parameter in parameters])
+    formats, values = [p.is_binary for p in parameters], [p.value for p in parameters]
+    # An error skips the closing messages, so close first as well. Closing what does not exist is harmless.
+    return [*CLOSE, bytes(parse), bytes(Bind(_NAME, _NAME, formats, values, [1])), _EXECUTE, *CLOSE]
+
+
+def trial(parse: Parse) -> list[bytes]:
+    """Messages that fail if `parse` would, and leave nothing behind."""
+    return [*CLOSE, bytes(replace(parse, name=_NAME)), *CLOSE]

@@ -1,0 +1,80 @@
+"""Replies to a rewritten statement, as the client should see them."""
+
+from collections.abc import Sequence
+
+import orjson
+
+from weproxy.rewrite.functions import FUNCTIONS
+from weproxy.rewrite.splice import Spliced
+from weproxy.rewrite.statement import Statement, Use
+from weproxy.wire import messages
+from weproxy.wire.exchange import Awaited
+from weproxy.wire.messages import Reader
+
+_ERROR, _NOTICE, _ROW, _COMPLETE, _READY = b"ENDCZ"
+_UNDEFINED_FUNCTION = b"42883"
+_VIEW_NOTICE = (
+    b"this view keeps its word operations as calls to weproxy's plain functions, which are not accelerated;"
+    b" for speed, run the query itself or use CREATE TABLE AS"
+)
+
+
+class Shown(Awaited):
+    """Points errors into the client's own text, and adds weproxy's plan to EXPLAIN's."""
+
+    def __init__(
+        self,
+        statement: Statement,
+        spliced: Spliced,
+        codec: str,
+        plan: Sequence[str] = (),
+        hidden_codes: Sequence[bytes] = (),
+        hides_ready: bool = False,
+    ) -> None:
+        super().__init__()
+        self._statement, self._spliced, self._codec = statement, spliced, codec
+        self._plan = plan if statement.explain else ()
+        self._format = statement.explain.format if statement.explain else ""
+        self._hidden_codes, self._hides_ready = hidden_codes, hides_ready
+        self.wants_rows = bool(self._plan) and self._format == "json"
+
+    def receive(self, tag: int, data: bytes) -> bytes:
+        if tag in (_ERROR, _NOTICE):
+            self.has_failed |= tag == _ERROR
+            fields = messages.fields(data)
+            is_hidden = tag == _NOTICE and fields.get(b"C") in self._hidden_codes
+            return b"" if is_hidden else messages.notice(data[:1], self._placed(fields))
+        if tag == _ROW and self.wants_rows:
+            return self._with_json_plan(data)
+        if tag == _COMPLETE and self._statement.use is Use.STORE and self._spliced.text != self._statement.text:
+            return messages.report(b"N", b"NOTICE", b"00000", _VIEW_NOTICE) + data
+        if tag == _COMPLETE and self._plan and not self.wants_rows:
+            return self._plan_lines() + data
+        return b"" if tag == _READY and self._hides_ready else data
+
+    def _placed(self, fields: dict[bytes, bytes]) -> dict[bytes, bytes]:
+        if b"P" not in fields:
+            return fields
+        position = self._spliced.source_of(int(fields[b"P"]) - 1)
+        fields[b"P"] = b"%d" % (position + 1)
+        name = next((token.name for token in self._statement.tokens if token.start == position), None)
+        if fields.get(b"C") == _UNDEFINED_FUNCTION and (function := FUNCTIONS.get(name or "")):
+            fields[b"H"] = (
+                f"weproxy offers {function.usage}; cast arguments of other types. Where weproxy cannot read the"
+                f" statement or it is no query, write weproxy.{function.name}(..., context => 'name')."
+            ).encode()
+        return fields
+
+    def _plan_lines(self) -> bytes:
+        lines = [f"weproxy: {line}".encode(self._codec, "replace") for line in self._plan]
+        if self._format == "text":
+            return b"".join(map(messages.data_row, lines))
+        return b"".join(messages.report(b"N", b"NOTICE", b"00000", line) for line in lines)
+
+    def _with_json_plan(self, data: bytes) -> bytes:
+        (document,) = Reader(data).values()
+        plans = orjson.loads((document or b"").decode(self._codec))
+        plans[0]["weproxy"] = self._plan
+        return messages.data_row(
+            orjson.dumps(plans, option=orjson.OPT_INDENT_2).decode().encode(self._codec, "replace")
+        )
