@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from weproxy.index.best import Best
 from weproxy.index.crew import Crew, Task
-from weproxy.kernels.codes import GAIN, OFFSET, encode_rows, gather_rows
-from weproxy.kernels.jit import Bytes, Floats, Rows
+from weproxy.kernels.codes import GAIN, OFFSET, encode_rows, gather_lanes
+from weproxy.kernels.jit import Bytes, Floats, Rows, Shorts
 from weproxy.kernels.scan import Coded, scan
 from weproxy.kernels.scores import normalize, offer_all
 from weproxy.kernels.simd import BLOCK, GROUP
@@ -60,35 +60,38 @@ class ExactIndex:
         count, width = units.shape
         sample = units[:: count // 10_000 + 1]  # any centre is right; one near the mean makes the codes finer
         mean = sample.sum(axis=0) / np.float32(max(len(sample), 1))
-        codes, row_terms = _blank_blocks(count, width)
-        reach = encode_rows(_frozen(units), mean, codes, row_terms)
+        codes, code_terms, metric_terms = _blank_blocks(count, width)
+        reach = encode_rows(_frozen(units), mean, codes, code_terms)
         blocks, lanes = np.divmod(np.arange(count), BLOCK)
-        row_terms[blocks, GAIN, lanes], row_terms[blocks, OFFSET, lanes] = metric.gain_and_offset(lengths)
-        return cls.of_codes(codes, row_terms, mean, reach, units)
+        metric_terms[blocks, GAIN, lanes], metric_terms[blocks, OFFSET, lanes] = metric.gain_and_offset(lengths)
+        return cls.of_coded(
+            Coded(codes, code_terms, metric_terms, metric is Metric.COSINE, mean, reach, units, np.arange(count))
+        )
 
     @classmethod
-    def of_codes(cls, codes: Bytes, row_terms: Floats, mean: Floats, reach: float, units: Floats) -> Self:
-        return cls(
-            Coded(_frozen(codes), _frozen(row_terms), _frozen(mean), reach, _frozen(units), np.arange(len(units)))
-        )
+    def of_coded(cls, coded: Coded, is_subset: bool = False) -> Self:
+        return cls(Coded._make(_frozen(part) if isinstance(part, np.ndarray) else part for part in coded), is_subset)
 
     def __len__(self) -> int:
         return len(self.coded.sources)
 
     def subset(self, rows: Rows) -> Self:
         """An index whose row i is rows[i] of this one. It shares the float vectors."""
-        codes, row_terms = _blank_blocks(len(rows), self.coded.units.shape[1])
-        gather_rows(self.coded.codes, self.coded.row_terms, rows, codes, row_terms)
-        sources = self.coded.sources[rows]
-        return type(self)(
-            self.coded._replace(codes=_frozen(codes), row_terms=_frozen(row_terms), sources=sources), True
+        whole = self.coded
+        codes, code_terms, metric_terms = _blank_blocks(len(rows), whole.units.shape[1])
+        gather_lanes(whole.codes.view(np.uint32)[..., 0], rows, codes.view(np.uint32)[..., 0])
+        gather_lanes(whole.code_terms, rows, code_terms)
+        gather_lanes(whole.metric_terms, rows, metric_terms)
+        part = whole._replace(
+            codes=codes, code_terms=code_terms, metric_terms=metric_terms, sources=whole.sources[rows]
         )
+        return self.of_coded(part, is_subset=True)
 
     def without(self, rows: Rows) -> Self:
         """The same index with `rows` masked."""
-        row_terms = self.coded.row_terms.copy()
-        row_terms[rows // BLOCK, OFFSET, rows % BLOCK] = -np.inf
-        return type(self)(self.coded._replace(row_terms=_frozen(row_terms)), self.is_subset)
+        metric_terms = self.coded.metric_terms.copy()
+        metric_terms[rows // BLOCK, OFFSET, rows % BLOCK] = -np.inf
+        return self.of_coded(self.coded._replace(metric_terms=metric_terms), self.is_subset)
 
     def search(self, queries: Floats, k: int, crew: Crew) -> Best:
         """The k >= 1 best rows for each of the (count, d) queries."""
@@ -131,7 +134,7 @@ class ExactIndex:
                     return
                 rows = slice(first, min(first + _ROWS_PER_PRODUCT, stop * BLOCK, len(self)))
                 table = scorer(group, self.coded.units[self.coded.sources[rows] if self.is_subset else rows])
-                offer_all(table, self.coded.row_terms, first, best.scores[group], best.rows[group])
+                offer_all(table, self.coded.metric_terms, first, best.scores[group], best.rows[group])
 
         tasks: list[Task] = [
             partial(score_group, best, *span, group)
@@ -147,16 +150,17 @@ class ExactIndex:
         return list(pairwise(len(self.coded.codes) * i // count for i in range(count + 1)))
 
 
-def _blank_blocks(count: int, width: int) -> tuple[Bytes, Floats]:
-    """Zeroed codes, and row terms in which every row is masked."""
+def _blank_blocks(count: int, width: int) -> tuple[Bytes, Shorts, Floats]:
+    """Zeroed codes and code terms, and metric terms in which every row is masked."""
     blocks, groups = -(-count // BLOCK), -(-width // GROUP)
-    row_terms = np.zeros((blocks, 4, BLOCK), np.float32)
-    row_terms[:, OFFSET] = -np.inf
+    metric_terms = np.zeros((blocks, 2, BLOCK), np.float32)
+    metric_terms[:, OFFSET] = -np.inf
     # A load that straddles two cache lines costs double.
     size = blocks * groups * BLOCK * 4
     padded = np.zeros(size + 64, np.uint8)
     start = -padded.ctypes.data % 64
-    return padded[start : start + size].reshape(blocks, groups, BLOCK, 4), row_terms
+    codes = padded[start : start + size].reshape(blocks, groups, BLOCK, 4)
+    return codes, np.zeros((blocks, 2, BLOCK), np.uint16), metric_terms
 
 
 def _frozen(array: NDArray[_Scalar]) -> NDArray[_Scalar]:

@@ -9,14 +9,18 @@ Rotation keeps dot products, so by Cauchy-Schwarz
 where REACH bounds |scale * (code - 7.5)| over all rows. Only `weights . code` depends on both row and query.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
-from weproxy.kernels.jit import Bytes, Doubles, Floats, Rows, kernel, leaf
+from weproxy.kernels.jit import Bytes, Doubles, Floats, Rows, Shorts, kernel, leaf
 from weproxy.kernels.simd import BLOCK, GROUP
 
-SCALE, ERROR, GAIN, OFFSET = range(4)  # a row's terms
-STEP, CENTRE, BASE, LENGTH = range(4)  # a query's terms
+SCALE, ERROR = range(2)  # a row's code terms: 16-bit fixed point, as a scan's time is that of reading memory
+GAIN, OFFSET = range(2)  # a row's metric terms
+STEP, CENTRE, BASE, SLACK = range(4)  # a query's terms
+ERROR_UNIT = 2.0**-14
 ROUNDING = 1e-4  # covers float32 arithmetic in the bound and in re-scoring, at every supported width
 
 
@@ -60,10 +64,10 @@ def rotate(x: Doubles, signs: Doubles, scratch: Doubles) -> None:
 
 
 @kernel
-def encode_rows(units: Floats, mean: Floats, codes: Bytes, row_terms: Floats) -> float:
-    """Fill zeroed `codes` and the SCALE and ERROR of `row_terms` from unit vectors. Return their REACH.
+def encode_rows(units: Floats, mean: Floats, codes: Bytes, code_terms: Shorts) -> float:
+    """Fill zeroed `codes` and `code_terms` from unit vectors. Return their REACH.
 
-    units: (n, d). mean: (d,). codes: (blocks, groups, BLOCK, 4). row_terms: (blocks, 4, BLOCK).
+    units: (n, d). mean: (d,). codes: (blocks, groups, BLOCK, 4). code_terms: (blocks, 2, BLOCK).
     """
     width = units.shape[1]
     signs, x, scratch = rotation_signs(width), np.empty(width), np.empty(width)
@@ -74,7 +78,8 @@ def encode_rows(units: Floats, mean: Floats, codes: Bytes, row_terms: Floats) ->
             x[j] = np.float64(units[row, j]) - mean[j]
         rotate(x, signs, scratch)
         # A third of a standard deviation a level puts the outermost level at 2.5, which is best for a bell curve.
-        scale = float(np.float32(max(_length(x) / (3 * np.sqrt(width)), 1e-30)))
+        scale_units = max(np.rint(_length(x) / (3 * np.sqrt(width)) / _scale_unit(width)), 1.0)
+        scale = scale_units * _scale_unit(width)
         missed = kept = 0.0
         for j in range(width):
             level = min(max(np.floor(x[j] / scale + 8), 0.0), 15.0)
@@ -85,8 +90,8 @@ def encode_rows(units: Floats, mean: Floats, codes: Bytes, row_terms: Floats) ->
         for group in range(codes.shape[1]):
             for j in range(4):
                 codes[block, group, lane, j] = levels[GROUP * group + j] | levels[GROUP * group + 4 + j] << 4
-        row_terms[block, SCALE, lane] = scale
-        row_terms[block, ERROR, lane] = np.sqrt(missed) + ROUNDING
+        code_terms[block, SCALE, lane] = np.int32(scale_units)
+        code_terms[block, ERROR, lane] = np.int32(np.ceil((np.sqrt(missed) + ROUNDING) / ERROR_UNIT))
         reach = max(reach, np.sqrt(kept))
     return reach
 
@@ -109,22 +114,25 @@ def encode_queries(queries: Floats, mean: Floats, reach: float, weights: NDArray
             weights[i, j] = np.int32(weight)
             missed += (x[j] - step * weight) ** 2
             total += weight
-        terms[i, STEP] = step
-        terms[i, CENTRE] = -7.5 * step * total
+        terms[i, STEP] = step * _scale_unit(width)
+        terms[i, CENTRE] = -7.5 * total * step * _scale_unit(width)
         terms[i, BASE] = base + np.sqrt(missed) * reach
-        terms[i, LENGTH] = _length(x)
+        terms[i, SLACK] = _length(x) * ERROR_UNIT
 
 
 @kernel
-def gather_rows(codes: Bytes, row_terms: Floats, rows: Rows, out_codes: Bytes, out_terms: Floats) -> None:
-    """Copy the codes and terms of `rows`, in that order, into arrays of the same layout."""
-    source, target = codes.view(np.uint32), out_codes.view(np.uint32)
+def gather_lanes(source: NDArray[Any], rows: Rows, target: NDArray[Any]) -> None:
+    """Copy `rows`, in that order, between arrays of shape (blocks, anything, BLOCK)."""
     for i in range(len(rows)):
         block, lane = rows[i] // BLOCK, rows[i] % BLOCK
-        for group in range(codes.shape[1]):
-            target[i // BLOCK, group, i % BLOCK, 0] = source[block, group, lane, 0]
-        for term in range(4):
-            out_terms[i // BLOCK, term, i % BLOCK] = row_terms[block, term, lane]
+        for j in range(source.shape[1]):
+            target[i // BLOCK, j, i % BLOCK] = source[block, j, lane]
+
+
+@leaf
+def _scale_unit(width: int) -> float:
+    """A row is at most 2 from the mean, so its scale is below 2**16 of these."""
+    return float(2.0**-16 / np.sqrt(width))
 
 
 @leaf

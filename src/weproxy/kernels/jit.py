@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]
 Bytes = NDArray[np.uint8]
+Shorts = NDArray[np.uint16]
 Rows = NDArray[np.int64]
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from weproxy.kernels.codes import ERROR, GAIN, LENGTH, OFFSET, encode_queries
-from weproxy.kernels.jit import Bytes, Floats, Rows, kernel, leaf
+from weproxy.kernels.codes import ERROR, GAIN, OFFSET, SLACK, encode_queries
+from weproxy.kernels.jit import Bytes, Floats, Rows, Shorts, kernel, leaf
 from weproxy.kernels.scores import dot, offer
 from weproxy.kernels.simd import BLOCK, GROUP, TILE, dot_block, lowest_bit, prefetch, rows_reaching
 
@@ -18,7 +18,9 @@ class Coded(NamedTuple):
     """Rows ready to scan. Row r scores (query . units[sources[r]]) * gain + offset; an offset of -inf masks it."""
 
     codes: Bytes  # (blocks, groups, BLOCK, 4)
-    row_terms: Floats  # (blocks, 4, BLOCK): scale, error, gain, offset
+    code_terms: Shorts  # (blocks, 2, BLOCK): scale, error
+    metric_terms: Floats  # (blocks, 2, BLOCK): gain, offset
+    is_plain: bool  # every gain is 1 and every offset 0 or -inf, so the scan need not read them
     mean: Floats  # (d,)
     reach: float
     units: Floats  # (any, d)
@@ -26,7 +28,7 @@ class Coded(NamedTuple):
 
 
 class _Work(NamedTuple):
-    """The state of one scan. The first axis is the query, except in `sums` and `bounds`."""
+    """The state of one scan. The first axis is the query, except in the last three, which are for one block."""
 
     queries: Floats
     weights: NDArray[np.int8]
@@ -39,6 +41,7 @@ class _Work(NamedTuple):
     budget: Rows  # float scorings left; below zero, the query has given up
     sums: NDArray[np.int32]
     bounds: Floats
+    plain_terms: Floats
 
 
 @kernel
@@ -63,7 +66,9 @@ def scan(
         np.full(count, budget),
         np.empty((TILE, BLOCK), np.int32),
         np.empty(BLOCK, np.float32),
+        np.zeros((2, BLOCK), np.float32),
     )
+    work.plain_terms[GAIN] = 1
     encode_queries(queries, coded.mean, coded.reach, work.weights, work.terms)
     _scan_blocks(coded, start, stop, work)
     return work.budget >= 0
@@ -73,15 +78,17 @@ def scan(
 def _scan_blocks(coded: Coded, start: int, stop: int, work: _Work) -> None:
     count = searching = len(work.queries)
     for block in range(start, stop):
+        code_terms = coded.code_terms[block]
+        metric_terms = work.plain_terms if coded.is_plain else coded.metric_terms[block]
         for q in range(count):
             if count <= 2:
                 dot_block(coded.codes, block, work.weights, q, 1, work.sums[q:])
             elif q % TILE == 0:
                 dot_block(coded.codes, block, work.weights, q, TILE, work.sums)
             floor = max(work.scores[q, 0], _LOWEST)
-            mask = rows_reaching(work.sums, q % TILE, coded.row_terms, block, work.terms[q], floor, work.bounds)
+            mask = rows_reaching(work.sums[q % TILE], code_terms, metric_terms, work.terms[q], floor, work.bounds)
             if mask and work.budget[q] >= 0:
-                _collect(coded, block, mask, work, q)
+                _collect(coded, block, metric_terms, mask, work, q)
                 searching -= work.budget[q] < 0
                 if searching == 0:
                     return
@@ -91,12 +98,14 @@ def _scan_blocks(coded: Coded, start: int, stop: int, work: _Work) -> None:
 
 
 @leaf
-def _collect(coded: Coded, block: int, mask: int, work: _Work, q: int) -> None:
+def _collect(coded: Coded, block: int, metric_terms: Floats, mask: int, work: _Work, q: int) -> None:
     """Score likely winners now, which raises the floor, and hold the other rows of `mask` for later."""
     while mask:
         lane = lowest_bit(mask)
         mask &= mask - 1
-        margin = work.terms[q, LENGTH] * coded.row_terms[block, ERROR, lane] * coded.row_terms[block, GAIN, lane]
+        if block * BLOCK + lane >= len(coded.sources):
+            break
+        margin = work.terms[q, SLACK] * coded.code_terms[block, ERROR, lane] * metric_terms[GAIN, lane]
         if work.bounds[lane] - margin > work.scores[q, 0]:
             _score(coded, block * BLOCK + lane, work, q)
             work.budget[q] -= 1
@@ -134,5 +143,5 @@ def _score_held(coded: Coded, work: _Work, q: int) -> None:
 def _score(coded: Coded, row: int, work: _Work, q: int) -> None:
     block, lane = row // BLOCK, row % BLOCK
     product = dot(coded.units[coded.sources[row]], work.queries[q])
-    score = product * coded.row_terms[block, GAIN, lane] + coded.row_terms[block, OFFSET, lane]
+    score = product * coded.metric_terms[block, GAIN, lane] + coded.metric_terms[block, OFFSET, lane]
     offer(work.scores[q], work.rows[q], score, row)

@@ -37,7 +37,7 @@ def offer(scores: Floats, rows: Rows, score: np.float32, row: int) -> None:
 
 
 @kernel
-def offer_all(table: Floats, row_terms: Floats, first_row: int, scores: Floats, rows: Rows) -> None:
+def offer_all(table: Floats, metric_terms: Floats, first_row: int, scores: Floats, rows: Rows) -> None:
     """Offer row first_row + j to heap i, with the score table[i, j] * gain + offset. NaN never enters.
 
     first_row is a multiple of BLOCK.
@@ -45,12 +45,14 @@ def offer_all(table: Floats, row_terms: Floats, first_row: int, scores: Floats, 
     for i in range(len(table)):
         for start in range(0, table.shape[1], BLOCK):
             block = (first_row + start) // BLOCK
-            _offer_block(table, i, start, row_terms, block, scores, rows)
+            _offer_block(table, i, start, metric_terms, block, scores, rows)
 
 
 @leaf
-def _offer_block(table: Floats, i: int, start: int, row_terms: Floats, block: int, scores: Floats, rows: Rows) -> None:
-    run, gain, offset = table[i, start : start + BLOCK], row_terms[block, GAIN], row_terms[block, OFFSET]
+def _offer_block(
+    table: Floats, i: int, start: int, metric_terms: Floats, block: int, scores: Floats, rows: Rows
+) -> None:
+    run, gain, offset = table[i, start : start + BLOCK], metric_terms[block, GAIN], metric_terms[block, OFFSET]
     if len(run) == BLOCK:  # a loop of fixed length vectorizes, and most blocks hold no winner
         floor, has_winner = scores[i, 0], False
         for j in range(BLOCK):

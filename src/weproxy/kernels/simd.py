@@ -138,28 +138,28 @@ def _emit_pass(simd: Simd, rows: range, queries: range) -> None:
 
 @intrinsic
 def rows_reaching(
-    typing: Any, sums: Value, t: Value, row_terms: Value, block: Value, query_terms: Value, floor: Value, out: Value
+    typing: Any, sums: Value, code_terms: Value, metric_terms: Value, query_terms: Value, floor: Value, out: Value
 ) -> Any:
-    """Set out[r] to an upper bound on the score of the block's row r. Return a bit mask of those >= floor.
+    """Set out[r] to an upper bound on the score of a block's row r. Return a bit mask of those >= floor.
 
-    With (scale, error, gain, offset) = row_terms[block, :, r] and (step, centre, base, length) = query_terms:
-        out[r] = ((sums[t, r] * step + centre) * scale + base + length * error) * gain + offset
+    With (scale, error) = code_terms[:, r], (gain, offset) = metric_terms[:, r], (step, centre, base, slack) =
+    query_terms:   out[r] = ((sums[r] * step + centre) * scale + base + slack * error) * gain + offset
     """
 
     def emit(*call: Any) -> Value:
         simd = Simd(*call)
         b, floats = simd.ir, Vector(F32, BLOCK)
-        sums, t, row_terms, block, query_terms, floor, out = simd.arguments
-        block_at = b.mul(block, I64(4 * BLOCK))
-        scale, error, gain, offset = (simd.load(row_terms, block_at, floats, i * BLOCK) for i in range(4))
-        step, centre, base, length = (simd.splat(simd.load(query_terms, I64(i), F32), BLOCK) for i in range(4))
-        bound = b.sitofp(simd.load(sums, b.mul(t, I64(BLOCK)), Vector(I32, BLOCK)), floats)
-        for factor, addend in ((step, centre), (scale, b.fadd(base, b.fmul(length, error))), (gain, offset)):
+        sums, code_terms, metric_terms, query_terms, floor, out = simd.arguments
+        scale, error = (b.uitofp(simd.load(code_terms, I64(at), Vector(I16, BLOCK)), floats) for at in (0, BLOCK))
+        gain, offset = (simd.load(metric_terms, I64(at), floats) for at in (0, BLOCK))
+        step, centre, base, slack = (simd.splat(simd.load(query_terms, I64(i), F32), BLOCK) for i in range(4))
+        bound = b.sitofp(simd.load(sums, I64(0), Vector(I32, BLOCK)), floats)
+        for factor, addend in ((step, centre), (scale, b.fadd(base, b.fmul(slack, error))), (gain, offset)):
             bound = simd.call(f"llvm.fmuladd.v{BLOCK}f32", floats, bound, factor, addend)
         simd.store(bound, out, 0)
         return b.zext(b.bitcast(b.fcmp_ordered(">=", bound, simd.splat(floor, BLOCK)), I32), I64)
 
-    return types.int64(sums, types.int64, row_terms, types.int64, query_terms, types.float32, out), emit
+    return types.int64(sums, code_terms, metric_terms, query_terms, types.float32, out), emit
 
 
 @intrinsic

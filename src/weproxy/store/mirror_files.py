@@ -11,16 +11,17 @@ from typing import Any
 
 import numpy as np
 import orjson
-from numpy.typing import NDArray
 
 from weproxy.index.exact import ExactIndex
 from weproxy.index.keyed import keys_array
 from weproxy.kernels.jit import Floats
+from weproxy.kernels.scan import Coded
 from weproxy.kernels.scores import normalize
 from weproxy.store.mirror import Base, Version
 
 _LAYOUT = 1  # raise it when the files or the codes change
-_FILES = ("keys", "units", "codes", "row_terms", "mean")
+_ARRAYS = ("codes", "code_terms", "metric_terms", "mean", "units")
+_FILES = ("keys", *_ARRAYS)
 
 log = logging.getLogger(__name__)
 
@@ -49,14 +50,14 @@ class BaseWriter:
         units = np.frombuffer(_mapped(self._draft / "units"), np.float32).reshape(-1, self._width)
         coded = ExactIndex.of_units(units, np.concatenate(self._lengths)).coded
         (self._draft / "keys").write_bytes(orjson.dumps(self._keys))
-        arrays: dict[str, NDArray[Any]] = {"codes": coded.codes, "row_terms": coded.row_terms, "mean": coded.mean}
-        for name, array in arrays.items():
-            array.tofile(self._draft / name)
+        arrays = {name: getattr(coded, name) for name in _ARRAYS}
+        for name in arrays.keys() - {"units"}:
+            arrays[name].tofile(self._draft / name)
         manifest = {
             "layout": _LAYOUT,
             "version": asdict(version),
             "reach": coded.reach,
-            "shapes": {name: array.shape for name, array in {**arrays, "units": units}.items()},
+            "arrays": {name: (array.dtype.str, array.shape) for name, array in arrays.items()},
             "checksums": {name: zlib.crc32(_mapped(self._draft / name)) for name in _FILES},
         }
         (self._draft / "manifest").write_bytes(orjson.dumps(manifest))
@@ -93,12 +94,11 @@ def remove_base(folder: Path) -> None:
 
 
 def _map_base(manifest: dict[str, Any], contents: dict[str, mmap.mmap | bytes]) -> Base:
-    def array(name: str, kind: type = np.float32) -> Any:
-        return np.frombuffer(contents[name], kind).reshape(manifest["shapes"][name])
-
-    index = ExactIndex.of_codes(
-        array("codes", np.uint8), array("row_terms"), array("mean"), manifest["reach"], array("units")
-    )
+    arrays = {
+        name: np.frombuffer(contents[name], kind).reshape(shape) for name, (kind, shape) in manifest["arrays"].items()
+    }
+    sources = np.arange(len(arrays["units"]))
+    index = ExactIndex.of_coded(Coded(**arrays, is_plain=True, reach=manifest["reach"], sources=sources))
     return Base(Version(**manifest["version"]), keys_array(orjson.loads(contents["keys"][:])), index)
 
 

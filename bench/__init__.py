@@ -1,0 +1,1 @@
+"""weproxy beside its peers, in one run. See docs/benchmarks.md."""

@@ -1,0 +1,36 @@
+"""python -m bench [kernel] [load] [client] [analogies]"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from bench import analogies, client, kernel, loading, measure
+from tests import rig
+from weproxy.demo import downloads
+
+PARTS = {"kernel", "load", "client", "analogies"}
+
+
+def main(parts):
+    if not parts <= PARTS:
+        sys.exit(__doc__)
+    words, vectors = measure.real_vectors()
+    print("| work | weproxy | peer | result | target |\n|---|---|---|---|---|")
+    if "kernel" in parts:
+        kernel.run(vectors)
+    # The whole table fits in shared_buffers, which is pgvector's best case.
+    with rig.postgres(shared_buffers="2GB") as cluster, tempfile.TemporaryDirectory() as folder:
+        if "load" in parts:
+            loading.run(cluster.url(), Path(folder), words, vectors)
+        if parts & {"client", "analogies"}:
+            rig.weproxy("load", downloads.word_vectors(), "--space", "english", "--database", cluster.url(), check=True)
+            with rig.proxy(cluster.url(), folder) as proxy:
+                if "client" in parts:
+                    client.run(cluster.url(), proxy.url, words, vectors)
+                if "analogies" in parts:
+                    analogies.run(proxy.url, words, vectors)
+    if measure.missed:
+        sys.exit(f"missed: {'; '.join(measure.missed)}")
+
+
+main(set(sys.argv[1:]) or PARTS)
