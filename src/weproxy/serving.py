@@ -1,6 +1,7 @@
 """Run the proxy until it is told to stop."""
 
 import asyncio
+import gc
 import signal
 import sys
 from collections.abc import Callable
@@ -31,6 +32,7 @@ def serve(settings: Settings, on_ready: Callable[[int], None]) -> None:
         if settings.rules:
             apply_rules(connection, read_rules(settings.rules))
     sys.setswitchinterval(0.001)  # a search's Python parts must not hold up the relay for the default 5 ms
+    gc.set_threshold(100_000)  # big statements make many short-lived lists, and no cycles
     with threadpool_limits(1):  # searches divide their work themselves
         uvloop.run(_serve(settings, upstream, on_ready))
 
@@ -48,6 +50,7 @@ async def _serve(settings: Settings, upstream: Upstream, on_ready: Callable[[int
     async def announce() -> None:
         await mirrors.update()
         await asyncio.gather(mirrors.built(), asyncio.to_thread(_warm_up))
+        gc.freeze()  # numba brings so many objects that a full collection would stall every client
         on_ready(listener.sockets[0].getsockname()[1])
 
     running = asyncio.gather(mirrors.follow(), announce())

@@ -5,10 +5,11 @@ different orders, so similarities are given only where no rounding could change 
 Otherwise Postgres ranks the shortlist itself, and `bound`, which no other row's score exceeds, proves it complete.
 """
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
+from operator import sub
 from typing import Any
 
 import numpy as np
@@ -71,8 +72,7 @@ class Search:
         answers: list[Answer | None] = [None] * len(questions)
         waiting: dict[int, list[int]] = defaultdict(list)  # by the number of rows to fetch
         for number, question in enumerate(questions):
-            # Rounding up keeps batches few.
-            waiting[self.k + self.spare + 2 ** (self._expected_exclusions(question) - 1).bit_length()].append(number)
+            waiting[self.k + self.spare + self._expected_exclusions(question)].append(number)
         while waiting:
             depth, numbers = waiting.popitem()
             found = self._answer_batch(
@@ -120,17 +120,19 @@ class Search:
         self, question: Question, keys: list[Any], scores: list[float], error: float, is_cosine: bool
     ) -> Answer:
         is_excluded = self._exclusion(question)
-        kept = [position for position, key in enumerate(keys) if key is not None and not is_excluded(key)]
-        shortlist, ranked = [keys[position] for position in kept], [scores[position] for position in kept[: self.k + 1]]
+        kept = [key is not None and not is_excluded(key) for key in keys]
+        shortlist, ranked = list(compress(keys, kept)), list(compress(scores, kept))[: self.k + 1]
         bound = None if keys[-1] is None else scores[-1] + error
-        if bound is not None and (len(kept) < self.k or ranked[self.k - 1] - error <= bound):
+        if bound is not None and (len(shortlist) < self.k or ranked[self.k - 1] - error <= bound):
             return []
         answer = ["".join(term.fingerprint for term in question), bound, shortlist]
-        floor = -2.0 if self.min_similarity is None else self.min_similarity
-        is_close = any(higher - lower <= 2 * error for higher, lower in itertools.pairwise(ranked))
-        if is_cosine and not is_close and all(abs(score - floor) > error for score in ranked):
-            answer.append([score for score in ranked[: self.k] if score > floor])
-        return answer
+        if not is_cosine or min(map(sub, ranked, ranked[1:]), default=1) <= 2 * error:
+            return answer
+        if (floor := self.min_similarity) is None:
+            return [*answer, ranked[: self.k]]
+        if any(abs(score - floor) <= error for score in ranked):
+            return answer
+        return [*answer, [score for score in ranked[: self.k] if score > floor]]
 
     def _exclusion(self, question: Question) -> Callable[[str], bool]:
         """The test for rows that may not answer the question, as in `weproxy.rank`."""
@@ -145,8 +147,10 @@ class Search:
         return used.__contains__
 
     def _expected_exclusions(self, question: Question) -> int:
-        is_over_set = self.operation in (Operation.KNN_IN, Operation.MOST_SIMILAR)
-        return 1 if is_over_set else max(1, sum(len(term.entries) for term in question))
+        if self.operation in (Operation.KNN_IN, Operation.MOST_SIMILAR):
+            return int(self.operation is Operation.MOST_SIMILAR)
+        entries = sum(len(term.entries) for term in question)
+        return entries if entries <= 1 else -(-entries // 4) * 4  # rounding up keeps the batches few
 
 
 def _is_made_of(entries: Collection[str], used: set[str]) -> bool:

@@ -4,11 +4,11 @@ sqlglot's tokenizer is not used on clients' text, because it disagrees with Post
 it takes `$1,$2` for a dollar quote, splits unknown operators, and swallows all that follows PREPARE or DECLARE.
 """
 
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 
@@ -118,7 +118,7 @@ def bracketed(words: Sequence[str], opening: int) -> tuple[list[range], int]:
 
 def called_names(tokens: Sequence[Token]) -> set[str]:
     """Every name that stands before a parenthesis."""
-    return {name for token, after in itertools.pairwise(tokens) if after.text == "(" and (name := token.name)}
+    return {name for token, after in pairwise(tokens) if after.text == "(" and (name := token.name)}
 
 
 def quoted(name: str) -> str:

@@ -69,7 +69,7 @@ def load(connection: Connection, name: str, source: VectorFile, readers: Sequenc
         )
         for role in readers:
             connection.execute(sql.SQL("GRANT SELECT ON {} TO {}").format(table, sql.Identifier(role)))
-        connection.execute(sql.SQL("ANALYZE {} (word, position)").format(table))
+        connection.execute(sql.SQL("ANALYZE {}").format(table))
     table_name = scalar(connection, "SELECT relation::text FROM weproxy.spaces WHERE name = %s", name)
     return Loaded(table_name, words, duplicates, replaced=old_dimensions is not None)
 
@@ -86,6 +86,7 @@ def drop(connection: Connection, name: str) -> None:
                 connection.execute(sql.SQL("DROP TABLE {}").format(sql.SQL(table)))
         except psycopg.errors.DependentObjectsStillExist as error:
             raise UserError(f'cannot drop space "{name}": {error.diag.message_detail}') from error
+        connection.execute(sql.SQL("DROP FUNCTION {}").format(sql.Identifier("weproxy", f"match_{space}")))
         connection.execute("DELETE FROM weproxy.contexts WHERE space = %s", (space,))
         connection.execute("DELETE FROM weproxy.changes WHERE space = %s", (space,))
         connection.execute("DELETE FROM weproxy.spaces WHERE id = %s", (space,))
@@ -165,10 +166,11 @@ def _create(connection: Connection, name: str, table: sql.Identifier, dimensions
     connection.execute(
         sql.SQL("""
             ALTER TABLE {table} ADD PRIMARY KEY (word);
-            CREATE INDEX ON {table} (weproxy.fold(word));
+            CREATE INDEX ON {table} (weproxy.spelling(word)) INCLUDE (word, position)
+            WHERE weproxy.has_direction(embedding);
             INSERT INTO weproxy.spaces (name, relation, key_column, vector_column, dimensions)
             VALUES ({name}, {table_name}, 'word', 'embedding', {dimensions});
-            SELECT weproxy.track(s) FROM weproxy.spaces s WHERE name = {name}
+            SELECT weproxy.track(s), weproxy.write_matcher(s) FROM weproxy.spaces s WHERE name = {name}
         """).format(table=table, table_name=table.as_string(), name=name, dimensions=dimensions)
     )
 

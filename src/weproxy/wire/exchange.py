@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from weproxy.engine.backend import Parameter, Request, Row
 from weproxy.wire import messages
-from weproxy.wire.messages import FLUSH, PORTAL, STATEMENT, Bind, Parse, Reader
+from weproxy.wire.messages import FLUSH, PORTAL, STATEMENT, SYNC, Bind, Parse, Reader
 from weproxy.wire.session import Listener, Session
 
 # Unnamed ones would replace the client's.
@@ -85,6 +85,17 @@ class Exchange:
         self.session.send(FLUSH)
         self.flush()
         return await listener.succeeded()
+
+    def send_and_commit(self, query: bytes, on_query: Listener, on_commit: Listener) -> None:
+        """Postgres 18 takes a Query after hidden messages for part of their pipeline, and leaves it uncommitted.
+
+        A Sync commits it, but only after a message that resumes the transaction. Describing an empty statement
+        does that, and works in a failed transaction too.
+        """
+        self.start(*CLOSE, bytes(Parse(_NAME, b"", ())))
+        self.session.send(query, on_query)
+        self.start(messages.describe(STATEMENT, _NAME), *CLOSE)
+        self.session.send(SYNC, on_commit)
 
     async def settle(self, data: bytes) -> bool:
         """Send a Query or a Sync, and wait for its ReadyForQuery. Returns whether it succeeded."""

@@ -18,7 +18,7 @@ from weproxy.wire.exchange import Aborted, Exchange, encode
 from weproxy.wire.messages import FLUSH, HEADER, STATEMENT, SYNC, Bind, Parse, Reader
 from weproxy.wire.rewriter import Hint, Prepared, Reading, Rewriter
 from weproxy.wire.script import run_script
-from weproxy.wire.shown import Shown
+from weproxy.wire.shown import Commit, Shown
 
 Work = Coroutine[None, None, None]
 
@@ -96,15 +96,20 @@ class Interceptor:
 
     async def _run(self, reading: Reading, hidden_codes: Sequence[bytes] = (), is_in_script: bool = False) -> Shown:
         """Send one statement as a Query."""
-        statement = reading.statement
+        statement, is_ours = reading.statement, self._rewriter.concerns_us(reading)
         bound = await self._rewriter.bind(reading)
         hint = await self._rewriter.hint(statement, bound)
         spliced = _spliced(statement, bound)
-        shown = Shown(statement, spliced, self._codec, hint.plan, hidden_codes, hides_ready=is_in_script)
+        shown = Shown(statement, spliced, self._codec, hint.plan, hidden_codes, hides_ready=is_in_script or is_ours)
         delivery = self._exchange.start(*encode(hint.delivery)) if hint.delivery else None
-        self._session.send(messages.query(spliced.text.encode(self._codec)), shown)
+        query = messages.query(spliced.text.encode(self._codec))
+        if is_ours and not is_in_script:
+            shown.commit = Commit()
+            self._exchange.send_and_commit(query, shown, shown.commit)
+        else:
+            self._session.send(query, shown)
         self._exchange.flush()
-        if delivery:  # if it fails, Postgres ignores the Query, and the next message must be our Sync
+        if delivery and is_in_script:  # if it fails, Postgres ignores the Query and waits for a Sync
             await delivery.succeeded()
         if (is_in_script or statement.use in _CHANGES_PREPARED) and await shown.done:
             self._rewriter.note_success(statement, bound)

@@ -10,6 +10,7 @@ from weproxy.rewrite.statement import Statement, Use
 from weproxy.wire import messages
 from weproxy.wire.exchange import Awaited
 from weproxy.wire.messages import Reader
+from weproxy.wire.session import Listener
 
 _ERROR, _NOTICE, _ROW, _COMPLETE, _READY = b"ENDCZ"
 _UNDEFINED_FUNCTION = b"42883"
@@ -17,6 +18,17 @@ _VIEW_NOTICE = (
     b"this view keeps its word operations as calls to weproxy's plain functions, which are not accelerated;"
     b" for speed, run the query itself or use CREATE TABLE AS"
 )
+
+
+class Commit(Listener):
+    """For the Sync after a Query of ours. As with any Query, the client hears of completion only if it commits."""
+
+    completion = b""
+
+    def receive(self, tag: int, data: bytes) -> bytes:
+        if tag == _ERROR:
+            self.completion = b""
+        return self.completion + data if tag == _READY else data
 
 
 class Shown(Awaited):
@@ -35,6 +47,7 @@ class Shown(Awaited):
         self._statement, self._spliced, self._codec = statement, spliced, codec
         self._plan = plan if statement.explain else ()
         self._format = statement.explain.format if statement.explain else ""
+        self.commit: Commit | None = None
         self._hidden_codes, self._hides_ready = hidden_codes, hides_ready
         self.wants_rows = bool(self._plan) and self._format == "json"
 
@@ -46,11 +59,19 @@ class Shown(Awaited):
             return b"" if is_hidden else messages.notice(data[:1], self._placed(fields))
         if tag == _ROW and self.wants_rows:
             return self._with_json_plan(data)
-        if tag == _COMPLETE and self._statement.use is Use.STORE and self._spliced.text != self._statement.text:
-            return messages.report(b"N", b"NOTICE", b"00000", _VIEW_NOTICE) + data
-        if tag == _COMPLETE and self._plan and not self.wants_rows:
-            return self._plan_lines() + data
+        if tag == _COMPLETE:
+            return self._complete(data)
         return b"" if tag == _READY and self._hides_ready else data
+
+    def _complete(self, data: bytes) -> bytes:
+        if self._statement.use is Use.STORE and self._spliced.text != self._statement.text:
+            data = messages.report(b"N", b"NOTICE", b"00000", _VIEW_NOTICE) + data
+        if self._plan and not self.wants_rows:
+            data = self._plan_lines() + data
+        if self.commit is None:
+            return data
+        self.commit.completion = data
+        return b""
 
     def _placed(self, fields: dict[bytes, bytes]) -> dict[bytes, bytes]:
         if b"P" not in fields:

@@ -86,10 +86,11 @@ END $$;
 
 -- The keys whose changes the caller sees and a mirror taken at `snapshot` does not. NULL if the log cannot tell, if
 -- there are more than `most`, or if the role may not read the whole space. STABLE: it shares the caller's snapshot.
+-- Its fixed search_path also keeps its plans, which a call under another path would throw away.
 CREATE OR REPLACE FUNCTION weproxy.unseen(
   space_id integer, snapshot pg_snapshot, tick_at_least bigint, mirror_shape text, most integer
 ) RETURNS text[]
-LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql STABLE @search_path@ SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
 DECLARE
   changed text[];
 BEGIN

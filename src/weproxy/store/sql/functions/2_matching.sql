@@ -1,10 +1,5 @@
 -- From text to vectors. This is the only implementation: the proxy asks these functions too.
 
--- Whether pgvector's float32 cosine is defined for a vector.
-CREATE OR REPLACE FUNCTION weproxy.has_direction(embedding @vector@) RETURNS boolean
-LANGUAGE sql IMMUTABLE PARALLEL SAFE
-RETURN abs(log(@vector_schema@.vector_norm(embedding) + 1e-300)) <= 15;
-
 -- The context of each of a call's arguments: the call's own, else the one that binding gave it, else the default.
 CREATE OR REPLACE FUNCTION weproxy.context_names(
   arguments integer, context text, contexts text[],
@@ -58,46 +53,60 @@ BEGIN
   RETURN space.relation;
 END $$;
 
--- The query that tries one matching step on the values in $1. It gives a term for each, empty where the step fails.
--- $2: whether to fetch the vector of a single entry. $3: the stop-word dictionary.
-CREATE OR REPLACE FUNCTION weproxy.step_query(step text, steps text[], space regclass) RETURNS text
-LANGUAGE plpgsql STABLE AS $$
+-- Gives a space the function weproxy.match_<id>, which tries one matching step and returns a term for each value,
+-- empty where the step fails. A function for each space keeps its plans; planning would cost more than the look-up.
+CREATE OR REPLACE FUNCTION weproxy.write_matcher(space weproxy.spaces) RETURNS void
+LANGUAGE plpgsql @search_path@ AS $$
 BEGIN
-  IF step = 'words' THEN
-    RETURN format($sql$
-      SELECT value, mean.entries, mean.embedding FROM unnest($1) value LEFT JOIN LATERAL (
-        SELECT array_agg(entry.word) AS entries, l2_normalize(avg(l2_normalize(entry.embedding))) AS embedding
-        FROM unnest(weproxy.split_words(value)) token, LATERAL (
-          SELECT word, embedding FROM %s WHERE %s AND weproxy.has_direction(embedding)
-          ORDER BY word <> token, position, word LIMIT 1) entry
-        WHERE ts_lexize($3, weproxy.fold(token)) IS DISTINCT FROM '{}'
-      ) mean ON weproxy.has_direction(mean.embedding)
-    $sql$, space, CASE WHEN 'case' = ANY (steps) THEN 'weproxy.fold(word) = weproxy.fold(token)' ELSE 'word = token' END);
-  END IF;
-  RETURN format($sql$
-    SELECT value, entry.entries, CASE WHEN $2 THEN entry.embedding END FROM unnest($1) value LEFT JOIN LATERAL (
-      SELECT ARRAY[word] AS entries, embedding FROM %s WHERE weproxy.has_direction(embedding) AND %s) entry ON true
-  $sql$, space, CASE
-    WHEN step = 'exact' THEN 'word = value'
-    WHEN step = 'phrase' THEN $sql$word IN (replace(value, ' ', '_'), replace(value, '_', ' '))$sql$
-    WHEN 'phrase' = ANY (steps) THEN $sql$weproxy.fold(word) IN (
-      weproxy.fold(value), replace(weproxy.fold(value), ' ', '_'), replace(weproxy.fold(value), '_', ' '))$sql$
-    ELSE 'weproxy.fold(word) = weproxy.fold(value)'
-  END || CASE WHEN step = 'exact' THEN '' ELSE ' ORDER BY position, word LIMIT 1' END);
+  EXECUTE format($matcher$
+    CREATE OR REPLACE FUNCTION weproxy.match_%1$s(texts text[], step text, context weproxy.contexts, entry_vectors boolean)
+    RETURNS SETOF weproxy.term LANGUAGE plpgsql STABLE AS $body$
+    DECLARE
+      stop_words regdictionary;
+    BEGIN
+      IF step <> 'words' THEN
+        RETURN QUERY
+          SELECT value, CASE WHEN entry IS NOT NULL THEN ARRAY[entry] END,
+                 CASE WHEN entry_vectors THEN (SELECT embedding FROM %2$s WHERE word = entry) END
+          FROM unnest(texts) value LEFT JOIN LATERAL (
+            SELECT word COLLATE "default" AS entry FROM %2$s
+            WHERE weproxy.spelling(word) = weproxy.spelling(value) AND weproxy.has_direction(embedding) AND CASE
+              WHEN word = value THEN true
+              WHEN step = 'exact' THEN false
+              WHEN step = 'phrase' THEN word IN (replace(value, ' ', '_'), replace(value, '_', ' '))
+              ELSE 'phrase' = ANY (context.match) OR weproxy.fold(word) = weproxy.fold(value) END
+            ORDER BY position, word LIMIT 1) best ON true;
+        RETURN;
+      END IF;
+      stop_words := weproxy.stop_words(context.language);
+      RETURN QUERY
+        SELECT value, mean.entries, mean.embedding FROM unnest(texts) value LEFT JOIN LATERAL (
+          SELECT array_agg(word COLLATE "default") AS entries, l2_normalize(avg(l2_normalize(embedding))) AS embedding
+          FROM unnest(weproxy.split_words(value)) token, LATERAL (
+            SELECT word, embedding FROM %2$s
+            WHERE weproxy.spelling(word) = weproxy.spelling(token) AND weproxy.has_direction(embedding)
+              AND (word = token OR 'case' = ANY (context.match))
+            ORDER BY word <> token, position, word LIMIT 1) best
+          WHERE ts_lexize(stop_words, weproxy.fold(token)) IS DISTINCT FROM '{}'
+        ) mean ON weproxy.has_direction(mean.embedding);
+    END $body$
+  $matcher$, space.id, space.relation);
 END $$;
+
+SELECT weproxy.write_matcher(s) FROM weproxy.spaces s;
 
 -- The distinct values that have a vector, in no order: by the lexicon, else by the context's first step that succeeds.
 CREATE OR REPLACE FUNCTION weproxy.terms(texts text[], context_name text, entry_vectors boolean DEFAULT true)
 RETURNS SETOF weproxy.term
 LANGUAGE plpgsql STABLE @search_path@ SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-  space regclass := weproxy.space_table(ARRAY[context_name]);
   context weproxy.contexts;
   remaining text[] := weproxy.distinct_values(texts);
   tried text[];
   step text;
   term weproxy.term;
 BEGIN
+  PERFORM weproxy.space_table(ARRAY[context_name]);
   SELECT * INTO context FROM weproxy.contexts WHERE name = context_name COLLATE "default";
   IF EXISTS (SELECT FROM weproxy.lexicon l WHERE l.context = context.name) THEN
     RETURN QUERY
@@ -111,8 +120,8 @@ BEGIN
     EXIT WHEN cardinality(remaining) = 0;
     tried := remaining;
     remaining := '{}';
-    FOR term IN EXECUTE weproxy.step_query(step, context.match, space)
-      USING tried, entry_vectors, weproxy.stop_words(context.language)
+    FOR term IN EXECUTE format('SELECT * FROM weproxy.match_%s($1, $2, $3, $4)', context.space)
+      USING tried, step, context, entry_vectors
     LOOP
       IF term.entries IS NULL THEN
         remaining := array_append(remaining, term.value);
@@ -150,16 +159,15 @@ RETURN ('pg_catalog.' || quote_ident(CASE language WHEN 'none' THEN 'simple' ELS
 
 -- The values once each, without NULL, in byte order.
 CREATE OR REPLACE FUNCTION weproxy.distinct_values(texts text[]) RETURNS text[]
-LANGUAGE plpgsql IMMUTABLE SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql IMMUTABLE @search_path@ SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
+  IF cardinality(texts) = 1 AND texts[1] IS NOT NULL THEN
+    RETURN texts;
+  END IF;
   RETURN ARRAY(SELECT DISTINCT value COLLATE "C" FROM unnest(texts) value WHERE value IS NOT NULL ORDER BY 1);
 END $$;
 
 -- A change to a word can alter a value's vector only if spelling(word) is among spellings(value).
-CREATE OR REPLACE FUNCTION weproxy.spelling(word text) RETURNS text
-LANGUAGE sql IMMUTABLE
-RETURN weproxy.fold(replace(word COLLATE "C", '_', ' '));
-
 CREATE OR REPLACE FUNCTION weproxy.spellings(texts text[]) RETURNS text[]
 LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE

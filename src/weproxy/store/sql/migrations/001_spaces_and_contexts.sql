@@ -99,10 +99,22 @@ GRANT SELECT ON ALL TABLES IN SCHEMA weproxy TO PUBLIC;
 CREATE TYPE weproxy.term AS (value text, entries text[], embedding @vector@);
 CREATE TYPE weproxy.neighbour AS (word text, similarity real);
 
--- An index depends on this, so it must never change. The collation knows Unicode whatever the database's locale is.
+-- Indexes depend on the functions below, so they must never change.
+
+-- Whether pgvector's float32 cosine is defined for a vector.
+CREATE FUNCTION weproxy.has_direction(embedding @vector@) RETURNS boolean
+LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN abs(log(@vector_schema@.vector_norm(embedding) + 1e-300)) <= 15;
+
+-- The collation knows Unicode, whatever the database's locale is.
 CREATE FUNCTION weproxy.fold(value text) RETURNS text
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN lower(value COLLATE @letters@) COLLATE "C";
+
+-- What a word has in common with every value that can match it.
+CREATE FUNCTION weproxy.spelling(word text) RETURNS text
+LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN weproxy.fold(replace(word COLLATE "C", '_', ' '));
 
 CREATE FUNCTION weproxy.split_words(value text) RETURNS text[]
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
