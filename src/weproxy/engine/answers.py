@@ -1,6 +1,6 @@
 """Answer questions from an index, in the form that `weproxy.answer` reads.
 
-An answer is [fingerprint, bound, shortlist] and perhaps [similarities]. Postgres and the kernels add floats in
+An answer is [fingerprint, bound, shortlist] and perhaps the similarities. Postgres and the kernels add floats in
 different orders, so similarities are given only where no rounding could change which rows come in which order.
 Otherwise Postgres ranks the shortlist itself, and `bound`, which no other row's score exceeds, proves it complete.
 """
@@ -13,6 +13,7 @@ from operator import sub
 from typing import Any
 
 import numpy as np
+import orjson
 
 from weproxy.index.crew import Crew
 from weproxy.index.exact import Scorer
@@ -23,7 +24,7 @@ from weproxy.rewrite.functions import Operation
 
 Answer = list[Any]
 
-NO_VECTOR: Answer = ["", None, [], []]
+NO_VECTOR: Answer = ["", None, [], "{}"]
 _MOST_TIES = 5_000
 _SHORTEST_TARGET = 1e-3  # a shorter difference of unit vectors is mostly rounding
 
@@ -55,7 +56,7 @@ def compare(pairs: Sequence[Question]) -> list[Answer]:
     rows = {key: row for row, key in enumerate(terms)}
     vectors = np.stack([term.vector for term in terms.values()])
     left, right = (np.array([rows[id(pair[side])] for pair in pairs]) for side in (0, 1))
-    return [["", None, [], [similarity]] for similarity in _for_json(cosines(vectors, left, vectors, right))]
+    return [["", None, [], _array([similarity])] for similarity in _for_json(cosines(vectors, left, vectors, right))]
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,9 @@ class Search:
         is_cosine = self.operation not in (Operation.COS_MUL, Operation.PAIR_DIRECTION)
         if is_cosine:
             best = index.search(units, depth, self.crew)
-            scores = index.cosines(targets, best.rows)
+            scores, near_one = best.scores, np.abs(best.scores) > 0.999  # equal vectors must give exactly 1
+            if near_one.any():
+                scores = np.where(near_one, index.cosines(targets, np.where(near_one, best.rows, -1)), scores)
         else:
             slack = (error / np.maximum(lengths, _SHORTEST_TARGET)).astype(np.float32)[:, None]
             scorer = (
@@ -129,10 +132,10 @@ class Search:
         if not is_cosine or min(map(sub, ranked, ranked[1:]), default=1) <= 2 * error:
             return answer
         if (floor := self.min_similarity) is None:
-            return [*answer, ranked[: self.k]]
+            return [*answer, _array(ranked[: self.k])]
         if any(abs(score - floor) <= error for score in ranked):
             return answer
-        return [*answer, [score for score in ranked[: self.k] if score > floor]]
+        return [*answer, _array([score for score in ranked[: self.k] if score > floor])]
 
     def _exclusion(self, question: Question) -> Callable[[str], bool]:
         """The test for rows that may not answer the question, as in `weproxy.rank`."""
@@ -157,8 +160,13 @@ def _is_made_of(entries: Collection[str], used: set[str]) -> bool:
     return bool(entries) and used.issuperset(entries)
 
 
+def _array(similarities: list[float]) -> str:
+    """As a real[] constant, which Postgres reads much faster than JSON numbers."""
+    return f"{{{orjson.dumps(similarities)[1:-1].decode()}}}"
+
+
 def _for_json(scores: Floats) -> Any:
-    return scores.astype(np.float64).round(9).tolist()
+    return scores.astype(np.float64).round(8).tolist()
 
 
 def _cos_mul(a: Floats, b: Floats, c: Floats, error: float) -> Scorer:
@@ -176,8 +184,8 @@ def _pair_direction(directions: Floats, c: Floats, errors: Floats) -> Scorer:
     c_along = np.einsum("ij,ij->i", directions, c)[:, None]
 
     def score(some: slice, units: Floats) -> Floats:
-        along = np.maximum(c_along[some] - directions[some] @ units.T + 2 * errors[some], 0)
-        squared_gap = np.maximum(2 - 2 * (c[some] @ units.T) - 4 * errors[some], 1e-12)
+        along = c_along[some] - directions[some] @ units.T + 2 * errors[some]
+        squared_gap = np.maximum(2 - 2 * (c[some] @ units.T) - np.copysign(4 * errors[some], along), 1e-12)
         return np.asarray(along / np.sqrt(squared_gap), np.float32)
 
     return score

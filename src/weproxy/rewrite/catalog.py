@@ -45,7 +45,7 @@ class Catalog:
     relations: Mapping[str, Relation]
     volatile: frozenset[str]  # names of functions
     visible: frozenset[str]  # names of functions on the search path that are not weproxy's
-    has_column_rules: bool
+    ruled: frozenset[str]  # names of columns that have a rule in some table
 
     def relation(self, table: exp.Table) -> Relation | None:
         return self.relations.get(table_key(table))
@@ -78,7 +78,7 @@ def read_catalog(reply: bytes) -> Catalog:
     relations = {
         key: _relation(table["columns"] or {}, table["view"]) for key, table in found["tables"].items() if table
     }
-    return Catalog(relations, frozenset(found["volatile"] or ()), frozenset(found["visible"] or ()), found["has_rules"])
+    return Catalog(relations, *(frozenset(found[names] or ()) for names in ("volatile", "visible", "ruled")))
 
 
 def table_key(table: exp.Table) -> str:

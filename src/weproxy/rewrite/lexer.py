@@ -60,11 +60,11 @@ def _pattern(backslash_escapes: bool) -> re.Pattern[str]:
               (?P<COMMENT>/\*)
             | (?P<STRING>{string}|{constants}|(?P<tag>\$(?:[{letter}][{letter}\d]*+)?\$).*?(?P=tag))
             | (?P<QUOTED>"(?:[^"]++|"")*+")
-            | (?P<WORD>[{letter}][{letter}\d$]*+)
+            | (?P<WORD>(?![eE]')[{letter}][{letter}\d$]*+)
             | (?P<NUMBER>{number})
             | (?P<PARAMETER>\$\d+)
             | (?P<OPERATOR>(?={operator}*?[~!@\#%^&|`?]){operator}+|{operator}+(?<![-+])|[-+])
-            | (?P<SYMBOL>::|:=|[^'"$])
+            | (?P<SYMBOL>::|:=|[^'"$eE])
             | (?P<END>\Z))""",
         re.VERBOSE | re.DOTALL | re.ASCII,
     )

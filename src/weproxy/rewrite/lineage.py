@@ -72,18 +72,27 @@ class Lineage:
             return frozenset() if is_number else self._result_contexts(call, call.function.texts[-1])
         if isinstance(node, exp.Column):
             reference = self._scopes.resolve(node)
+            if reference and reference.output is reference.source.unlisted:
+                self._refuse_if_ruled(node.name)
             return self._output_contexts(reference.output) if reference else frozenset()
+        if isinstance(node, exp.Dot) and isinstance(node.expression, exp.Identifier):  # a field of a row
+            self._refuse_if_ruled(node.expression.name)
         if isinstance(node, exp.Query | exp.Values):
             return frozenset().union(*map(self._output_contexts, self._scopes.outputs(node)[:1]))
         parts = (part for part in node.iter_expressions() if (type(node), part.arg_key) not in _STEERING)
         return frozenset().union(*map(self._contexts, parts))
+
+    def _refuse_if_ruled(self, column: str) -> None:
+        if column in self._scopes.catalog.ruled:
+            message = f'cannot tell which table "{column}" comes from, and so whether its rule applies'
+            raise StatementError("42P08", message, _ASK_FOR_CONTEXT)
 
     def _output_contexts(self, output: Output) -> frozenset[str]:
         if output.rule:
             return frozenset({output.rule})
         if output.call:
             return self._result_contexts(output.call, output.call.function.columns[output.call_column])
-        if output.is_opaque and self._scopes.catalog.has_column_rules:
+        if output.is_opaque and self._scopes.catalog.ruled:
             message = f'cannot tell which context column "{output.name}" has, as weproxy cannot read its view'
             raise StatementError("42P08", message, _ASK_FOR_CONTEXT)
         return frozenset().union(*map(self._contexts, output.inputs), *map(self._output_contexts, output.branches))

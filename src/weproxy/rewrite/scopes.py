@@ -12,6 +12,7 @@ from weproxy.rewrite.catalog import Catalog
 from weproxy.rewrite.functions import COLUMN_SYNONYMS
 
 _STATEMENTS = (exp.Select, exp.Update, exp.Delete, exp.Insert, exp.Merge)
+_TARGET_ALIASES = ("excluded", "old", "new")
 
 
 class Clause(Enum):
@@ -74,7 +75,7 @@ class Scopes:
         """From the inside out."""
         path = [node]
         while (parent := path[-1].parent) is not None:
-            if isinstance(parent, _STATEMENTS):
+            if isinstance(parent, _STATEMENTS) or (parent.alias and _is_bracketed_join(parent)):
                 clause, items = _visible_items(parent, path)
                 yield Level(parent, clause, [self._source(item) for item in items])
             path.append(parent)
@@ -83,6 +84,8 @@ class Scopes:
         unsure = None
         for level in self.levels(column):
             sources = [source for source in level.sources if column.table in ("", source.name)]
+            if not sources and column.table in _TARGET_ALIASES and not isinstance(level.statement, exp.Select):
+                sources = [*level.sources[:1]]
             if reference := _listed(sources, column.name) or _by_synonym(sources, column.name):
                 return reference
             if column.table and sources:
@@ -94,6 +97,8 @@ class Scopes:
 
     def outputs(self, query: exp.Expr) -> list[Output]:
         """The columns that a query gives."""
+        if _is_bracketed_join(query):
+            return [output for item in _leaves(query.this) for output in self._source(item).outputs]
         if isinstance(query, exp.Subquery | exp.Lateral | exp.Paren):
             return self.outputs(query.this)
         if isinstance(query, exp.SetOperation):
@@ -132,11 +137,11 @@ class Scopes:
             return call.name, outputs + [Output("ordinality")] * bool(item.args.get("ordinality")), None
         if isinstance(item, exp.Table) and isinstance(item.this, exp.Identifier):
             if cte := cte_of(item):
-                return item.name, _renamed(self.outputs(cte.this), cte), None
+                return item.name, _renamed(self.outputs(cte.this), cte), Output("") if cte.find(exp.Star) else None
             return item.name, *self._describe_relation(item)
         body = item.this if isinstance(item, exp.Lateral | exp.Table) else item
         if isinstance(body, exp.Subquery | exp.Values):
-            return "", self.outputs(body), None
+            return "", self.outputs(body), Output("") if body.find(exp.Star) else None
         # A function: its result derives from its arguments, as in unnest(tags).
         arguments = tuple(body.expressions if isinstance(body, exp.Unnest) else filter(None, [body]))
         names = item.alias_column_names or [item.alias]
@@ -147,7 +152,7 @@ class Scopes:
     def _describe_relation(self, table: exp.Table) -> tuple[list[Output], Output | None]:
         relation = self.catalog.relation(table)
         if relation is None:
-            return [], Output("")
+            return [], None  # Postgres will say that there is no such table
         definitions = self.outputs(relation.view_query) if relation.view_query else []
         if len(definitions) != len(relation.columns):
             definitions = [Output("", is_opaque=relation.is_view)] * len(relation.columns)
@@ -190,13 +195,15 @@ def _joins(node: exp.Expr) -> list[exp.Expr]:
     return node.args.get("joins") or []
 
 
+def _is_bracketed_join(node: exp.Expr) -> bool:
+    if not isinstance(node, exp.Subquery) or isinstance(node.this, exp.Select):
+        return False
+    return isinstance(node.this, exp.Table) or bool(_joins(node.this)) or _is_bracketed_join(node.this)
+
+
 def _leaves(node: exp.Expr) -> Iterator[exp.Expr]:
-    inner = node.this
-    is_bracketed_join = (
-        isinstance(node, exp.Subquery) and not node.alias and (isinstance(inner, exp.Table) or _joins(inner))
-    )
-    if isinstance(node, exp.Join) or (is_bracketed_join and not isinstance(inner, exp.Select)):
-        yield from _leaves(inner)
+    if isinstance(node, exp.Join) or (_is_bracketed_join(node) and not node.alias):
+        yield from _leaves(node.this)
     else:
         yield node
     for join in _joins(node):
@@ -211,7 +218,7 @@ def _visible_items(statement: exp.Expr, path: list[exp.Expr]) -> tuple[Clause, l
         return Clause.FROM, []
     for node in path:
         if id(node) in positions:
-            is_lateral = not isinstance(node, exp.Subquery | exp.Values)
+            is_lateral = _is_bracketed_join(node) or not isinstance(node, exp.Subquery | exp.Values)
             return Clause.FROM, items[: positions[id(node)]] if is_lateral else []
         if isinstance(node, exp.Join) and (last := positions.get(id([*_leaves(node)][-1]))) is not None:
             return Clause.FILTER, items[: last + 1]

@@ -83,9 +83,10 @@ def _split(tokens: list[Token]) -> Iterator[list[Token]]:
 
 
 def _read(text: str, offset: int, tokens: list[Token]) -> Statement:
-    words = [token.text for token in tokens] + ["", ""]
+    words = [token.text for token in tokens] + [""] * 3  # so that looking ahead needs no checks
     explain, start = _read_explain(words)
-    use, start, stop = _find_query(words[:-2], start)
+    start = min(start, len(tokens))
+    use, start, stop = _find_query(words[: len(tokens)], start)
     if use in (Use.RUN, Use.STORE) and words[start] == "execute":
         use = Use.EXECUTE
     name, arguments = None, []

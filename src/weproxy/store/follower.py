@@ -204,6 +204,7 @@ class Mirrors:
             with suppress(*_FAULTS):  # the followers report the same fault
                 if self._link is None or self._link.is_closed():
                     self._link = await self._upstream.connect()
+                    await self._link.add_listener("weproxy_uninstalled", self._doubt_installation)
                 self.is_installed = await self._link.fetchval("SELECT to_regclass('weproxy.spaces') IS NOT NULL")
                 rows = await self._link.fetch("SELECT id FROM weproxy.spaces") if self.is_installed else []
                 spaces = {row["id"] for row in rows}
@@ -211,6 +212,9 @@ class Mirrors:
                     await self._followers.pop(space).close(is_dropped=True)
                 for space in spaces:
                     self.follower(space)
+
+    def _doubt_installation(self, *_: object) -> None:
+        self.is_installed = False  # the next statement that needs the schema checks again
 
     async def update(self) -> None:
         await self.discover()

@@ -93,7 +93,7 @@ def uninstall(connection: Connection) -> None:
         if dependents := connection.execute(_USERS_OBJECTS, (own_tables,)).fetchall():
             names = "; ".join(name.removeprefix("rule _RETURN on ") for (name,) in dependents)
             raise UserError(f"these depend on weproxy; drop them first: {names}")
-        connection.execute("DROP SCHEMA weproxy CASCADE")
+        connection.execute("DROP SCHEMA weproxy CASCADE; NOTIFY weproxy_uninstalled")
 
 
 def scalar(connection: Connection, query: str | sql.Composed, *parameters: object) -> Any:

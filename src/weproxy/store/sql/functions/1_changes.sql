@@ -72,7 +72,7 @@ LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
   RETURN (
     SELECT concat_ws(' ', space.identity, c.oid, pg_relation_filenode(c.oid), c.xmax, '')
-      || (SELECT string_agg(xmin::text, ',') FROM pg_catalog.pg_trigger
+      || (SELECT string_agg(xmin::text, ',' ORDER BY tgname) FROM pg_catalog.pg_trigger
           WHERE tgrelid = c.oid AND tgname IN ('weproxy_insert', 'weproxy_update', 'weproxy_delete', 'weproxy_replica')
             AND tgenabled = CASE tgname WHEN 'weproxy_replica' THEN 'R' ELSE 'O' END::"char"
           HAVING count(*) = 4)

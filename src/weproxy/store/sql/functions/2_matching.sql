@@ -162,7 +162,7 @@ CREATE OR REPLACE FUNCTION weproxy.distinct_values(texts text[]) RETURNS text[]
 LANGUAGE plpgsql IMMUTABLE @search_path@ SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
   IF cardinality(texts) = 1 AND texts[1] IS NOT NULL THEN
-    RETURN texts;
+    RETURN ARRAY[texts[1]];
   END IF;
   RETURN ARRAY(SELECT DISTINCT value COLLATE "C" FROM unnest(texts) value WHERE value IS NOT NULL ORDER BY 1);
 END $$;

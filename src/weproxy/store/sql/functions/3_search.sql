@@ -109,7 +109,7 @@ LANGUAGE plpgsql STABLE COST 1000 ROWS 10 AS $$
 DECLARE
   hinted jsonb := options #> (ARRAY['answers', operation] || context_names || k::text || texts);
   words jsonb := hinted -> 2;
-  similarities jsonb := hinted -> 3;
+  similarities real[] := (hinted ->> 3)::real[];
   is_settled boolean := similarities IS NOT NULL;
 BEGIN
   IF k < 0 THEN
@@ -120,8 +120,8 @@ BEGIN
       AND NOT options -> 'changed' ?| weproxy.spellings(texts);
   END IF;
   IF is_settled THEN
-    FOR i IN 0 .. jsonb_array_length(similarities) - 1 LOOP
-      RETURN NEXT (words ->> i, (similarities ->> i)::real)::weproxy.neighbour;
+    FOR i IN 1 .. cardinality(similarities) LOOP
+      RETURN NEXT (words ->> i - 1, similarities[i])::weproxy.neighbour;
     END LOOP;
   ELSIF k > 0 AND texts IS NOT NULL AND array_position(texts COLLATE "C", NULL) IS NULL THEN
     IF cardinality(context_names) > cardinality(texts) THEN
@@ -137,6 +137,7 @@ CREATE OR REPLACE FUNCTION weproxy.answer_each(
   operation text, queries text[], k bigint, members text[], context_names text[], options jsonb
 ) RETURNS TABLE (query text, target text, similarity real)
 LANGUAGE sql STABLE AS $$
-  SELECT q, found.* FROM unnest(weproxy.distinct_values(queries)) q,
+  -- The added NULL gives no row, but has k checked even if there are no queries.
+  SELECT q, found.* FROM unnest(array_prepend(NULL, weproxy.distinct_values(queries))) q,
     weproxy.answer(operation, ARRAY[q], k, members, context_names, options) found
 $$;

@@ -29,7 +29,7 @@ BEGIN
   END IF;
   SELECT weproxy.encoded(json_build_object(
     'tables', tables,
-    'has_rules', EXISTS (SELECT FROM weproxy.context_columns),
+    'ruled', ARRAY(SELECT DISTINCT column_name FROM weproxy.context_columns ORDER BY 1),
     'volatile', array_agg(proname) FILTER (WHERE provolatile = 'v'),
     'visible', array_agg(proname) FILTER (WHERE pg_function_is_visible(oid))))
   INTO catalog FROM pg_catalog.pg_proc

@@ -1,0 +1,115 @@
+"""One Postgres and one proxy for all tests, with the commonest of the real vectors and the demo's tables."""
+
+import itertools
+
+import numpy as np
+import psycopg
+import pytest
+
+from tests import rig
+from weproxy.demo import downloads, samples
+from weproxy.formats import open_vectors
+from weproxy.store import spaces
+from weproxy.store.upstream import connect
+
+pytest.register_assert_rewrite("tests.helpers")
+
+from tests.helpers import Client  # noqa: E402
+
+WORDS = 20_000
+_numbers = itertools.count()
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with rig.postgres(fsync="off") as running:
+        with connect(running.url()) as admin:
+            for role in ("owner", "reader", "outsider"):
+                admin.execute(f"CREATE ROLE {role} LOGIN PASSWORD '{running.password}'")
+        yield running
+
+
+@pytest.fixture(scope="session")
+def new_database(cluster):
+    """Makes databases with pgvector off the search path, for a role that is no superuser. Returns that role's URL."""
+
+    def create(options="", with_pgvector=True):
+        name = f"db{next(_numbers)}"
+        with connect(cluster.url()) as admin:
+            admin.execute(f"CREATE DATABASE {name} OWNER owner TEMPLATE template0 {options}")
+        if with_pgvector:
+            with connect(cluster.url(name)) as admin:
+                admin.execute('CREATE SCHEMA "Ext"; GRANT USAGE ON SCHEMA "Ext" TO PUBLIC')
+                admin.execute('CREATE EXTENSION vector SCHEMA "Ext"')
+        return cluster.url(name, "owner")
+
+    return create
+
+
+@pytest.fixture(scope="session")
+def real_vectors():
+    """(words, vectors), commonest first."""
+    with open_vectors(downloads.word_vectors(), limit=WORDS) as source:
+        batches = list(source.batches())
+    return [word for batch in batches for word in batch.words], np.concatenate([batch.vectors for batch in batches])
+
+
+@pytest.fixture(scope="session")
+def load(tmp_path_factory):
+    def load_space(url, name, words, vectors, readers=()):
+        path = rig.write_word2vec(tmp_path_factory.mktemp("vectors") / "space.bin", words, np.asarray(vectors), True)
+        with connect(url) as connection, open_vectors(path) as source:
+            spaces.load(connection, name, source, readers)
+
+    return load_space
+
+
+@pytest.fixture(scope="session")
+def database(new_database, real_vectors, load):
+    url = new_database()
+    words, vectors = real_vectors
+    load(url, samples.SPACE, words, vectors, ["reader"])
+    load(url, "other", words[:3000], vectors[:3000, :50])
+    with connect(url) as connection:
+        samples.create_tables(connection)
+        connection.execute("GRANT SELECT ON movies TO reader, outsider")
+    return url
+
+
+@pytest.fixture(scope="session")
+def proxy(database, tmp_path_factory):
+    rules = tmp_path_factory.mktemp("rules")
+    (rules / "samples.toml").write_text((samples.rules_folder() / "samples.toml").read_text())
+    (rules / "other.toml").write_text('[context.narrow]\nspace = "other"\ncolumns = ["fruit.colour"]\n')
+    with rig.proxy(database, tmp_path_factory.mktemp("cache"), "--rules", rules) as running:
+        yield running
+        assert "Traceback" not in running.log.read_text()
+
+
+@pytest.fixture
+def client(proxy):
+    with Client(proxy.url) as connection:
+        yield connection
+
+
+@pytest.fixture
+def direct(database, proxy):
+    """A connection that bypasses the proxy."""
+    with Client(database) as connection:
+        yield connection
+
+
+@pytest.fixture
+def as_role(proxy):
+    return lambda role: Client(psycopg.conninfo.make_conninfo(proxy.url, user=role))
+
+
+@pytest.fixture(scope="module")
+def private(new_database, real_vectors, load, tmp_path_factory):
+    """A database and a proxy that a module may change, with a space `small` of 4,000 words."""
+    url = new_database()
+    load(url, "small", real_vectors[0][:4000], real_vectors[1][:4000], ["reader"])
+    with rig.proxy(url, tmp_path_factory.mktemp("cache")) as running:
+        running.database = url
+        yield running
+        assert "Traceback" not in running.log.read_text()

@@ -1,0 +1,57 @@
+"""`weproxy demo` from an installed wheel, outside the checkout, with all of the real vectors."""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import Client
+from weproxy.demo import downloads
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="module")
+def environment():
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        folder.chmod(0o755)
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder / "installed", ROOT]
+        subprocess.run(pip, check=True)
+        (folder / "home").mkdir()
+        for downloaded in (downloads.word_vectors(), downloads.postgres_programs().parent):
+            (folder / "home" / downloaded.name).symlink_to(downloaded)
+        yield os.environ | {"PYTHONPATH": str(folder / "installed"), "WEPROXY_HOME": str(folder / "home")}
+
+
+@contextmanager
+def demo(environment):
+    """Yields the psql command that it prints."""
+    command = [Path(environment["PYTHONPATH"], "bin", "weproxy"), "demo", "--listen", "127.0.0.1:0"]
+    with subprocess.Popen(command, env=environment, cwd="/", stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield shlex.split(next(line for line in process.stdout if "postgresql://" in line))
+        finally:
+            process.send_signal(signal.SIGINT)
+            process.stdout.read()
+    assert process.returncode == 0
+    assert not Path(environment["WEPROXY_HOME"], "demo", "data", "postmaster.pid").exists()
+
+
+def test_the_demo_answers_as_the_readme_says_and_keeps_changes(environment):
+    with demo(environment) as psql, Client(psql[-1]) as client:
+        assert len(client.fast("SELECT m.title, t.term, t.score FROM movies m, kNN(m.title, 3) t")) > 900
+        examples = re.findall(r"^(SELECT [^;]+;)\n-- (.+)", (ROOT / "README.md").read_text(), re.MULTILINE)
+        assert examples
+        for sql, answer in examples:
+            assert ", ".join(": ".join(map(str, row)) for row in client.fast(sql)) == answer
+        subprocess.run([*psql, "-Xc", "INSERT INTO fruit VALUES ('kept')"], check=True)
+    with demo(environment) as psql, Client(psql[-1]) as client:
+        assert client.rows("SELECT FROM fruit WHERE name = 'kept'")

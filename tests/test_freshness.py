@@ -1,0 +1,217 @@
+"""Whatever happens to a space, the next statement sees it: and as a rule, still with hints."""
+
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from psycopg.conninfo import make_conninfo
+
+from tests import rig
+from tests.helpers import Client, assert_same, wait_until
+
+SPACE = "weproxy.space_small"
+ADD = f"INSERT INTO {SPACE} SELECT %s, embedding FROM {SPACE} WHERE word = %s"
+UPSERT = f"INSERT INTO {SPACE} VALUES (%s, %s::real[]) ON CONFLICT (word) DO UPDATE SET embedding = excluded.embedding"
+WRITES = {
+    "a new neighbour": f"INSERT INTO {SPACE} SELECT 'doggo', embedding FROM {SPACE} WHERE word = 'dog'",
+    "a neighbour is deleted": f"DELETE FROM {SPACE} WHERE word = 'dogs'",
+    "a neighbour is renamed": f"UPDATE {SPACE} SET word = 'hounds' WHERE word = 'dogs'",
+    "a neighbour loses its direction": f"UPDATE {SPACE} SET embedding = array_fill(0, '{{300}}') WHERE word = 'dogs'",
+    "a far word comes near": f"UPDATE {SPACE} SET embedding = weproxy.embed('dog cat') WHERE word = 'tax'",
+    "the query changes": f"UPDATE {SPACE} SET embedding = weproxy.embed('car') WHERE word = 'dog'",
+    "a member gets an entry of its own": f"INSERT INTO {SPACE} VALUES ('red_car', weproxy.embed('dog'))",
+    "an unknown word becomes known": f"INSERT INTO {SPACE} VALUES ('QQQQ', weproxy.embed('dog food'))",
+}
+SEARCHES = """
+    SELECT 'knn', q, word, similarity FROM unnest('{dog, qqqq, house}'::text[]) q, knn(q, 3)
+    UNION ALL SELECT 'set', 'dog', word, similarity FROM knn_in('dog', 2, '{dogs, cat, tax, Red Car, qqqq, house}')
+    UNION ALL SELECT 'pair', 'dog', w, cosine_similarity('dog', w) FROM unnest('{tax, Red Car, qqqq}'::text[]) w
+    UNION ALL SELECT 'analogy', 'dog', analogy_3cosmul('car', 'cars', 'dog'), 0
+"""
+
+
+@pytest.fixture
+def client(private):
+    with Client(private.url) as connection:
+        yield connection
+
+
+@pytest.fixture
+def writer(private):
+    """Writes past the proxy. The space is put back afterwards."""
+    with Client(private.database) as connection:
+        connection.execute(f"CREATE TEMP TABLE original AS TABLE {SPACE}")
+        yield connection
+        connection.execute(f"""
+            ROLLBACK;
+            DELETE FROM {SPACE} WHERE word IN (SELECT word FROM (TABLE {SPACE} EXCEPT TABLE original) extra);
+            INSERT INTO {SPACE} SELECT * FROM original ON CONFLICT DO NOTHING
+        """)
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_committed_write(client, writer, write):
+    before = client.agreed(SEARCHES)
+    writer.execute(WRITES[write])
+    assert client.agreed(SEARCHES) != before
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_transactions_own_write_and_its_rollback(private, client, write):
+    before = client.agreed(SEARCHES)
+    with client.connection.transaction(force_rollback=True), Client(private.url) as other:
+        client.execute(WRITES[write])
+        during = client.rows(SEARCHES)
+        assert_same(during, client.plain(SEARCHES))
+        assert during != before
+        assert client.agreed(SEARCHES.partition("UNION ALL SELECT 'pair'")[0])
+        assert other.fast(SEARCHES) == before
+    assert client.fast(SEARCHES) == before
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_between_probe_and_statement(private, client, writer, write):
+    """Postgres plans the statement after the probes, and takes its snapshot after that. A lock holds it there."""
+    client.execute("""CREATE FUNCTION pg_temp.gate() RETURNS int IMMUTABLE LANGUAGE plpgsql
+                      AS 'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN 1; END'""")
+    before = client.agreed(SEARCHES)
+    writer.execute("SELECT pg_advisory_lock(1)")
+    unhinted = client.unhinted
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(client.rows, f"SELECT * FROM ({SEARCHES}) s LIMIT 100 * pg_temp.gate()")
+        waiting = "SELECT query FROM pg_stat_activity WHERE wait_event = 'advisory' AND datname = current_database()"
+        assert "weproxy.hint(" in wait_until(lambda: writer.column(waiting))[0]
+        writer.execute(WRITES[write])
+        writer.execute("SELECT pg_advisory_unlock(1)")
+        rows = running.result()
+    # Of the eight questions, only those about a changed value itself may lose their hints.
+    assert client.unhinted - unhinted <= (6 if write == "the query changes" else 2)
+    assert rows != before
+    assert_same(rows, client.plain(SEARCHES))
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_snapshot_older_than_the_mirror(private, client, writer, write):
+    before = client.agreed(SEARCHES)
+    client.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    writer.execute(WRITES[write])
+    with Client(private.url) as other:
+        assert other.fast(SEARCHES) != before
+    assert_same(client.rows(SEARCHES), before)
+    assert client.agreed(SEARCHES.partition("UNION ALL SELECT 'pair'")[0])
+
+
+def test_a_write_that_commits_after_a_later_one(private, client, writer):
+    writer.execute("BEGIN")
+    writer.execute(ADD, ["zz1", "dog"])
+    client.execute(ADD, ["zz2", "dog"])
+    assert client.fast("SELECT word FROM knn('dog', 1)") == [("zz2",)]
+    writer.execute("COMMIT")
+    assert client.fast("SELECT word FROM knn('dog', 2)") == [("zz1",), ("zz2",)]
+
+
+def test_a_few_changes_rebuild_nothing(private, client, writer):
+    client.agreed(SEARCHES)
+    builds = private.log.read_text().count("mirroring space")
+    writer.execute(f"UPDATE {SPACE} SET embedding = weproxy.embed('dog ' || word) WHERE position % 2 = 0")
+    assert client.agreed(SEARCHES)
+    assert private.log.read_text().count("mirroring space") == builds
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        f"TRUNCATE {SPACE}; INSERT INTO {SPACE} SELECT * FROM original WHERE word <> 'dogs'",
+        f"ALTER TABLE {SPACE} DISABLE TRIGGER weproxy_delete; {WRITES['a neighbour is deleted']};"
+        f"ALTER TABLE {SPACE} ENABLE TRIGGER weproxy_delete",
+        f"{WRITES['a neighbour is deleted']}; COMMIT; UPDATE {SPACE} SET position = position WHERE word = 'a'; COMMIT;"
+        "SELECT weproxy.trim_changes(id, keep => 0) FROM weproxy.spaces",
+    ],
+)
+def test_changes_that_the_log_lacks(client, writer, sql):
+    before = client.agreed(SEARCHES)
+    writer.execute(sql)
+    assert client.agreed(SEARCHES) != before
+
+
+def test_a_write_by_logical_replication(cluster, private, client, writer):
+    before = client.agreed(SEARCHES)
+    with Client(make_conninfo(private.database, user="postgres")) as admin:
+        admin.execute("SET session_replication_role = replica")
+        admin.execute(WRITES["a neighbour is renamed"])
+    assert client.agreed(SEARCHES) != before
+
+
+def test_a_log_restored_from_another_cluster(client, writer):
+    writer.execute("INSERT INTO weproxy.changes SELECT id, '4000000000', NULL FROM weproxy.spaces")
+    writer.execute("UPDATE weproxy.change_horizons SET trimmed = '3000000000'")
+    assert client.agreed(SEARCHES)
+
+
+def test_too_many_uncommitted_changes_cost_only_time(client):
+    with client.connection.transaction(force_rollback=True):
+        client.execute(f"DELETE FROM {SPACE} WHERE word NOT IN ('dog', 'tax')")
+        assert "differ in more than" in client.plan("SELECT * FROM knn('dog', 5)")[0]
+        assert client.column("SELECT word FROM knn('dog', 5)") == ["tax"]
+
+
+def test_a_lexicon_change(client, writer):
+    before = client.agreed(SEARCHES)
+    writer.execute("INSERT INTO weproxy.lexicon VALUES ('default', 'tax', weproxy.embed('dog'))")
+    assert client.agreed(SEARCHES) != before
+    writer.execute("DELETE FROM weproxy.lexicon")
+
+
+def test_readers_agree_with_postgres_under_a_busy_writer(client, writer, real_vectors):
+    stop, chance = threading.Event(), random.Random(0)
+
+    def write():
+        while not stop.wait(0.002):
+            word = chance.choice(["dogs", "cat", "tax", "qqqq", "red", "house", "home", "dog"])
+            if chance.random() < 0.2:
+                writer.execute(f"DELETE FROM {SPACE} WHERE word = %s", [word])
+            else:
+                vector = real_vectors[1][chance.randrange(4000)] + real_vectors[1][real_vectors[0].index("dog")]
+                writer.execute(UPSERT, [word, vector.tolist()])
+
+    oracle = SEARCHES
+    for name in ("knn(", "knn_in(", "cosine_similarity(", "analogy_3cosmul("):
+        oracle = oracle.replace(name, f"weproxy.{name}")
+    writer.execute(f"CREATE VIEW oracle (a, b, c, d) AS {oracle}")
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(write)
+        try:
+            results = [
+                client.rows(f"SELECT true, * FROM ({SEARCHES}) s UNION ALL SELECT false, * FROM oracle")
+                for _ in range(60)
+            ]
+        finally:
+            stop.set()
+        writing.result()
+    writer.execute("DROP VIEW oracle")
+    for rows in results:
+        assert_same([row[1:] for row in rows if row[0]], [row[1:] for row in rows if not row[0]])
+    assert len({tuple(rows) for rows in results}) > 30
+
+
+def test_a_mirror_survives_a_restart_and_damage(private, writer, tmp_path):
+    def builds():
+        with rig.proxy(private.database, tmp_path) as proxy, Client(proxy.url) as client:
+            assert client.agreed(SEARCHES)
+            return proxy.log.read_text().count("mirroring space")
+
+    assert builds() == 1
+    writer.execute(WRITES["a new neighbour"])
+    assert builds() == 0
+    (codes,) = tmp_path.glob("*/codes")
+    codes.write_bytes(bytes(codes.stat().st_size))
+    assert builds() == 1
+
+
+def test_the_proxys_own_connections_come_back(client, writer):
+    writer.execute("""SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity
+                      WHERE application_name = 'weproxy' AND datname = current_database()""")
+    writer.execute(f"TRUNCATE {SPACE}; INSERT INTO {SPACE} SELECT * FROM original")
+    wait_until(lambda: "accelerated:" in client.plan("SELECT * FROM knn('dog', 1)")[0])
+    assert client.agreed(SEARCHES)

@@ -1,0 +1,190 @@
+"""Each kernel against numpy. The last test runs the others again for older CPUs."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+from llvmlite.binding import get_host_cpu_features
+from numba import njit
+
+from weproxy.index.best import Best
+from weproxy.index.crew import Crew, SearchCancelled
+from weproxy.index.exact import ExactIndex, Metric
+from weproxy.kernels import codes, scores, simd
+from weproxy.kernels.simd import TILE
+
+WIDTHS = [1, 2, 7, 8, 50, 300, 1023, 4096]
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def clustered(count, width):
+    """Rows of any length that lie near a few directions, as embeddings do, so that scores differ enough to prune by."""
+    return (normal(count, 16, seed=3) @ normal(16, width, seed=1) / 4 + 0.2 * normal(count, width)) * np.exp(
+        normal(count, 1, seed=2) / 4
+    )
+
+
+def units(vectors):
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
+
+
+def assert_best(best, table):
+    """`best` lists distinct rows with the highest scores of the (queries, rows) table."""
+    k = best.rows.shape[1]
+    tolerance = 1e-5 * max(1, np.abs(table[np.isfinite(table)]).max())
+    np.testing.assert_allclose(best.scores, -np.sort(-table, axis=1)[:, :k], atol=tolerance)
+    np.testing.assert_allclose(best.scores, np.take_along_axis(table, best.rows, axis=1), atol=tolerance)
+    assert all(len(set(rows)) == k for rows in best.rows.tolist())
+
+
+@njit
+def tile_sums(packed, block, weights):
+    together, alone = np.empty((simd.TILE, simd.BLOCK), np.int32), np.empty((simd.TILE, simd.BLOCK), np.int32)
+    simd.dot_block(packed, block, weights, 0, TILE, together)
+    for query in range(simd.TILE):
+        simd.dot_block(packed, block, weights, query, 1, alone[query:])
+    return together, alone
+
+
+@njit
+def upper_bounds(coded, weights, terms, floor):
+    sums, bounds = np.empty((1, simd.BLOCK), np.int32), np.empty((len(coded.codes), simd.BLOCK), np.float32)
+    masks = np.empty(len(bounds), np.int64)
+    for b in range(len(bounds)):
+        simd.dot_block(coded.codes, b, weights, 0, 1, sums)
+        masks[b] = simd.rows_reaching(sums[0], coded.code_terms[b], coded.metric_terms[b], terms[0], floor, bounds[b])
+    return bounds.ravel(), masks
+
+
+@pytest.mark.parametrize("groups", [1, 38, 512])
+@pytest.mark.parametrize("extreme", [False, True])
+def test_dot_block(groups, extreme):
+    random = np.random.default_rng(0)
+    packed = random.integers(255 * extreme, 256, (2, groups, simd.BLOCK, 4), np.uint8)
+    weights = random.integers(-127, -126 if extreme else 128, (simd.TILE, groups * simd.GROUP), np.int8)
+    levels = np.concatenate([packed[1] & 15, packed[1] >> 4], axis=2).transpose(1, 0, 2).reshape(simd.BLOCK, -1)
+    for sums in tile_sums(packed, 1, weights):
+        np.testing.assert_array_equal(sums, weights.astype(int) @ levels.T)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_rotation_keeps_dot_products(width):
+    vectors = normal(5, width).astype(np.float64)
+    rotated = vectors.copy()
+    for row in rotated:
+        codes.rotate(row, codes.rotation_signs(width), np.empty(width))
+    np.testing.assert_allclose(rotated @ rotated.T, vectors @ vectors.T, atol=1e-9)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_no_score_exceeds_its_bound(width):
+    spikes = np.eye(width, dtype=np.float32)[:50]
+    rows = units(np.concatenate([normal(200, width), normal(200, width) + 3, spikes, -spikes]))
+    coded = ExactIndex.of_vectors(rows).coded
+    for query in rows[::23]:
+        weights, terms = np.zeros((1, coded.codes.shape[1] * simd.GROUP), np.int8), np.empty((1, 4), np.float32)
+        codes.encode_queries(query[None], coded.mean, coded.reach, weights, terms)
+        bounds, masks = upper_bounds(coded, weights, terms, np.float32(0.2))
+        gaps = bounds[: len(rows)] - rows @ query
+        assert gaps.min() > 0
+        assert np.median(gaps) < 0.25, "a bound this loose would prune nothing"
+        np.testing.assert_array_equal((masks[:, None] >> np.arange(simd.BLOCK) & 1).ravel(), bounds >= np.float32(0.2))
+
+
+@pytest.mark.parametrize("width", WIDTHS[3:])
+@pytest.mark.parametrize("count", [1, 2, 3, 70])
+def test_code_scan_finds_the_true_best(width, count):
+    rows = units(clustered(9001, width))
+    queries = rows[:count].copy()
+    best, finished = ExactIndex.of_vectors(rows).search_codes(queries, 5, Crew(lambda: 2))
+    assert finished.mean() > 0.5, "the float scan would pass for free"
+    assert_best(Best(best.scores[finished], best.rows[finished]), (queries @ rows.T)[finished])
+
+
+@pytest.mark.parametrize("k", [1, 10, 100, 5000])
+def test_real_vectors(real_vectors, k):
+    rows = units(real_vectors[1])
+    queries = rows[::200].copy()
+    assert_best(ExactIndex.of_vectors(real_vectors[1]).search(queries, k, Crew(lambda: 2)), queries @ rows.T)
+
+
+@pytest.mark.parametrize("metric", Metric)
+def test_metrics_with_zero_and_equal_rows(metric):
+    rows = clustered(9001, 64)
+    rows[5], rows[100:120] = 0, rows[0]
+    queries = rows[[0, 1, 2, 3]] + np.float32(0.01)
+    products = queries @ rows.T
+    table = {
+        Metric.COSINE: np.where(rows.any(axis=1), queries @ units(rows).T, -np.inf),
+        Metric.INNER_PRODUCT: products,
+        Metric.L2: products - (rows**2).sum(axis=1) / 2,
+    }[metric]
+    index = ExactIndex.of_vectors(rows, metric)
+    best, finished = index.search_codes(queries, 25, Crew())
+    assert finished.all()
+    assert_best(best, table)
+    assert_best(index.search(queries, 9000, Crew()), table)
+
+
+@pytest.mark.parametrize("k", [3, 2000])
+def test_subsets_and_masks(k):
+    rows = units(clustered(20_000, 40))
+    index, queries = ExactIndex.of_vectors(rows), rows[:9].copy()
+    chosen = np.random.default_rng(0).permutation(len(rows))[:7001]
+    assert_best(index.subset(chosen).search(queries, k, Crew()), queries @ rows[chosen].T)
+    table = queries @ rows.T
+    table[:, :5000] = -np.inf
+    assert_best(index.without(np.arange(5000)).search(queries, k, Crew()), table)
+
+
+@pytest.mark.parametrize("count", [0, 1, 3])
+def test_fewer_rows_than_k(count):
+    best = ExactIndex.of_vectors(normal(count, 4)).search(normal(2, 4), 5, Crew())
+    assert np.sort(best.rows).tolist() == [[-1] * (5 - count) + list(range(count))] * 2
+
+
+def test_gives_way_to_the_float_scan_where_nothing_is_pruned():
+    rows, queries = units(normal(5000, 2048)), units(normal(9, 2048, seed=1))
+    index = ExactIndex.of_vectors(rows)
+    assert not index.search_codes(queries, 10, Crew())[1].any()
+    assert_best(index.search(queries, 10, Crew()), queries @ rows.T)
+
+
+def test_cosines_and_lengths():
+    vectors = normal(50, 300) * np.float32(1e12)
+    rows = np.arange(50)
+    wide = vectors.astype(np.float64)
+    assert (scores.cosines(vectors, rows, vectors, rows) == 1).all()
+    expected = (units(wide) * units(wide[::-1])).sum(axis=1)
+    np.testing.assert_allclose(scores.cosines(vectors, rows, vectors, rows[::-1].copy()), expected, atol=1e-7)
+    np.testing.assert_allclose(scores.normalize(vectors)[0], units(wide), atol=1e-7)
+    np.testing.assert_allclose(scores.normalize(vectors)[1], np.linalg.norm(wide, axis=1), rtol=1e-6)
+
+
+def test_a_crew_shares_work_and_stops_when_cancelled():
+    both_working = threading.Barrier(2, timeout=10)
+    Crew(lambda: 2).run([both_working.wait] * 2)
+    crew, done = Crew(), []
+    with pytest.raises(SearchCancelled):
+        crew.run([crew.cancelled.set, lambda: done.append(True)])
+    assert not done
+
+
+@pytest.mark.parametrize("features", ["", "+avx,+avx2,+fma"])
+def test_on_older_cpus(features, tmp_path):
+    if features and not get_host_cpu_features().get("avx2"):
+        pytest.skip("this CPU cannot run AVX2")
+    older = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "pytest", __file__, "-q", "-k", "not older and not real_vectors"]
+    result = subprocess.run(command, env=os.environ | older, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+    machine_code = b"".join(path.read_bytes() for path in tmp_path.rglob("scan.scan-*.nbc"))
+    assert machine_code
+    assert b"vpdpbusd" not in machine_code
+    assert (b"avx2.pmadd" in machine_code) == bool(features)
