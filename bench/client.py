@@ -70,7 +70,7 @@ def _knn_join(direct, client, words, units, random):
 
 
 def _lateral_knn(direct, client, words, units, random):
-    rounds = [random.choice(len(words), 3000, False) for _ in range(7)]
+    rounds = [random.choice(len(words), 3000, False) for _ in range(11)]
     for turn, rows in enumerate(rounds):
         _fill(direct, f"lateral_{turn}", [words[row] for row in rows])
     index, crew = ExactIndex.of_vectors(units), Crew(lambda: CORES)
@@ -80,7 +80,7 @@ def _lateral_knn(direct, client, words, units, random):
         assert len(client.execute(f"SELECT * FROM lateral_{turn} q, knn(q.word, 10) t").fetchall()) == 30_000
 
     with threadpool_limits(1):  # a word is its own nearest neighbour, so ten others take a search for 11
-        ours, kernel = in_turns(7, statement, lambda turn: index.search(units[rounds[turn]], 11, crew))
+        ours, kernel = in_turns(11, statement, lambda turn: index.search(units[rounds[turn]], 11, crew))
     peer = f"the kernel on {CORES} cores: {duration(kernel)}"
     ratio = ours / kernel
     report("lateral `knn`, 3,000 rows, k = 10", duration(ours), peer, f"{ratio:.2f}x the time", "1.25x", ratio <= 1.25)

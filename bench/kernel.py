@@ -35,7 +35,7 @@ def _beside_faiss(label, units, random, single_target, batch_target):
     if single_target is None:
         searches["numpy"] = plain
     for name, search in searches.items():
-        mine, theirs = in_turns(10, one_by_one(lambda some: ours.search(some, 10, crew)), one_by_one(search))
+        mine, theirs = in_turns(25, one_by_one(lambda some: ours.search(some, 10, crew)), one_by_one(search))
         report_speedup(f"top 10 of {label}, one query", mine / 20, name, theirs / 20, single_target)
         mine, theirs = in_turns(3, lambda _: ours.search(queries, 10, crew), lambda _, search=search: search(queries))
         report_speedup(f"top 10 of {label}, 1,000 queries", mine, name, theirs, batch_target)

@@ -1,9 +1,10 @@
 """Work out a bound statement's hint: probe, plan, search."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby
+from functools import partial
+from itertools import groupby, pairwise
 from typing import Any
 
 import orjson
@@ -22,6 +23,7 @@ from weproxy.store.follower import Mirrors
 
 _SPARE_ROWS = 2
 _MOST_SPARE_ROWS = 32
+_FIRST_PORTION, _PORTION = 256, 8192  # questions
 
 # More threads than cores: the system then shares the cores, and a short search never queues behind long ones.
 _searchers = ThreadPoolExecutor(64, thread_name_prefix="weproxy-search")
@@ -42,6 +44,7 @@ class Hinter:
         self._surveys: dict[int, Survey] = {}
         self._hint: dict[str, Any] = {"rules": bound.standing.rules}
         self._hinted_rows = 0
+        self._search: asyncio.Future[None] | None = None
 
     async def run(self, is_executed: bool) -> Request | None:
         """The request that hands Postgres the hint. A statement that is only explained needs plans, but no answers."""
@@ -54,6 +57,7 @@ class Hinter:
                     self.plans[call] = await self._hint_call(call, is_executed or stage < calls[-1].stage)
                 except NoHint as reason:
                     self.plans[call] = plans.left_to_postgres(str(reason))
+            await self._finish_search()
         return self._delivery()
 
     def report(self) -> list[str]:
@@ -71,20 +75,26 @@ class Hinter:
         if total == 0:
             raise NoHint("no row has a value to search for")
         work = plans.Work(operation is not Operation.SIMILARITY, probed.is_complete)
-        for batch, texts in probed.batches.items():
+        for batch, texts in _portions(probed.batches):
             survey = self._survey(batch, total)
-            questions = await self._questions(batch, list(texts), survey)
-            haystack = None if operation is Operation.SIMILARITY else await survey.haystack(batch)
-            rows = len(haystack.index) if haystack else 1
-            work = work.adding(len(texts), batch.k, rows)
+            questions = await self._questions(batch, texts, survey)
+            haystack = await survey.haystack(batch) if work.is_search else None
+            work = work.adding(len(texts), batch.k, len(haystack.index) if haystack else 1)
             if not (plan := plans.choose(work, self._hinted_rows)).is_accelerated:
                 return plan
             if needs_answers:
                 spare = _SPARE_ROWS + min(len(survey.suspects), _MOST_SPARE_ROWS)
-                loop = asyncio.get_running_loop()
-                await loop.run_in_executor(_searchers, self._answer, operation, batch, questions, haystack, spare)
+                await self._finish_search()
+                search = partial(self._answer, operation, batch, questions, haystack, spare)
+                self._search = asyncio.get_running_loop().run_in_executor(_searchers, search)
         self._hinted_rows += work.answers
         return plan
+
+    async def _finish_search(self) -> None:
+        """One search runs while Postgres matches the values for the next."""
+        search, self._search = self._search, None
+        if search:
+            await search
 
     def _survey(self, batch: Batch, questions: int) -> Survey:
         known = self._bound.standing.contexts or {}
@@ -153,3 +163,11 @@ def _branch(tree: dict[str, Any], path: Sequence[str]) -> dict[str, Any]:
     for key in path:
         tree = tree.setdefault(key, {})
     return tree
+
+
+def _portions(batches: Mapping[Batch, set[tuple[str, ...]]]) -> Iterator[tuple[Batch, list[tuple[str, ...]]]]:
+    """A large batch starts with a small portion, so that the search need not wait for all of its vectors."""
+    for batch, questions in batches.items():
+        texts = list(questions)
+        cuts = [0, *range(_FIRST_PORTION, len(texts) - _FIRST_PORTION, _PORTION), len(texts)]
+        yield from ((batch, texts[start:stop]) for start, stop in pairwise(cuts))

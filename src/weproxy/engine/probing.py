@@ -1,7 +1,8 @@
 """Run a call's probes, and group the arguments that they find."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,10 @@ from weproxy.planner import plans
 from weproxy.rewrite.binding import BoundCall
 from weproxy.rewrite.functions import ARRAY_PARAMETERS
 from weproxy.rewrite.lexer import Token
-from weproxy.rewrite.shape import Template
+from weproxy.rewrite.shape import Gap, Template
+
+_TEXTS, _INTEGERS = (25, 1043), (20, 21, 23)  # type OIDs
+_PLAIN_CONSTANT = re.compile(r"'([^'\\]+)'|([0-9]+)")
 
 Arguments = Sequence[Parameter | str]
 """A prepared statement's values: as the client bound them, or as the SQL of EXECUTE's list."""
@@ -41,6 +45,8 @@ class Probed:
 
 async def probe(call: BoundCall, tokens: Sequence[Token], arguments: Arguments, backend: Backend) -> Probed:
     assert call.probes
+    if call.probes.constants and (known := _read_constants(call, call.probes.constants, tokens, arguments)):
+        return known
 
     def request(template: Template, limit: int) -> Request:
         return _request(template, tokens, arguments, limit)
@@ -68,6 +74,29 @@ async def probe(call: BoundCall, tokens: Sequence[Token], arguments: Arguments, 
             if room < 0:
                 break
     return Probed({batch: questions for batch, questions in batches.items() if questions}, room >= 0)
+
+
+def _read_constants(
+    call: BoundCall, gaps: Mapping[str, Gap], tokens: Sequence[Token], arguments: Arguments
+) -> Probed | None:
+    """Spares the commonest call a round trip. Whatever needs decoding or unescaping is left to a probe."""
+    values = {"k": "1", "context": "default"}
+    for name, (is_parameter, number) in gaps.items():
+        given = tokens[number] if not is_parameter else arguments[number - 1] if 0 < number <= len(arguments) else None
+        if isinstance(given, Token) and (plain := _PLAIN_CONSTANT.fullmatch(given.text)):
+            values[name] = plain[1] or plain[2]
+        elif isinstance(given, Parameter) and given.value and given.type in _INTEGERS and given.is_binary:
+            values[name] = str(int.from_bytes(given.value, signed=True))
+        elif (
+            isinstance(given, Parameter) and given.value and given.type in _TEXTS + _INTEGERS and given.value.isascii()
+        ):
+            values[name] = given.value.decode()
+        else:
+            return None
+    texts = tuple(values[name] for name in call.function.texts)
+    if not re.fullmatch(r"[1-9][0-9]{0,17}", values["k"]):
+        return None
+    return Probed({Batch((values["context"],) * len(texts), int(values["k"]), False, None, ()): {texts}}, True)
 
 
 def _request(template: Template, tokens: Sequence[Token], arguments: Arguments, limit: int) -> Request:

@@ -41,6 +41,7 @@ class Survey:
         self._rules, self._questions = rules, questions
         self._mirror: Mirror | None = None
         self._tick = 0
+        self._last_set: dict[tuple[object, ...], Haystack] = {}
 
     @property
     def mirror(self) -> Mirror:
@@ -63,10 +64,11 @@ class Survey:
         if batch.digest is None:
             return Haystack(self.mirror.everything)
         key = (self.mirror.version, self._rules, batch.contexts[-1], batch.digest)
-        if haystack := _sets.get(key):
+        if haystack := self._last_set.get(key) or _sets.get(key):
             return haystack
         found = await self._resolve(batch.members, batch.contexts[-1], "members")
         haystack = await asyncio.to_thread(self._index, found)
+        self._last_set = {key: haystack}
         if not self.suspects and _size(haystack) <= _sets.maxsize:  # else this is one transaction's private view
             _sets[key] = haystack
         return haystack

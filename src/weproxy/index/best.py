@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from weproxy.kernels.jit import Floats, Rows
+from weproxy.kernels.scores import offer_listed, sort_heaps
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,11 @@ class Best:
     @classmethod
     def merge(cls, parts: Sequence[Self]) -> Self:
         """The best of results over disjoint rows, sorted best first."""
-        scores = np.concatenate([part.scores for part in parts], axis=1)
-        rows = np.concatenate([part.rows for part in parts], axis=1)
-        order = np.argsort(-scores, axis=1)[:, : parts[0].rows.shape[1]]
-        queries = np.arange(len(rows))[:, None]
-        return cls(scores[queries, order], rows[queries, order])
+        merged = cls.empty(*parts[0].rows.shape)
+        for part in parts:
+            offer_listed(part.scores, part.rows, merged.scores, merged.rows)
+        sort_heaps(merged.scores, merged.rows)
+        return merged
 
     def shifted(self, by: int) -> Self:
         return type(self)(self.scores, np.where(self.rows < 0, -1, self.rows + by))

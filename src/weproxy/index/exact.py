@@ -117,7 +117,7 @@ class ExactIndex:
                 best = parts[part]
                 done = scan(self.coded, *spans[part], queries[group], budget, best.scores[group], best.rows[group])
                 finished[part, group] = done
-                hopeless |= 2 * int(done.sum()) < len(done)  # later groups will fare no better
+                hopeless |= 2 * int(np.count_nonzero(done)) < len(done)  # later groups will fare no better
 
         crew.run(partial(scan_group, part, group) for group in groups for part in range(len(spans)))
         return Best.merge(parts), np.logical_and.reduce(finished)

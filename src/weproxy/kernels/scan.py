@@ -38,6 +38,7 @@ class _Work(NamedTuple):
     held_rows: Rows  # rows put off until the floor has risen
     held_bounds: Floats
     held: Rows
+    fetching: Rows  # a likely winner that is on its way from memory, or -1
     budget: Rows  # float scorings left; below zero, the query has given up
     sums: NDArray[np.int32]
     bounds: Floats
@@ -63,6 +64,7 @@ def scan(
         np.empty((count, budget + BLOCK), np.int64),
         np.empty((count, budget + BLOCK), np.float32),
         np.zeros(count, np.int64),
+        np.full(count, -1),
         np.full(count, budget),
         np.empty((TILE, BLOCK), np.int32),
         np.empty(BLOCK, np.float32),
@@ -77,7 +79,12 @@ def scan(
 @leaf
 def _scan_blocks(coded: Coded, start: int, stop: int, work: _Work) -> None:
     count = searching = len(work.queries)
+    trial_blocks = 2 * work.scores.shape[1] + 8  # enough rows for the floor to be near the top
     for block in range(start, stop):
+        if block == start + trial_blocks:
+            searching = _give_up_unpruned(work, trial_blocks * BLOCK)
+        if searching == 0:
+            return
         code_terms = coded.code_terms[block]
         metric_terms = work.plain_terms if coded.is_plain else coded.metric_terms[block]
         for q in range(count):
@@ -90,8 +97,6 @@ def _scan_blocks(coded: Coded, start: int, stop: int, work: _Work) -> None:
             if mask and work.budget[q] >= 0:
                 _collect(coded, block, metric_terms, mask, work, q)
                 searching -= work.budget[q] < 0
-                if searching == 0:
-                    return
     for q in range(count):
         if work.budget[q] >= 0:
             _score_held(coded, work, q)
@@ -99,7 +104,7 @@ def _scan_blocks(coded: Coded, start: int, stop: int, work: _Work) -> None:
 
 @leaf
 def _collect(coded: Coded, block: int, metric_terms: Floats, mask: int, work: _Work, q: int) -> None:
-    """Score likely winners now, which raises the floor, and hold the other rows of `mask` for later."""
+    """Score likely winners soon, which raises the floor, and hold the other rows of `mask` for later."""
     while mask:
         lane = lowest_bit(mask)
         mask &= mask - 1
@@ -107,7 +112,7 @@ def _collect(coded: Coded, block: int, metric_terms: Floats, mask: int, work: _W
             break
         margin = work.terms[q, SLACK] * coded.code_terms[block, ERROR, lane] * metric_terms[GAIN, lane]
         if work.bounds[lane] - margin > work.scores[q, 0]:
-            _score(coded, block * BLOCK + lane, work, q)
+            _score_next(coded, block * BLOCK + lane, work, q)
             work.budget[q] -= 1
         else:
             work.held_rows[q, work.held[q]] = block * BLOCK + lane
@@ -117,6 +122,18 @@ def _collect(coded: Coded, block: int, metric_terms: Floats, mask: int, work: _W
         _drop_beaten(work, q)
         if 4 * work.held[q] > 3 * work.budget[q]:  # too little room freed to go on
             work.budget[q] = -1
+
+
+@leaf
+def _give_up_unpruned(work: _Work, rows_seen: int) -> int:
+    """End the queries whose bound has ruled out next to nothing so far. Return how many go on."""
+    searching = 0
+    for q in range(len(work.queries)):
+        _drop_beaten(work, q)
+        if work.held[q] > 0.85 * rows_seen:
+            work.budget[q] = -1
+        searching += work.budget[q] >= 0
+    return searching
 
 
 @leaf
@@ -130,13 +147,29 @@ def _drop_beaten(work: _Work, q: int) -> None:
 
 @leaf
 def _score_held(coded: Coded, work: _Work, q: int) -> None:
+    if work.fetching[q] >= 0:
+        _score(coded, work.fetching[q], work, q)
     _drop_beaten(work, q)
-    rows, count, width = work.held_rows[q], work.held[q], coded.units.shape[1]
+    rows, count = work.held_rows[q], work.held[q]
     for i in range(count):
-        rows_ahead = coded.sources[rows[min(i + 4, count - 1)]]
-        for j in range(0, width, _FLOATS_PER_CACHE_LINE):
-            prefetch(coded.units, rows_ahead * width + j)
+        _fetch(coded, rows[min(i + 4, count - 1)])
         _score(coded, rows[i], work, q)
+
+
+@leaf
+def _score_next(coded: Coded, row: int, work: _Work, q: int) -> None:
+    """Start fetching a row, and score the one before it, which has arrived by now."""
+    _fetch(coded, row)
+    if work.fetching[q] >= 0:
+        _score(coded, work.fetching[q], work, q)
+    work.fetching[q] = row
+
+
+@leaf
+def _fetch(coded: Coded, row: int) -> None:
+    width = coded.units.shape[1]
+    for j in range(0, width, _FLOATS_PER_CACHE_LINE):
+        prefetch(coded.units, coded.sources[row] * width + j)
 
 
 @leaf

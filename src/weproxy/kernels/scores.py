@@ -37,6 +37,22 @@ def offer(scores: Floats, rows: Rows, score: np.float32, row: int) -> None:
 
 
 @kernel
+def offer_listed(listed_scores: Floats, listed_rows: Rows, scores: Floats, rows: Rows) -> None:
+    """Offer the rows of list i, in any order, to heap i."""
+    for i in range(len(scores)):
+        for j in range(listed_rows.shape[1]):
+            offer(scores[i], rows[i], listed_scores[i, j], listed_rows[i, j])
+
+
+@kernel
+def sort_heaps(scores: Floats, rows: Rows) -> None:
+    """Turn each heap into a list, best first."""
+    for i in range(len(scores)):
+        order = np.argsort(-scores[i], kind="mergesort")
+        scores[i], rows[i] = scores[i][order], rows[i][order]
+
+
+@kernel
 def offer_all(table: Floats, metric_terms: Floats, first_row: int, scores: Floats, rows: Rows) -> None:
     """Offer row first_row + j to heap i, with the score table[i, j] * gain + offset. NaN never enters.
 

@@ -8,7 +8,7 @@ removes the row, and one such miss costs as much as hundreds of hints. So a `wid
 the arguments come from, and is used as well where it does not find too many more.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -19,7 +19,7 @@ from weproxy.rewrite.catalog import Names
 from weproxy.rewrite.functions import ARRAY_PARAMETERS
 from weproxy.rewrite.lexer import tokenize
 from weproxy.rewrite.scopes import Clause, Level, Scopes, Source, cte_of, from_items, top_items
-from weproxy.rewrite.shape import Template
+from weproxy.rewrite.shape import Gap, Template, gap_of
 
 Node = TypeVar("Node", bound=exp.Expr)
 
@@ -41,6 +41,7 @@ class Probes:
     narrow: Template
     wide: Template | None
     shared_set: Template | None
+    constants: Mapping[str, Gap] | None  # by parameter, if every argument is a bare constant or parameter
     is_filter: bool  # Postgres evaluates a filter as early as it can
     needs: frozenset[int]  # the ids of the call nodes that these queries contain
 
@@ -82,6 +83,7 @@ def write_probes(call: Call, scopes: Scopes) -> Probes:
         rows(narrow),
         rows(wide) if wide else None,
         Template(_SHARED_SET.format(shared_set.sql)) if shared_set else None,
+        _constants(call),
         any(level.clause is Clause.FILTER for level in scopes.levels(call.node)),
         frozenset(id(node) for query in queries for node in query.nodes(exp.Anonymous) if id(node) in scopes.calls),
     )
@@ -240,6 +242,18 @@ class _Query:
     def _volatile_part(self, nodes: Sequence[exp.Expr]) -> str | None:
         names = (Names.of(tokenize(_sql(node, without="joins")), node) for node in nodes)
         return next((part for some in names for part in self._scopes.catalog.volatile_parts(some)), None)
+
+
+def _constants(call: Call) -> dict[str, Gap] | None:
+    if ARRAY_PARAMETERS.intersection(call.function.parameters) or "contexts" in call.arguments:
+        return None
+    gaps = {}
+    for name in call.arguments.keys() & {*call.function.parameters, "context"}:
+        first, *more = tokenize(_sql(call.arguments[name]))
+        if more or (gap := gap_of(first)) is None:
+            return None
+        gaps[name] = gap
+    return gaps
 
 
 def _members(call: Call) -> exp.Expr:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
+from typing import NamedTuple
 
 import sqlglot
 from sqlglot import exp
@@ -65,15 +66,22 @@ def _for_sqlglot(word: str, after: str) -> str:
     return quoted(word) if word.isidentifier() and after in ("=>", ":=") else word
 
 
+class Gap(NamedTuple):
+    """The place of a constant or a parameter in SQL that was made from a shape."""
+
+    is_parameter: bool
+    number: int  # the parameter's, or the position of the constant's token
+
+
 class Template:
     """SQL that was made from a shape, waiting for the constants and parameters of one statement."""
 
     def __init__(self, sql: str) -> None:
         self._texts: list[str] = []
-        self._gaps: list[tuple[bool, int]] = []  # (True, a parameter's number) or (False, a token's position)
+        self._gaps: list[Gap] = []
         end = 0
         for token in tokenize(sql):
-            if (gap := _gap(token)) is not None:
+            if (gap := gap_of(token)) is not None:
                 self._texts.append(sql[end : token.start])
                 self._gaps.append(gap)
                 end = token.end
@@ -91,11 +99,11 @@ class Template:
         return "".join(parts)
 
 
-def _gap(token: Token) -> tuple[bool, int] | None:
+def gap_of(token: Token) -> Gap | None:
     if token.kind is Kind.PARAMETER:
-        return True, int(token.text[1:])
+        return Gap(True, int(token.text[1:]))
     if token.kind is Kind.STRING and token.text.startswith("'#") and token.text[2:-1].isdigit():
-        return False, int(token.text[2:-1])
+        return Gap(False, int(token.text[2:-1]))
     if token.kind is Kind.NUMBER and token.text.isdigit() and int(token.text) >= _NUMBER_BASE:
-        return False, int(token.text) - _NUMBER_BASE
+        return Gap(False, int(token.text) - _NUMBER_BASE)
     return None

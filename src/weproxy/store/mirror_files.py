@@ -5,6 +5,7 @@ import mmap
 import shutil
 import tempfile
 import zlib
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -104,4 +105,9 @@ def _map_base(manifest: dict[str, Any], contents: dict[str, mmap.mmap | bytes]) 
 
 def _mapped(path: Path) -> mmap.mmap | bytes:
     with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+        if path.stat().st_size == 0:
+            return b""
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with suppress(AttributeError, OSError):  # where the system has huge pages, re-scoring misses the TLB less
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping

@@ -9,7 +9,7 @@ from functools import partial
 from weproxy.engine.backend import Request
 from weproxy.engine.bound import Bound
 from weproxy.errors import StatementError
-from weproxy.index.crew import SearchCancelled
+from weproxy.index.crew import Crew, SearchCancelled
 from weproxy.rewrite.functions import may_call
 from weproxy.rewrite.splice import Spliced
 from weproxy.rewrite.statement import Statement, Use
@@ -56,7 +56,7 @@ class Interceptor:
         elif tag == _CLOSE and data[HEADER : HEADER + 1] == STATEMENT:
             self._prepared.pop(data[HEADER + 1 : -1], None)
         if work:
-            self._rewriter.crew.cancelled.clear()
+            self._rewriter.crew = Crew(self._rewriter.crew.threads)
             self._spawn(self._see_through(work, tag))
         return work is not None
 

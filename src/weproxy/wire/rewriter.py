@@ -118,6 +118,7 @@ class Rewriter:
         try:
             delivery = await hinter.run(is_executed)
         except (Aborted, SearchCancelled):
+            self.crew.cancelled.set()  # a search may still be running
             raise
         except Exception:
             log.exception("failed to work out a hint, so Postgres does without")
