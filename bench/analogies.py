@@ -29,12 +29,16 @@ def run(proxy_url, words, vectors):
     def right(answers):
         return sum(answer == question[3] for answer, question in zip(answers, questions, strict=True)) / len(questions)
 
-    same = sum(mine == other for mine, other in zip(ours, theirs, strict=True))
+    def lead(question, word, other):
+        scores = dict(peer.most_similar(question[1:3], question[:1], topn=10))
+        return scores[word] - scores.get(other, -1)
+
+    leads = [lead(*answers) for answers in zip(questions, theirs, ours, strict=True) if answers[1] != answers[2]]
     report(
         f"`analogy`, {len(questions):,} questions",
         f"{right(ours):.4f} right in {duration(middle - start)}",
         f"gensim: {right(theirs):.4f} in {duration(end - middle)}",
-        f"{same:,} the same",
-        "all the same",
-        same == len(questions),
+        f"{len(leads)} differ, by at most {max(leads, default=0):.0e} in score",
+        "only ties",
+        all(gap < 1e-6 for gap in leads),
     )

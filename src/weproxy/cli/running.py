@@ -3,13 +3,13 @@
 import shlex
 import shutil
 import signal
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from filelock import FileLock, Timeout
 
-from weproxy import serving
 from weproxy.cli.data import DATABASE, load_with_progress
 from weproxy.context.rules import apply_rules, read_rules
 from weproxy.demo import downloads, samples
@@ -39,7 +39,7 @@ def serve(
     """Run the proxy in front of a database."""
     settings = read_settings(config, database=database, listen=listen, rules=rules, cache=cache)
     host = settings.listen.rpartition(":")[0]
-    serving.serve(settings, lambda port: typer.echo(f"weproxy is ready on {host}:{port}"))
+    _serve(settings, lambda port: typer.echo(f"weproxy is ready on {host}:{port}"))
 
 
 def demo(listen: Listen = None) -> None:
@@ -52,11 +52,17 @@ def demo(listen: Listen = None) -> None:
     try:
         with FileLock(downloads.home() / "demo.lock", timeout=0), cluster.running(shared_buffers="512MB"):
             _fill(cluster)
-            serving.serve(
+            _serve(
                 settings.model_copy(update={"database": cluster.url()}), lambda port: _invite(cluster, settings, port)
             )
     except Timeout as error:
         raise UserError("the demo is running already") from error
+
+
+def _serve(settings: Settings, on_ready: Callable[[int], None]) -> None:
+    from weproxy import serving  # slow to import, and no other command needs it
+
+    serving.serve(settings, on_ready)
 
 
 def _fill(cluster: Cluster) -> None:

@@ -93,10 +93,18 @@ def cosines(left: Floats, left_rows: Rows, right: Floats, right_rows: Rows) -> F
     return out
 
 
-@kernel
 def normalize(vectors: Floats) -> tuple[Floats, Floats]:
     """Return the unit vectors and the lengths. A zero vector stays zero."""
-    units, lengths = np.empty_like(vectors), np.empty(len(vectors), np.float32)
+    units, lengths = (
+        np.empty_like(vectors),
+        np.empty(len(vectors), np.float32),
+    )  # unlike numba, numpy asks for huge pages
+    _normalize(vectors, units, lengths)
+    return units, lengths
+
+
+@kernel
+def _normalize(vectors: Floats, units: Floats, lengths: Floats) -> None:
     for i in range(len(vectors)):
         total = 0.0
         for j in range(vectors.shape[1]):
@@ -105,4 +113,3 @@ def normalize(vectors: Floats) -> tuple[Floats, Floats]:
         inverse = 1 / np.sqrt(total) if total else 0.0
         for j in range(vectors.shape[1]):
             units[i, j] = vectors[i, j] * inverse
-    return units, lengths

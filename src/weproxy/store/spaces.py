@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -69,7 +70,7 @@ def load(connection: Connection, name: str, source: VectorFile, readers: Sequenc
         )
         for role in readers:
             connection.execute(sql.SQL("GRANT SELECT ON {} TO {}").format(table, sql.Identifier(role)))
-        connection.execute(sql.SQL("ANALYZE {}").format(table))
+        connection.execute(sql.SQL("ANALYZE {} (word, position)").format(table))
     table_name = scalar(connection, "SELECT relation::text FROM weproxy.spaces WHERE name = %s", name)
     return Loaded(table_name, words, duplicates, replaced=old_dimensions is not None)
 
@@ -122,7 +123,7 @@ def _contexts_of(connection: Connection, space: str) -> list[str]:
 def _copy(
     connection: Connection, table: sql.Identifier, vector: sql.SQL, source: VectorFile
 ) -> tuple[int, Tally | None]:
-    """Create `table` and fill it. Of equal words the first stays; Postgres finds them, so memory here stays flat."""
+    """Create `table` and fill it. Returns the number of words, and the duplicates dropped."""
     connection.execute(
         sql.SQL("""
             CREATE TABLE {table} (word text COLLATE "C" NOT NULL, embedding {vector}, position bigint);
@@ -130,23 +131,29 @@ def _copy(
         """).format(table=table, vector=vector)
     )
     cursor = connection.cursor()
-    with cursor.copy(sql.SQL("COPY {} FROM STDIN (FORMAT binary, FREEZE)").format(table)) as copy:
+    statement = sql.SQL("COPY {} FROM STDIN (FORMAT binary, FREEZE)").format(table)
+    with cursor.copy(statement) as copy:
         copy.write(_COPY_HEADER)
         for batch in source.batches():
             copy.write(_copy_rows(batch))
         copy.write(_COPY_TRAILER)
-    count, first = connection.execute(
-        sql.SQL("""
-            WITH removed AS (
-              DELETE FROM {table} WHERE ctid = ANY (ARRAY(
-                SELECT ctid
-                FROM (SELECT ctid, row_number() OVER (PARTITION BY word ORDER BY position) FROM {table}) ranked
-                WHERE row_number > 1))
-              RETURNING position)
-            SELECT count(*), min(position) FROM removed
-        """).format(table=table)
-    ).fetchall()[0]
-    return cursor.rowcount - count, Tally(count, first) if count else None
+    add_key = sql.SQL("ALTER TABLE {} ADD PRIMARY KEY (word)").format(table)
+    with suppress(psycopg.errors.UniqueViolation), connection.transaction():
+        connection.execute(add_key)
+        return cursor.rowcount, None
+    duplicates = _drop_duplicates(connection, table)
+    connection.execute(add_key)
+    return cursor.rowcount - duplicates.count, duplicates
+
+
+def _drop_duplicates(connection: Connection, table: sql.Identifier) -> Tally:
+    """Of equal words the first stays. Postgres finds them, so memory here stays flat."""
+    query = sql.SQL("""
+        WITH ranked AS (SELECT ctid, row_number() OVER (PARTITION BY word ORDER BY position) FROM {table}),
+        removed AS (DELETE FROM {table} WHERE ctid IN (SELECT ctid FROM ranked WHERE row_number > 1) RETURNING position)
+        SELECT count(*), min(position) FROM removed
+    """)
+    return Tally(*connection.execute(query.format(table=table)).fetchall()[0])
 
 
 def _copy_rows(batch: Batch) -> bytes:
@@ -165,7 +172,6 @@ def _copy_rows(batch: Batch) -> bytes:
 def _create(connection: Connection, name: str, table: sql.Identifier, dimensions: int) -> None:
     connection.execute(
         sql.SQL("""
-            ALTER TABLE {table} ADD PRIMARY KEY (word);
             CREATE INDEX ON {table} (weproxy.spelling(word)) INCLUDE (word, position)
             WHERE weproxy.has_direction(embedding);
             INSERT INTO weproxy.spaces (name, relation, key_column, vector_column, dimensions)

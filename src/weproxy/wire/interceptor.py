@@ -144,10 +144,11 @@ class Interceptor:
         """Postgres plans a statement at Bind, so this is the last moment for a hint."""
         if prepared.types is None:
             prepared.types = (await self._exchange.run(messages.describe(STATEMENT, bind.statement))).types
-        if not is_fresh:
-            await self._rewriter.rebind(bind.statement, prepared)
-        statement = prepared.statement
-        hint = await self._rewriter.hint(statement, prepared.bound, bind.parameters(prepared.types))
+        statement, arguments = prepared.statement, bind.parameters(prepared.types)
+        if is_fresh:
+            hint = await self._rewriter.hint(statement, prepared.bound, arguments)
+        else:
+            hint = await self._rewriter.hint_again(bind.statement, prepared, arguments)
         if hint.delivery:
             self._exchange.start(*encode(hint.delivery))
         self._session.send(data)

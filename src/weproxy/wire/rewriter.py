@@ -105,6 +105,21 @@ class Rewriter:
                 await self._exchange.run(*trial(parse), messages.close(STATEMENT, name), bytes(parse))
         prepared.bound = new
 
+    async def hint_again(self, name: bytes, prepared: Prepared, arguments: Arguments) -> Hint:
+        """Rebind and hint. If no probe will run, the old binding can do no harm, so both share a round trip."""
+        old = prepared.bound
+        if old and all(call.probes and call.probes.constants for call in old.binding.calls):
+            rebinding = asyncio.ensure_future(self.rebind(name, prepared))
+            try:
+                hint = await self.hint(prepared.statement, old, arguments)
+            finally:
+                await rebinding
+            if prepared.bound and (prepared.bound.binding, prepared.bound.standing) == (old.binding, old.standing):
+                return hint
+        else:
+            await self.rebind(name, prepared)
+        return await self.hint(prepared.statement, prepared.bound, arguments)
+
     async def hint(self, statement: Statement, bound: Bound | None, arguments: Arguments = ()) -> Hint:
         is_executed = statement.explain is None or statement.explain.analyze
         if statement.use is Use.EXECUTE and (prepared := self.prepared.get(key := self._key(statement))):

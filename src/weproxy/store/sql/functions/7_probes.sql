@@ -77,7 +77,7 @@ DECLARE
   unseen text[];
   terms json;
 BEGIN
-  IF tick IS NOT NULL THEN
+  IF tick IS NOT NULL AND weproxy.takes_hints() THEN
     unseen := weproxy.unseen((asked ->> 'space')::integer, (mirror ->> 'snapshot')::pg_snapshot, 0,
                              mirror ->> 'shape', (mirror ->> 'most')::integer);
   END IF;
