@@ -122,7 +122,7 @@ def vector_schema(connection: Connection) -> str:
 
 def _macros(connection: Connection) -> dict[str, str]:
     schema = vector_schema(connection)
-    collations = ("pg_c_utf8", '"und-x-icu"', '"default"')
+    collations = ("pg_c_utf8", '"und-x-icu"', '"C.utf8"', '"en_US.UTF-8"', '"default"')
     letters = next(name for name in collations if scalar(connection, "SELECT to_regcollation(%s)", name))
     return {
         "vector_schema": schema,
