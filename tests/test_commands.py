@@ -120,6 +120,18 @@ def test_dump_and_restore(cluster, run, url, glove, new_database, tmp_path):
         assert client.agreed("SELECT word FROM knn('Dog', 1)") == [("cat",)]
 
 
+def test_a_copy_of_a_database_does_not_take_over_its_mirror(cluster, run, url, glove, tmp_path):
+    run("load", glove, "--space", "s")
+    with Client(cluster.url()) as admin:
+        admin.execute(f"CREATE DATABASE twin TEMPLATE {url.rpartition('/')[2]}")
+    for database, gone, left in ((url, "cat", "it's\\"), (make_conninfo(url, dbname="twin"), "car", "cat")):
+        with Client(database) as direct:
+            direct.execute("DELETE FROM weproxy.space_s WHERE word = %s", [gone])
+            direct.execute("SELECT weproxy.tick(1) FROM generate_series(1, %s)", [9 * (gone == "car")])
+        with rig.proxy(database, tmp_path) as proxy, Client(proxy.url) as client:
+            assert client.agreed("SELECT word FROM knn('dog', 1)") == [(left,)]
+
+
 def test_migrations_run_once_in_order_and_all_or_nothing(url, load, monkeypatch):
     load(url, "s", ["dog", "cat"], [[1, 0], [1, 1]])
     released = {folder: schema.scripts(folder) for folder in ("migrations", "functions")}

@@ -1,8 +1,10 @@
 """Bind a statement, asking the client's connection what its names mean."""
 
+import asyncio
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import combinations
 from weakref import WeakKeyDictionary
 
@@ -19,6 +21,7 @@ from weproxy.rewrite.statement import Statement, Use
 # A cursor reads its hint at its first FETCH, so statements should not share a slot. But each slot that a session
 # has used stays defined, so there must not be many.
 _SLOTS = 100
+_LONGEST_ON_THE_LOOP = 200  # tokens
 _MOST_TRIALS = 64
 _DOES_NOT_FIT = frozenset({b"42883", b"42725", b"22P02"})  # no such function, several, a constant of another type
 
@@ -56,7 +59,8 @@ async def bind_statement(
     names = [token.text for token in statement.tokens if token.name]
     slot = None if statement.use is Use.STORE else zlib.crc32(" ".join(names).encode()) % _SLOTS
     theirs = await _users_own_calls(statement, query, catalog, backend, types)
-    binding = bind(query, catalog, theirs, slot)
+    work = partial(bind, query, catalog, theirs, slot)
+    binding = work() if len(query.shape) <= _LONGEST_ON_THE_LOOP else await asyncio.to_thread(work)
     return Bound(statement, query, catalog, standing, binding, binding.edits.on_text(statement), slot)
 
 

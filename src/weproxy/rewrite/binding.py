@@ -14,6 +14,8 @@ from weproxy.rewrite.scopes import Scopes
 from weproxy.rewrite.shape import Parsed, Shape, parse
 from weproxy.rewrite.splice import Edits
 
+_LONGEST_CACHED = 1000  # tokens; a longer query is rarely repeated, and its trees are large
+
 
 @dataclass(frozen=True, eq=False)
 class Examined:
@@ -39,18 +41,26 @@ class Binding:
     calls: Sequence[BoundCall]
 
 
-@lru_cache(maxsize=1024)
 def examine(shape: Shape) -> Examined | None:
     """None if the query has no call, or sqlglot cannot read it."""
+    return _examine(shape) if len(shape) <= _LONGEST_CACHED else _examine.__wrapped__(shape)
+
+
+def bind(query: Examined, catalog: Catalog, theirs: frozenset[Call], slot: int | None) -> Binding:
+    """Bind all calls but `theirs`. Without a hint slot there are no probes."""
+    return (_bind if len(query.shape) <= _LONGEST_CACHED else _bind.__wrapped__)(query, catalog, theirs, slot)
+
+
+@lru_cache(maxsize=512)
+def _examine(shape: Shape) -> Examined | None:
     parsed = parse(shape)
     if parsed is None or not (calls := list(find_calls(parsed.tree))):
         return None
     return Examined(shape, parsed, calls, Names.of(tokenize(" ".join(shape)), parsed.tree))
 
 
-@lru_cache(maxsize=1024)
-def bind(query: Examined, catalog: Catalog, theirs: frozenset[Call], slot: int | None) -> Binding:
-    """Bind all calls but `theirs`. Without a hint slot there are no probes."""
+@lru_cache(maxsize=512)
+def _bind(query: Examined, catalog: Catalog, theirs: frozenset[Call], slot: int | None) -> Binding:
     calls = [call for call in query.calls if call not in theirs]
     edits = Binder(query.shape, query.parsed, calls, catalog, slot).bind()
     bound = parse(edits.on_shape(query.shape)) if slot is not None and calls else None

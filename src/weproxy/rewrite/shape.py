@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -49,7 +48,6 @@ class Parsed:
         return self._positions[node.meta["start"]]
 
 
-@lru_cache(maxsize=1024)
 def parse(words: Shape) -> Parsed | None:
     """None if sqlglot cannot read it. Trees are shared, so nobody may change them."""
     try:

@@ -114,7 +114,7 @@ class SpaceFollower:
         """Start from the files of an earlier run, or of another proxy, if they still fit."""
         assert self._folder
         base = await asyncio.to_thread(read_base, self._folder)
-        if base:
+        if base and base.history == await self._history(await self._connected(), base.version.snapshot):
             await self._publish(Mirror(self._space, base, base.version))
         if not (is_usable := await self._advance()):
             self.mirror = None
@@ -129,10 +129,11 @@ class SpaceFollower:
         with closing(BaseWriter(self._folder, space["dimensions"])) as writer:
             async with link.transaction(isolation="repeatable_read", readonly=True):
                 space = await self._describe(link)
+                history = await self._history(link, space["snapshot"])
                 cursor = await link.cursor(space["query"])
                 while rows := await cursor.fetch(_BATCH_BYTES // (4 * space["dimensions"] + 200)):
                     await asyncio.to_thread(writer.add, [row[0] for row in rows], _vectors(rows, space["dimensions"]))
-            base = await asyncio.to_thread(writer.finish, await self._ticked(link, space))
+            base = await asyncio.to_thread(writer.finish, await self._ticked(link, space), history)
         await self._publish(Mirror(self._space, base, base.version))
 
     async def _publish(self, mirror: Mirror) -> None:
@@ -158,6 +159,9 @@ class SpaceFollower:
             query, self._space, version.snapshot, version.tick, version.shape, most
         )
         return changed
+
+    async def _history(self, link: Link, snapshot: str) -> str:
+        return str(await link.fetchval("SELECT weproxy.history($1, $2::text::pg_snapshot)", self._space, snapshot))
 
     async def _ticked(self, link: Link, space: asyncpg.Record) -> Version:
         tick = await link.fetchval("SELECT weproxy.tick($1)", self._space)

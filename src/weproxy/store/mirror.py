@@ -25,6 +25,7 @@ class Base:
     """The whole space at one version, memory-mapped."""
 
     version: Version
+    history: str  # see weproxy.history
     keys: Keys
     index: ExactIndex
 

@@ -47,7 +47,7 @@ class BaseWriter:
         self._keys += keys
         self._lengths.append(lengths)
 
-    def finish(self, version: Version) -> Base:
+    def finish(self, version: Version, history: str) -> Base:
         units = np.frombuffer(_mapped(self._draft / "units"), np.float32).reshape(-1, self._width)
         coded = ExactIndex.of_units(units, np.concatenate(self._lengths)).coded
         (self._draft / "keys").write_bytes(orjson.dumps(self._keys))
@@ -57,6 +57,7 @@ class BaseWriter:
         manifest = {
             "layout": _LAYOUT,
             "version": asdict(version),
+            "history": history,
             "reach": coded.reach,
             "arrays": {name: (array.dtype.str, array.shape) for name, array in arrays.items()},
             "checksums": {name: zlib.crc32(_mapped(self._draft / name)) for name in _FILES},
@@ -100,7 +101,9 @@ def _map_base(manifest: dict[str, Any], contents: dict[str, mmap.mmap | bytes]) 
     }
     sources = np.arange(len(arrays["units"]))
     index = ExactIndex.of_coded(Coded(**arrays, is_plain=True, reach=manifest["reach"], sources=sources))
-    return Base(Version(**manifest["version"]), keys_array(orjson.loads(contents["keys"][:])), index)
+    return Base(
+        Version(**manifest["version"]), manifest["history"], keys_array(orjson.loads(contents["keys"][:])), index
+    )
 
 
 def _mapped(path: Path) -> mmap.mmap | bytes:

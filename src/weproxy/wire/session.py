@@ -57,11 +57,6 @@ class Session:
         self._server = Framer(self._from_server, self.to_client.append, _LONGEST)
 
     @property
-    def is_waiting(self) -> bool:
-        """Whether replies are due."""
-        return bool(self._due)
-
-    @property
     def backlog(self) -> int:
         """Bytes from the client that wait for a hold to end."""
         return self._client.backlog if self._client.is_paused else 0

@@ -110,6 +110,13 @@ BEGIN
   RETURN CASE WHEN cardinality(changed) <= most AND array_position(changed, NULL) IS NULL THEN changed END;
 END $$;
 
+-- A digest of the changes that a snapshot had seen. A copy of the database, or one restored to an earlier time, can
+-- have the same shape and reuse transaction ids, so a mirror's files count only if this is still what it was.
+CREATE OR REPLACE FUNCTION weproxy.history(space_id integer, snapshot pg_snapshot) RETURNS text
+LANGUAGE sql STABLE
+RETURN (SELECT coalesce(sum(hashtextextended(concat(xid, keys, extract(epoch FROM logged_at)), 0)), 0)::text FROM weproxy.changes
+        WHERE space = space_id AND pg_visible_in_snapshot(xid, snapshot));
+
 -- A mirror commits a tick after taking its snapshot, so whoever sees that tick sees all that the mirror holds.
 -- Comparing snapshots would not do: on a standby, pg_current_snapshot() omits running transactions.
 CREATE OR REPLACE FUNCTION weproxy.tick(space_id integer) RETURNS bigint

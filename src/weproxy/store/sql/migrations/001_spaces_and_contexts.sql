@@ -29,7 +29,8 @@ WHERE has_column_privilege(relation, key_column, 'SELECT')
 CREATE TABLE weproxy.changes (
   space integer NOT NULL,
   xid xid8 NOT NULL DEFAULT pg_current_xact_id(),
-  keys text[]  -- NULL: too many to list
+  keys text[],  -- NULL: too many to list
+  logged_at timestamptz NOT NULL DEFAULT now()
 );
 CREATE INDEX ON weproxy.changes (space, xid);
 -- A publication FOR ALL TABLES would otherwise refuse deletes, here and in the tables without a key below.
