@@ -216,6 +216,7 @@ def test_a_call_for_each_row_is_one_batch(client):
     ("sql", "values"),
     [
         ("SELECT * FROM big, knn(word, 1) t LIMIT 5", 74),
+        ("SELECT * FROM (SELECT term FROM big, knn(word, 1)) s LIMIT 5", 74),
         ("SELECT analogy('man', 'king', word) FROM big ORDER BY position DESC LIMIT 5", 74),
         ("SELECT * FROM big, knn(word, 1) t WHERE position <= 7 AND t.score > 0", 7),
         ("SELECT * FROM big JOIN generate_series(1, 7) position USING (position), knn(word, 1) t", 7),
@@ -231,6 +232,8 @@ def test_a_probe_keeps_to_the_rows_that_the_statement_needs(client, sql, values)
 @pytest.mark.parametrize(
     ("sql", "reason"),
     [
+        ("CREATE MATERIALIZED VIEW v AS SELECT analogy('a', 'b', 'c')", "a view stores it"),
+        ("SELECT *, analogy('a', 'b', min(name)) FROM fruit GROUP BY 1, 2", "position"),
         ("SELECT embed('dog')", "searches nothing"),
         ("SELECT * FROM knn('dog', (random() * 3)::int)", "random"),
         ("SELECT * FROM movies TABLESAMPLE SYSTEM (1), knn(title, 1)", "system"),
@@ -243,6 +246,22 @@ def test_explain_says_why_not(client, sql, reason):
     (line,) = client.plan(sql)
     assert "not accelerated, because" in line
     assert reason in line
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "WITH RECURSIVE r (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM r) "
+        "SELECT analogy('a', 'b', n::text) FROM r WHERE n < 3 LIMIT 2",
+        "SELECT a.word FROM big a, big b WHERE cosine_similarity(a.word, b.word) > 0.1 LIMIT 2",
+        "SELECT n FROM generate_series(1, 2) n "
+        "WHERE EXISTS (SELECT FROM big a, big b WHERE cosine_similarity(a.word, b.word) > 0)",
+    ],
+)
+def test_a_probe_does_not_run_on_where_the_statement_stops(client, sql):
+    client.execute("CREATE TEMP TABLE big AS SELECT word FROM weproxy.space_english; SET statement_timeout = '20s'")
+    assert all("1,000 pairs" in line or "recursive" in line for line in client.plan(sql))
+    assert len(client.rows(sql)) == 2
 
 
 def test_explain_in_other_formats_and_with_parameters(client):

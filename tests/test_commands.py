@@ -69,7 +69,9 @@ def test_load_status_drop_uninstall(run, url, glove):
     with Client(url) as client:
         client.execute("CREATE VIEW mine AS SELECT * FROM weproxy.knn('dog', 1)")
         run("uninstall", error="view mine")
-        client.execute("DROP VIEW mine")
+        client.execute("DROP VIEW mine; CREATE SEQUENCE weproxy.mine")
+        run("uninstall", error="sequence weproxy.mine")
+        client.execute("DROP SEQUENCE weproxy.mine")
     run("uninstall")
     assert "not installed" in run("status")
 
@@ -85,6 +87,24 @@ def test_a_bad_file_leaves_the_old_space_whole(run, url, glove, tmp_path):
     run("load", glove, "--space", "s", "--grant", "nobody", error="no such role")
     run("load", glove, "--space", 'a"; DROP', error="cannot name a space")
     assert words(url, "s") == before
+
+
+def test_nothing_of_the_users_is_lost_on_the_way(run, url, glove, load, tmp_path):
+    run("load", glove, "--space", "small")
+    (tmp_path / "pets.toml").write_text(RULE)
+    run("rules", "apply", tmp_path)
+    with Client(url) as client:
+        client.execute("CREATE TABLE notes (word text REFERENCES weproxy.space_small ON DELETE CASCADE)")
+        client.execute(
+            "INSERT INTO notes VALUES ('dog'); INSERT INTO weproxy.lexicon VALUES ('pets', 'Rex', '[1,0,0]')"
+        )
+        run("load", glove, "--space", "small")
+        assert client.column("TABLE notes") == ["dog"]
+        with pytest.raises(UserError, match="has your rows"):
+            load(url, "small", ["dog"], [[1, 0]])
+        (tmp_path / "pets.toml").write_text(RULE.replace("pets", "animals"))
+        run("rules", "apply", tmp_path, error="has your rows")
+        assert client.column("SELECT value FROM weproxy.lexicon") == ["Rex"]
 
 
 def test_a_running_proxy_follows_install_reload_and_uninstall(run, url, glove, load, tmp_path):

@@ -116,7 +116,25 @@ def test_a_few_changes_rebuild_nothing(private, client, writer):
     builds = private.log.read_text().count("mirroring space")
     writer.execute(f"UPDATE {SPACE} SET embedding = weproxy.embed('dog ' || word) WHERE position % 2 = 0")
     assert client.agreed(SEARCHES)
+    writer.execute(f"BEGIN; GRANT SELECT ON {SPACE} TO outsider")
+    assert client.agreed(SEARCHES)
+    writer.execute("ROLLBACK")
+    assert client.agreed(SEARCHES)
     assert private.log.read_text().count("mirroring space") == builds
+
+
+def test_an_old_snapshot_sees_a_table_that_has_since_become_a_child(client, writer):
+    writer.execute(
+        f"CREATE TABLE child AS SELECT * FROM {SPACE} WHERE word = 'dog'; ALTER TABLE child ALTER word SET NOT NULL"
+    )
+    writer.execute("UPDATE child SET word = 'zz'")
+    client.agreed(SEARCHES)
+    client.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    writer.execute(f"ALTER TABLE child INHERIT {SPACE}")
+    assert client.column("SELECT word FROM knn('dog', 1)") == ["zz"]
+    client.execute("ROLLBACK")
+    writer.execute(f"DROP TABLE child; ANALYZE {SPACE}")
+    wait_until(lambda: "accelerated:" in client.plan("SELECT * FROM knn('dog', 1)")[0])
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,18 @@ CONVERSATIONS = {
         + messages.message(b"c"),
         *simple(b"TABLE t"),
     ],
+    "a script sets an open transaction's isolation": simple(
+        b"BEGIN", b"SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT CALL; COMMIT"
+    ),
+    "a script chains": simple(b"INSERT INTO t VALUES (CALL); COMMIT AND CHAIN", b"TABLE t"),
+    "a script fails a pipeline": [
+        extended(b"INSERT INTO t VALUES ('a')") + messages.query(b"SELECT CALL; SELECT 1 / 0"),
+        *simple(b"TABLE t"),
+    ],
+    "a query follows a bare Parse": [
+        bytes(Parse(b"s", b"SELECT CALL", [])) + messages.FLUSH + messages.query(b"INSERT INTO t VALUES ('a')"),
+        bytes(Parse(b"u", b"SELECT CALL", [])) + extended(b"VACUUM t") + SYNC,
+    ],
     "a commit fails": simple(b"INSERT INTO t VALUES (CALL), (CALL)", b"TABLE t"),
     "a failed transaction": simple(b"BEGIN", b"SELECT CALL, 1 / 0", b"SELECT CALL", b"ROLLBACK", b"SELECT CALL"),
     "an error before ours in a pipeline": [
@@ -188,6 +200,25 @@ def test_replies_are_those_of_postgres(proxy, database, name):
         return filled
 
     assert converse(proxy.url, b" " * 8) == converse(database, b"weproxy.")
+
+
+@pytest.mark.parametrize(
+    ("script", "sqlstate"),
+    [
+        ("ROLLBACK; INSERT INTO t SELECT analogy('a', 'b', 'c'); COMMIT; SELEC", "42601"),
+        ("ROLLBACK; SET client_encoding = 'LATIN1'; INSERT INTO t SELECT '€' || analogy('a', 'b', 'c')", "25P02"),
+    ],
+)
+def test_a_script_that_cannot_be_read_whole_commits_nothing(client, script, sqlstate):
+    client.execute("CREATE TEMP TABLE t (w text)")
+    client.error("BEGIN; SELECT 1 / 0")
+    assert client.error(script).sqlstate == sqlstate
+    client.execute("ROLLBACK")
+    assert client.rows("TABLE t") == []
+
+
+def test_a_script_may_not_change_how_it_is_read(client):
+    assert client.error("SET standard_conforming_strings = off; SELECT 'a\\b', embed('a')").sqlstate == "0A000"
 
 
 def test_a_long_search_stalls_nobody_and_can_be_cancelled(proxy, client, direct, neighbours):

@@ -5,6 +5,7 @@ HINTS = "SELECT string_agg(current_setting('weproxy.hint_' || slot, true), '') F
 
 def test_a_granted_role_is_accelerated(as_role):
     with as_role("reader") as reader:
+        reader.execute("SET row_security = off")
         assert reader.agreed("SELECT title, term FROM movies, knn(title, 1) WHERE id < 5")
 
 

@@ -62,8 +62,10 @@ def apply_rules(connection: Connection, rules: list[Rule], *, only_check: bool =
     schema.require_installed(connection)
     with connection.transaction(force_rollback=only_check):
         connection.execute("LOCK weproxy.contexts IN EXCLUSIVE MODE")
-        names = [rule.name for rule in rules]
-        connection.execute("DELETE FROM weproxy.contexts WHERE name <> ALL (%s)", ([*names, "default"],))
+        kept = ["default", *(rule.name for rule in rules)]
+        gone = scalar(connection, "SELECT ARRAY(SELECT name FROM weproxy.contexts WHERE name <> ALL (%s))", kept)
+        spaces.refuse_losing_lexicon(connection, gone, "remove a context")
+        connection.execute("DELETE FROM weproxy.contexts WHERE name = ANY (%s)", (gone,))
         connection.execute("DELETE FROM weproxy.context_columns")
         for rule in rules:
             _store_context(connection, rule)
@@ -86,9 +88,8 @@ def _store_context(connection: Connection, rule: Rule) -> None:
     if context.language not in languages:
         raise rule.error("language", f"Postgres knows only {', '.join(languages)}")
     old_space = scalar(connection, "SELECT space FROM weproxy.contexts WHERE name = %s", rule.name)
-    foreign = "SELECT true FROM weproxy.lexicon WHERE context = %s AND alias_of IS NULL"
-    if old_space != space and scalar(connection, foreign, rule.name):
-        raise rule.error("space", "the context's rows in weproxy.lexicon are from its old space; delete them first")
+    if old_space != space:
+        spaces.refuse_losing_lexicon(connection, [rule.name], "give a context another space")
     connection.execute(
         """INSERT INTO weproxy.contexts VALUES (%s, %s, %s, %s, %s, %s) ON CONFLICT (name) DO UPDATE
            SET (space, match, language, recall, min_similarity)

@@ -39,11 +39,11 @@ class Binder:
         for call in self._calls:
             self._bind_call(call)
         for column in self._parsed.tree.find_all(exp.Column):
-            if column.name in COLUMN_SYNONYMS and self._sorted_output(column) is None:
+            if column.name in COLUMN_SYNONYMS and self._named_output(column) is None:
                 self._bind_synonym(column)
         for ordered in self._parsed.tree.find_all(exp.Ordered):
             if ordered.args.get("desc") and self._lineage.is_similarity(
-                self._sorted_output(ordered.this) or ordered.this
+                self._named_output(ordered.this) or ordered.this
             ):
                 self._put_nulls_last(ordered)
         return self._edits
@@ -125,12 +125,12 @@ class Binder:
             - 1
         )
 
-    def _sorted_output(self, key: exp.Expr) -> Output | None:
-        """The result column that a whole ORDER BY key names by alias or position."""
-        order = key.parent.parent if isinstance(key.parent, exp.Ordered) else None
-        if order is None or not isinstance(order.parent, exp.Query):
+    def _named_output(self, key: exp.Expr) -> Output | None:
+        """The result column that a whole key of ORDER BY, GROUP BY or DISTINCT ON names by alias or position."""
+        clause = key.parent.parent if isinstance(key.parent, exp.Ordered | exp.Tuple) else key.parent
+        if not isinstance(clause, exp.Order | exp.Group | exp.Distinct) or not isinstance(clause.parent, exp.Query):
             return None
-        outputs = self._scopes.outputs(order.parent)
+        outputs = self._scopes.outputs(clause.parent)
         if isinstance(key, exp.Literal) and key.is_int:
             return next(iter(outputs[int(key.name) - 1 :]), None)
         is_bare = isinstance(key, exp.Column) and not key.table

@@ -1,5 +1,6 @@
 """The rewriter's two entry points, each cached by shape: `examine` a query, then `bind` it."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -87,6 +88,9 @@ def _probes_or_reason(call: Call, scopes: Scopes) -> Probes | str:
         return write_probes(call, scopes)
     except Unprobeable as reason:
         return str(reason)
+    except Exception:  # a probe is only for speed, so a fault in writing one must not fail the statement
+        logging.getLogger(__name__).exception("failed to write a probe")
+        return "weproxy failed to write its probe"
 
 
 def _stages(needs: Mapping[int, frozenset[int]]) -> dict[int, int]:

@@ -11,9 +11,16 @@ from weproxy.rewrite.scopes import Output, Scopes
 _STEERING = frozenset(
     {(exp.If, "this"), (exp.Case, "this"), (exp.Filter, "expression"), (exp.Order, "expressions")}
 ) | {(exp.Window, part) for part in ("partition_by", "order", "spec")}
-_KEEP_ORDER = (exp.Paren, exp.Cast, exp.Round, exp.Abs, exp.Max, exp.Min, exp.Avg, exp.Sum)
-_ARITHMETIC = (exp.Add, exp.Sub, exp.Mul, exp.Div)
+_PASS_NULL_ON = (
+    *(exp.Paren, exp.Cast, exp.Case, exp.If, exp.Coalesce, exp.Greatest, exp.Least),
+    *(exp.Add, exp.Sub, exp.Mul, exp.Div, exp.Neg, exp.Pow, exp.Round, exp.Abs, exp.Sqrt, exp.Exp, exp.Ln),
+    *(exp.Max, exp.Min, exp.Avg, exp.Sum, exp.Filter, exp.Window),
+)
 _ASK_FOR_CONTEXT = "Add context => 'name' to the call."
+
+
+def _suppliers(node: exp.Expr) -> list[exp.Expr]:
+    return [part for part in node.iter_expressions() if (type(node), part.arg_key) not in _STEERING]
 
 
 class Lineage:
@@ -56,8 +63,8 @@ class Lineage:
             parts = [reference.output] if (reference := self._scopes.resolve(origin)) else []
         elif isinstance(origin, exp.Subquery):
             parts = [*self._scopes.outputs(origin)[:1]]
-        elif isinstance(origin, _KEEP_ORDER + _ARITHMETIC):
-            parts = [*origin.iter_expressions()]
+        elif isinstance(origin, _PASS_NULL_ON):
+            parts = [*_suppliers(origin)]
         return any(self.is_similarity(part, depth + 1) for part in parts)
 
     def _contexts(self, node: exp.Expr) -> frozenset[str]:
@@ -79,8 +86,7 @@ class Lineage:
             self._refuse_if_ruled(node.expression.name)
         if isinstance(node, exp.Query | exp.Values):
             return frozenset().union(*map(self._output_contexts, self._scopes.outputs(node)[:1]))
-        parts = (part for part in node.iter_expressions() if (type(node), part.arg_key) not in _STEERING)
-        return frozenset().union(*map(self._contexts, parts))
+        return frozenset().union(*map(self._contexts, _suppliers(node)))
 
     def _refuse_if_ruled(self, column: str) -> None:
         if column in self._scopes.catalog.ruled:

@@ -16,14 +16,16 @@ from sqlglot import exp
 
 from weproxy.rewrite.calls import Call
 from weproxy.rewrite.catalog import Names
-from weproxy.rewrite.functions import ARRAY_PARAMETERS
+from weproxy.rewrite.functions import ARRAY_PARAMETERS, Operation
 from weproxy.rewrite.lexer import tokenize
+from weproxy.rewrite.limits import aggregates, cutoff, may_stop_early
 from weproxy.rewrite.scopes import Clause, Level, Scopes, Source, cte_of, from_items, top_items
 from weproxy.rewrite.shape import Gap, Template, gap_of
 
 Node = TypeVar("Node", bound=exp.Expr)
 
-_MOST_ROWS_READ = 2_000_000
+_ROWS_READ_PER_ROW_FOUND = 10
+_MOST_PAIRS_IN_VAIN = 1000
 _MOST_MEMBERS = 5_000_000  # in all the sets of a call whose set differs from row to row
 
 
@@ -69,7 +71,8 @@ def write_probes(call: Call, scopes: Scopes) -> Probes:
     narrow = _Query(call, scopes, projection, used, is_wide=False)
     queries = [narrow]
     wide = shared_set = None
-    if narrow.reads_rows and not narrow.aggregates:
+    is_limited_pair = call.function.operation is Operation.SIMILARITY and may_stop_early(call.node)
+    if narrow.reads_rows and not narrow.aggregates and not is_limited_pair:
         candidate = _Query(call, scopes, projection, used, is_wide=True)
         if candidate.sql != narrow.sql:
             queries.append(wide := candidate)
@@ -99,7 +102,7 @@ def _as_rows(query: "_Query", texts: Sequence[str], has_own_sets: bool) -> str:
     columns = f"contexts, k, {is_vector} AS is_vector, {array} AS texts, members"
     rows = f"SELECT {columns} FROM ({query.sql}) probe"
     if query.reads_rows:
-        rows = f"SELECT DISTINCT * FROM ({rows} LIMIT {_MOST_ROWS_READ}) probe"
+        rows = f"SELECT DISTINCT * FROM ({rows} LIMIT {_ROWS_READ_PER_ROW_FOUND} * $0) probe"
     if has_own_sets:
         running = f"SELECT *, sum(cardinality(members)) OVER (ROWS UNBOUNDED PRECEDING) AS total FROM ({rows}) probe"
         rows = f"SELECT * FROM ({running}) probe WHERE total <= {_MOST_MEMBERS}"
@@ -114,7 +117,7 @@ class _Query:
     def __init__(self, call: Call, scopes: Scopes, projection: str, used: Sequence[exp.Expr], is_wide: bool) -> None:
         self._call, self._scopes, self._is_wide = call, scopes, is_wide
         self._used = list(used)
-        self.aggregates = any(map(_aggregates, used))
+        self.aggregates = any(map(aggregates, used))
         self.reads_rows = False
         self.sql = f"SELECT {projection}"
         levels = {id(level.statement): level for level in scopes.levels(call.node)}
@@ -137,10 +140,9 @@ class _Query:
         counts_rows = is_grouped and level.sources and not any(self.nodes(exp.Column))  # as count(*) does
         if not needed and not counts_rows:
             return
-        if (
-            isinstance(level.statement, exp.Insert | exp.Merge)
-            or _part_of(level.statement, self._call.node) == "returning"
-        ):
+        if isinstance(level.statement, exp.Merge):
+            raise Unprobeable("its arguments come from the rows that MERGE joins")
+        if isinstance(level.statement, exp.Insert) or _part_of(level.statement, self._call.node) == "returning":
             raise Unprobeable("its arguments come from rows that the statement itself writes")
         self.reads_rows = True
         tops = _visible_tops(level, self._call.node)
@@ -166,8 +168,8 @@ class _Query:
         self._is_bare = False
         if is_grouped:
             self._add_grouping(level.statement)
-        elif not self._is_wide and len(kept) == len(conditions):
-            self._add_limit(level)
+        elif not self._is_wide:
+            self._add_limit(level, has_all_filters=len(kept) == len(conditions))
 
     def _can_filter(self, condition: exp.Expr, level: Level, available: set[Source]) -> bool:
         siblings = {id(item) for item in from_items(level.statement)}
@@ -185,40 +187,29 @@ class _Query:
 
     def _add_grouping(self, select: exp.Expr) -> None:
         if group := select.args.get("group"):
-            aliased = {item.alias: item.this for item in select.expressions if isinstance(item, exp.Alias)}
-            keys = [
-                select.expressions[int(key.name) - 1].unalias() if key.is_int
-                else aliased.get(key.name, key) if isinstance(key, exp.Column) and not self._scopes.resolve(key)
-                else key
-                for key in group.expressions
-            ]  # fmt: skip
+            keys = [self._group_key(key, select) for key in group.expressions]
             self._used += keys
             self.sql += f" GROUP BY {', '.join(map(_sql, keys))}" if keys else f" {_sql(group)}"
 
-    def _add_limit(self, level: Level) -> None:
-        select, parts = level.statement, level.statement.args
-        limit, offset, order = parts.get("limit"), parts.get("offset"), parts.get("order")
-        count = limit and (limit.args.get("count") or limit.args.get("expression"))
-        sees_all_rows = any(map(parts.get, ("group", "having", "distinct"))) or any(
-            map(_aggregates, select.expressions)
-        )
-        if not count or count.find(exp.Column, exp.Var) or sees_all_rows:
-            return
-        if level.clause is Clause.OUTPUT:
-            # Postgres computes a costly result column after sorting, unless it sorts by it.
-            if order and not all(map(self._is_input_column, (key.this for key in order.expressions))):
-                return
-        elif level.clause is Clause.FILTER or order or len(level.sources) < len(from_items(select)) - 1:
-            return
-        self._used += filter(None, (order, count, offset))
-        skipped = _sql(offset.expression) if offset else "0"
-        # The margin is for values without a vector, which give no row.
-        self.sql += f" {_sql(order) if order else ''} LIMIT 2 * (({_sql(count)})::bigint + ({skipped})::bigint) + 64"
+    def _group_key(self, key: exp.Expr, select: exp.Expr) -> exp.Expr:
+        """The expression for a position or an alias, which the probe's select list does not have."""
+        if key.is_int:
+            before: list[exp.Expr] = select.expressions[: int(key.name)]
+            if len(before) < int(key.name) or any(item.is_star for item in before):
+                raise Unprobeable("its rows are grouped by a position behind a *")
+            return before[-1].unalias()
+        aliased = (item.this for item in select.expressions if item.alias == key.name)
+        return next(aliased, key) if isinstance(key, exp.Column) and not self._scopes.resolve(key) else key
 
-    def _is_input_column(self, key: exp.Expr) -> bool:
-        select = key.parent_select
-        is_alias = select is not None and any(item.alias == key.name for item in select.expressions)
-        return isinstance(key, exp.Column) and not is_alias and self._scopes.resolve(key) is not None
+    def _add_limit(self, level: Level, has_all_filters: bool) -> None:
+        is_cheap = self._call.function.operation is Operation.SIMILARITY
+        if has_all_filters and (cut := cutoff(level, self._scopes)):
+            self._used += filter(None, (cut.order, cut.count, cut.offset))
+            rows = f"({_sql(cut.count)})::bigint + ({_sql(cut.offset)})::bigint"
+            # A search gets a margin: values without a vector give no row, and one miss costs a scan of the space.
+            self.sql += f" {_sql(cut.order) if cut.order else ''} LIMIT {rows if is_cheap else f'2 * ({rows}) + 64'}"
+        elif is_cheap and may_stop_early(self._call.node):
+            self.sql += f" LIMIT {_MOST_PAIRS_IN_VAIN}"
 
     def _add_ctes(self, node: exp.Expr) -> None:
         with_ = node.args.get("with_")
@@ -232,6 +223,8 @@ class _Query:
             if any(inner is self._call.node for inner in cte.walk()):
                 raise Unprobeable("its arguments come from the recursive query that it is part of")
         if with_ and chosen:
+            if with_.args.get("recursive") and may_stop_early(self._call.node):
+                raise Unprobeable("its arguments come from a recursive query that perhaps only a LIMIT ends")
             ctes = ", ".join(_sql(cte) for cte in with_.expressions if id(cte) in chosen)
             self.sql = f"WITH {'RECURSIVE ' * bool(with_.args.get('recursive'))}{ctes} SELECT * FROM ({self.sql}) probe"
             self._is_bare = False
@@ -291,12 +284,7 @@ def _sources(nodes: Iterable[exp.Expr], scopes: Scopes) -> set[Source]:
 
 def _is_row_dependent(node: exp.Expr, scopes: Scopes) -> bool:
     outside = {source for level in scopes.levels(node) for source in level.sources}
-    return _aggregates(node) or bool(_sources([node], scopes) & outside)
-
-
-def _aggregates(node: exp.Expr) -> bool:
-    parts = node.walk(prune=lambda part: isinstance(part, exp.Query))
-    return any(isinstance(part, exp.AggFunc | exp.Window) for part in parts)
+    return aggregates(node) or bool(_sources([node], scopes) & outside)
 
 
 def _conjuncts(condition: exp.Expr | None) -> list[exp.Expr]:

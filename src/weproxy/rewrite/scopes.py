@@ -98,7 +98,7 @@ class Scopes:
     def outputs(self, query: exp.Expr) -> list[Output]:
         """The columns that a query gives."""
         if _is_bracketed_join(query):
-            return [output for item in _leaves(query.this) for output in self._source(item).outputs]
+            return self._star([query.this])
         if isinstance(query, exp.Subquery | exp.Lateral | exp.Paren):
             return self.outputs(query.this)
         if isinstance(query, exp.SetOperation):
@@ -112,12 +112,34 @@ class Scopes:
         return [output for item in (returning or query).expressions for output in self._projected(query, item)]
 
     def _projected(self, query: exp.Expr, item: exp.Expr) -> Iterator[Output]:
-        if isinstance(item, exp.Star) or (isinstance(item, exp.Column) and isinstance(item.this, exp.Star)):
+        if isinstance(item, exp.Star):
+            yield from self._star(top_items(query))
+        elif isinstance(item, exp.Column) and isinstance(item.this, exp.Star):
             for source in map(self._source, from_items(query)):
-                if item.text("table") in ("", source.name):
-                    yield from source.outputs
+                yield from source.outputs if source.name == item.table else ()
         else:
             yield Output(_output_name(item), (item.unalias(),))
+
+    def _star(self, tops: Sequence[exp.Expr]) -> list[Output]:
+        """The columns of FROM items and joins. A join lists those of USING once, and first."""
+        before_comma: list[Output] = []
+        left: list[Output] = []
+        for top in (part for first in tops for part in (first, *_joins(first))):
+            item = top.this if isinstance(top, exp.Join) else top
+            is_flattened = _is_bracketed_join(item) and not item.alias
+            right = self._star([item.this]) if is_flattened else list(self._source(item).outputs)
+            if not isinstance(top, exp.Join) or not any(
+                top.args.get(part) for part in ("on", "using", "method", "kind")
+            ):
+                before_comma, left = before_comma + left, right
+                continue
+            common = [output.name for output in left if output.name in {other.name for other in right}]
+            shared = common if top.method else [name.name for name in top.args.get("using") or ()]
+            merged = [Output(name, branches=tuple(o for o in left + right if o.name == name)) for name in shared]
+            left = merged + [output for output in left + right if output.name not in shared]
+            if _joins(item):  # a JOIN b JOIN c ON ... ON ...
+                left += self._star(_joins(item))
+        return before_comma + left
 
     def _source(self, item: exp.Expr) -> Source:
         if id(item) in self._expanding:  # a recursive CTE's reference to itself, whose columns are being worked out
@@ -137,17 +159,22 @@ class Scopes:
             return call.name, outputs + [Output("ordinality")] * bool(item.args.get("ordinality")), None
         if isinstance(item, exp.Table) and isinstance(item.this, exp.Identifier):
             if cte := cte_of(item):
-                return item.name, _renamed(self.outputs(cte.this), cte), Output("") if cte.find(exp.Star) else None
+                outputs = _renamed(self.outputs(cte.this), cte)
+                return item.name, outputs, _unlisted(cte.this, outputs)
             return item.name, *self._describe_relation(item)
         body = item.this if isinstance(item, exp.Lateral | exp.Table) else item
         if isinstance(body, exp.Subquery | exp.Values):
-            return "", self.outputs(body), Output("") if body.find(exp.Star) else None
+            outputs = self.outputs(body)
+            return "", outputs, _unlisted(body, outputs)
         # A function: its result derives from its arguments, as in unnest(tags).
-        arguments = tuple(body.expressions if isinstance(body, exp.Unnest) else filter(None, [body]))
-        names = item.alias_column_names or [item.alias]
+        arguments = tuple(body.expressions if isinstance(body, exp.Unnest) else item.args.get("rows_from") or [body])
+        name = _output_name(body) if body else ""
+        names = item.alias_column_names or [item.alias or name]
         per_argument = isinstance(body, exp.Unnest) and len(arguments) > 1
-        outputs = [Output(name, arguments[i : i + 1] if per_argument else arguments) for i, name in enumerate(names)]
-        return "unnest" if isinstance(body, exp.Unnest) else body.name if body else "", outputs, Output("", arguments)
+        outputs = [
+            Output(column, arguments[i : i + 1] if per_argument else arguments) for i, column in enumerate(names)
+        ]
+        return name, outputs, Output("", arguments)
 
     def _describe_relation(self, table: exp.Table) -> tuple[list[Output], Output | None]:
         relation = self.catalog.relation(table)
@@ -226,9 +253,10 @@ def _visible_items(statement: exp.Expr, path: list[exp.Expr]) -> tuple[Clause, l
 
 
 def _listed(sources: Sequence[Source], name: str) -> Reference | None:
-    return next(
-        (Reference(source, output) for source in sources for output in source.outputs if output.name == name), None
-    )
+    found = [Reference(source, output) for source in sources for output in source.outputs if output.name == name]
+    if len(found) > 1:  # a column of USING, or else ambiguous, which Postgres will say
+        return Reference(found[0].source, Output(name, branches=tuple(reference.output for reference in found)))
+    return found[0] if found else None
 
 
 def _by_synonym(sources: Sequence[Source], name: str) -> Reference | None:
@@ -249,9 +277,26 @@ def _renamed(outputs: list[Output], item: exp.Expr) -> list[Output]:
     return [replace(output, name=name) for output, name in zip(outputs, names, strict=False)] + outputs[len(names) :]
 
 
+def _unlisted(query: exp.Expr, outputs: Sequence[Output]) -> Output | None:
+    """A name that a sub-select seems to lack may be one of a * over unknown columns, or one that we guessed wrong."""
+    guessed = tuple(
+        o
+        for o in outputs
+        if any(not isinstance(part.parent, exp.Alias) and not isinstance(part, exp.Column) for part in o.inputs)
+    )
+    return Output("", branches=guessed) if guessed or query.find(exp.Star) else None
+
+
 def _output_name(item: exp.Expr) -> str:
-    while isinstance(item, exp.Cast | exp.Paren | exp.Dot):
-        item = item.expression if isinstance(item, exp.Dot) else item.this
+    """The name that Postgres gives a result column, as far as the tree tells."""
     if isinstance(item, exp.Alias | exp.Column | exp.Anonymous | exp.Identifier):
         return item.alias_or_name
+    if isinstance(item, exp.Dot):
+        return _output_name(item.expression)
+    if isinstance(item, exp.Case):
+        return _output_name(item.args.get("default") or exp.Null()) or "case"
+    if isinstance(item, exp.Select) and item.expressions:
+        return _output_name(item.expressions[0])
+    if isinstance(item, exp.Cast | exp.Paren | exp.Collate | exp.Subquery | exp.Bracket | exp.Window | exp.Filter):
+        return _output_name(item.this)
     return item.sql_name().lower() if isinstance(item, exp.Func) else ""

@@ -27,9 +27,12 @@ _USERS_OBJECTS = """
          pg_identify_object_as_address(classid, objid, 0) dependent
     WHERE deptype = 'n' AND used.schema = 'weproxy' AND split_part(dependent.object_names[1], '.', 1) <> 'weproxy'
     UNION
-    SELECT 'table ' || oid::regclass FROM pg_class
-    WHERE relnamespace = 'weproxy'::regnamespace AND relkind IN ('r', 'p', 'm') AND relname <> ALL (%s)
-      AND oid NOT IN (SELECT relation FROM weproxy.spaces)
+    SELECT pg_describe_object(classid, objid, 0)
+    FROM pg_depend, pg_identify_object_as_address(classid, objid, 0) member,
+         regexp_replace(member.object_names[cardinality(member.object_names)], '^weproxy[.]', '') AS short_name
+    WHERE refclassid = 'pg_namespace'::regclass AND refobjid = 'weproxy'::regnamespace AND short_name <> ALL (%s)
+      AND NOT EXISTS (SELECT FROM weproxy.spaces WHERE relation = objid OR 'match_' || id = member.object_names[2])
+      AND objid <> 'weproxy.spaces_id_seq'::regclass
     ORDER BY 1
 """
 
@@ -88,11 +91,11 @@ def require_installed(connection: Connection) -> None:
 
 def uninstall(connection: Connection) -> None:
     """Drop the schema, unless that would take any of the user's own objects with it."""
-    own_tables = re.findall(r"CREATE TABLE weproxy\.(\w+)", "".join(scripts("migrations")))
+    own_names = re.findall(r"CREATE [A-Z ]+ weproxy\.(\w+)", "".join(scripts("migrations") + scripts("functions")))
     with connection.transaction():
-        if dependents := connection.execute(_USERS_OBJECTS, (own_tables,)).fetchall():
+        if dependents := connection.execute(_USERS_OBJECTS, (own_names,)).fetchall():
             names = "; ".join(name.removeprefix("rule _RETURN on ") for (name,) in dependents)
-            raise UserError(f"these depend on weproxy; drop them first: {names}")
+            raise UserError(f"these are in the schema weproxy or depend on it; move or drop them first: {names}")
         connection.execute("DROP SCHEMA weproxy CASCADE; NOTIFY weproxy_uninstalled")
 
 

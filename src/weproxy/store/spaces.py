@@ -56,11 +56,9 @@ def load(connection: Connection, name: str, source: VectorFile, readers: Sequenc
         if old_dimensions is None:
             _create(connection, name, table, source.dimensions)
         else:
-            _replace(connection, name, table, incoming, vector if old_dimensions != source.dimensions else None)
-            connection.execute(
-                "UPDATE weproxy.spaces SET dimensions = %(d)s WHERE name = %(name)s AND dimensions <> %(d)s",
-                {"d": source.dimensions, "name": name},
-            )
+            if old_dimensions != source.dimensions:
+                _change_width(connection, name, table, vector, source.dimensions)
+            _replace_rows(connection, table, incoming)
             for context in _contexts_of(connection, name):
                 connection.execute("CALL weproxy.refresh_aliases(%s)", (context,))
         connection.execute(
@@ -82,6 +80,7 @@ def drop(connection: Connection, name: str) -> None:
         space, table = find(connection, name)
         if others := [context for context in _contexts_of(connection, name) if context != "default"]:
             raise UserError(f'the contexts {", ".join(others)} use space "{name}"; apply rules without them first')
+        refuse_losing_lexicon(connection, _contexts_of(connection, name), f'drop space "{name}"')
         try:
             if scalar(connection, "SELECT true FROM pg_class WHERE oid = to_regclass(%s)", table):
                 connection.execute(sql.SQL("DROP TABLE {}").format(sql.SQL(table)))
@@ -100,6 +99,13 @@ def find(connection: Connection, name: str) -> tuple[int, str]:
         known = scalar(connection, "SELECT string_agg(name, ', ' ORDER BY name) FROM weproxy.spaces") or "none"
         raise UserError(f'there is no space "{name}" (loaded spaces: {known})')
     return row[0], row[1]
+
+
+def refuse_losing_lexicon(connection: Connection, contexts: Sequence[str], action: str) -> None:
+    """Aliases can be computed again, but rows that a user put in the lexicon cannot."""
+    query = "SELECT context FROM weproxy.lexicon WHERE context = ANY (%s) AND alias_of IS NULL LIMIT 1"
+    if context := scalar(connection, query, list(contexts)):
+        raise UserError(f'cannot {action}: context "{context}" has your rows in weproxy.lexicon; delete them first')
 
 
 def statuses(connection: Connection) -> list[SpaceStatus]:
@@ -181,14 +187,23 @@ def _create(connection: Connection, name: str, table: sql.Identifier, dimensions
     )
 
 
-def _replace(
-    connection: Connection, name: str, table: sql.Identifier, incoming: sql.Identifier, new_type: sql.SQL | None
-) -> None:
-    """Swap rows and not tables, which keeps grants, policies and views, and lets older snapshots read the old rows."""
-    connection.execute(sql.SQL("LOCK {0} IN EXCLUSIVE MODE; DELETE FROM {0}").format(table))
-    if new_type:
-        try:
-            connection.execute(sql.SQL("ALTER TABLE {} ALTER embedding TYPE {}").format(table, new_type))
-        except psycopg.errors.FeatureNotSupported as error:
-            raise UserError(f'cannot change the width of space "{name}": {error.diag.message_detail}') from error
-    connection.execute(sql.SQL("INSERT INTO {0} SELECT * FROM {1}; DROP TABLE {1}").format(table, incoming))
+def _change_width(connection: Connection, name: str, table: sql.Identifier, vector: sql.SQL, dimensions: int) -> None:
+    refuse_losing_lexicon(connection, _contexts_of(connection, name), f'change the width of space "{name}"')
+    try:
+        connection.execute(sql.SQL("ALTER TABLE {} ALTER embedding TYPE {} USING NULL").format(table, vector))
+    except psycopg.errors.FeatureNotSupported as error:
+        raise UserError(f'cannot change the width of space "{name}": {error.diag.message_detail}') from error
+    connection.execute("UPDATE weproxy.spaces SET dimensions = %s WHERE name = %s", (dimensions, name))
+
+
+def _replace_rows(connection: Connection, table: sql.Identifier, incoming: sql.Identifier) -> None:
+    """Changing rows in place keeps grants, policies, views and rows that refer to a word, and blocks no reader."""
+    connection.execute(
+        sql.SQL("""
+            LOCK {table} IN EXCLUSIVE MODE;
+            DELETE FROM {table} old WHERE NOT EXISTS (SELECT FROM {incoming} new WHERE new.word = old.word);
+            INSERT INTO {table} (word, embedding, position) SELECT * FROM {incoming}
+            ON CONFLICT (word) DO UPDATE SET embedding = excluded.embedding, position = excluded.position;
+            DROP TABLE {incoming}
+        """).format(table=table, incoming=incoming)
+    )

@@ -133,6 +133,9 @@ class Interceptor:
         statement = readings[0].statement
         bound = await self._rewriter.bind(readings[0], parse.types)
         spliced = _spliced(statement, bound)
+        if bound and not self._session.is_in_pipeline:
+            # Postgres takes our queries for the start of a pipeline, and would hold a later Query uncommitted in it.
+            self._exchange.start(SYNC)
         sent = bytes(replace(parse, sql=spliced.text.encode(self._codec))) if bound else data
         self._session.send(sent, Shown(statement, spliced, self._codec))
         if self._rewriter.concerns_us(readings[0]):

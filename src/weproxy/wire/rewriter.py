@@ -12,6 +12,7 @@ from weproxy.engine.bound import Bound, any_volatile, bind_statement
 from weproxy.engine.hints import Hinter
 from weproxy.engine.probing import Arguments
 from weproxy.index.crew import Crew, SearchCancelled
+from weproxy.planner.plans import left_to_postgres
 from weproxy.rewrite.binding import Examined, examine
 from weproxy.rewrite.functions import FUNCTIONS
 from weproxy.rewrite.lexer import Unterminated, called_names, quoted, tokenize
@@ -126,7 +127,8 @@ class Rewriter:
             await self.rebind(key, prepared)
             bound, arguments = prepared.bound, await self._values(statement, prepared)
         elif statement.use is not Use.RUN:
-            return Hint()
+            calls = bound.binding.calls if bound else ()
+            return Hint(plan=[left_to_postgres("a view stores it").describe(call.function.name) for call in calls])
         if bound is None:
             return Hint()
         hinter = Hinter(bound, arguments, self._exchange, self._mirrors, self.crew)

@@ -7,13 +7,15 @@ an explicit transaction share an implicit one; the first error ends it; and one 
 from collections.abc import Awaitable, Callable, Sequence
 
 from weproxy.engine.backend import Request
+from weproxy.errors import StatementError
 from weproxy.wire import messages
-from weproxy.wire.exchange import CLOSE, Aborted, Exchange, encode
+from weproxy.wire.exchange import CLOSE, Exchange
 from weproxy.wire.messages import SYNC
 from weproxy.wire.rewriter import Reading
 
-_BEGINS, _ENDS = ("begin", "start"), ("commit", "end", "rollback", "abort")
-_NEEDS_EXPLICIT_TRANSACTION = ("savepoint", "release")
+_BEGINS, _COMMITS = ("begin", "start"), ("commit", "end")
+_ENDS = (*_COMMITS, "rollback", "abort")
+_CHANGES_READING = frozenset({"client_encoding", "names", "standard_conforming_strings"})
 _ALREADY_IN_TRANSACTION = b"25001"
 
 RunStatement = Callable[[Reading, Sequence[bytes]], Awaitable[bool]]
@@ -24,19 +26,27 @@ async def run_script(
     exchange: Exchange, original: bytes, text: str, readings: Sequence[Reading], run: RunStatement
 ) -> None:
     session = exchange.session
-    try:
-        await exchange.run(*CLOSE)  # waits for all earlier replies
-    except Aborted:
-        return session.send(original)
-    verbs = [reading.statement.tokens[0].text for reading in readings]
-    if await _has_syntax_error(exchange, text, verbs):
+    spelled = [[token.text for token in reading.statement.tokens] for reading in readings]
+    if any(words[0] in ("set", "reset") and _CHANGES_READING.intersection(words[1:3]) for words in spelled[:-1]):
+        message = "cannot change how text is read in the same query message as a word operation"
+        raise StatementError("0A000", message, "Send the SET on its own.")
+    await exchange.run(*CLOSE)  # waits for all earlier replies
+
+    # Checking the syntax takes a snapshot. So inside a transaction, where an error undoes all, it waits for a COMMIT.
+    is_checked = session.status == b"I" and not session.is_in_pipeline
+    if is_checked and await _has_syntax_error(exchange, text):
         return session.send(original)
 
     is_implicit = False
-    for reading, verb in zip(readings, verbs, strict=True):
-        if is_implicit and verb in _NEEDS_EXPLICIT_TRANSACTION:  # outside one, it gets the error that it should
+    for reading, words in zip(readings, spelled, strict=True):
+        verb = words[0]
+        if verb in _COMMITS and session.status == b"T" and not is_checked and await _has_syntax_error(exchange, text):
+            await exchange.settle(original)
+            break
+        needs_explicit = verb in ("savepoint", "release") or (verb in _ENDS and words[-2:] == ["and", "chain"])
+        if is_implicit and needs_explicit:  # outside a transaction, it gets the error that it should
             await _silently(exchange, b"ROLLBACK")
-        elif session.status == b"I" and verb not in (*_BEGINS, *_ENDS, *_NEEDS_EXPLICIT_TRANSACTION):
+        elif session.status == b"I" and not needs_explicit and verb not in (*_BEGINS, *_ENDS):
             is_implicit = await _silently(exchange, b"BEGIN")
         is_done = await run(reading, [_ALREADY_IN_TRANSACTION] if is_implicit and verb in _BEGINS else [])
         is_implicit &= session.status != b"I" and not (is_done and verb in _BEGINS)
@@ -47,14 +57,10 @@ async def run_script(
     return session.to_client.append(messages.message(b"Z", session.status))
 
 
-async def _has_syntax_error(exchange: Exchange, text: str, verbs: Sequence[str]) -> bool:
-    # In a transaction, asking would fix its snapshot too early, and an error undoes all unless the script commits.
-    status = exchange.session.status
-    if status == b"E" or (status == b"T" and not any(verb in _ENDS for verb in verbs)):
-        return False
-    answer = exchange.start(*encode(Request.of("SELECT weproxy.syntax_fault($1)", text.encode())))
+async def _has_syntax_error(exchange: Exchange, text: str) -> bool:
+    ((fault,),) = await exchange.fetch(Request.of("SELECT weproxy.syntax_fault($1)", text.encode()))
     await exchange.settle(SYNC)
-    return not await answer.done or answer.rows[0][0] is not None
+    return fault is not None
 
 
 async def _silently(exchange: Exchange, sql: bytes) -> bool:

@@ -18,6 +18,7 @@ _ENDS_OF_REPLY = {
     ord(tag): ends
     for tag, ends in {"P": b"1", "B": b"2", "C": b"3", "D": b"Tn", "E": b"CIs", "S": b"Z", "Q": b"Z", "F": b"Z"}.items()
 }
+_PIPELINE_MARKS = b"BES"
 _ROWS, _COPY_DATA = b"Dd", b"d"
 _LONGEST_AT_LOGIN, _LONGEST = 1 << 16, (1 << 31) - 1
 
@@ -46,6 +47,7 @@ class Session:
         self.settings: dict[bytes, bytes] = {}
         self.key = b""  # for cancel requests
         self.status = b""  # of the last ReadyForQuery; empty during login
+        self.is_in_pipeline = False  # the client has sent a Bind or an Execute since its last Sync
         self.on_statements_dropped: Callable[[], None] = lambda: None
         # Sees each client message first. If it takes one, the client is held until `release`.
         self.holds: Callable[[int, bytes], bool] = lambda tag, data: False
@@ -87,6 +89,8 @@ class Session:
                 listener.finish(False)
 
     def _from_client(self, tag: int, data: bytes) -> None:
+        if tag in _PIPELINE_MARKS and not self._is_held:
+            self.is_in_pipeline = tag != _SYNC
         if self._is_held and self._is_copying:  # a COPY among the statements of the message that is held
             self.send(data)
             self._client.is_paused = not self._is_copying

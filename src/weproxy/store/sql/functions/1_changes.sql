@@ -66,12 +66,12 @@ END $$;
 
 -- Differs whenever rows could have changed without a log entry (TRUNCATE, a rewritten column, a trigger that was off
 -- for a while), and is NULL while they still can. pg_relation_filenode reads the current catalog, as the executor
--- does, and xmax shows an old snapshot that a catalog row has since been replaced.
+-- does, and xmax and currtid2 show an old snapshot that a catalog row has since been replaced.
 CREATE OR REPLACE FUNCTION weproxy.shape(space weproxy.spaces) RETURNS text
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
   RETURN (
-    SELECT concat_ws(' ', space.identity, c.oid, pg_relation_filenode(c.oid), c.xmax, '')
+    SELECT concat_ws(' ', space.identity, c.oid, pg_relation_filenode(c.oid), '')
       || (SELECT string_agg(xmin::text, ',' ORDER BY tgname) FROM pg_catalog.pg_trigger
           WHERE tgrelid = c.oid AND tgname IN ('weproxy_insert', 'weproxy_update', 'weproxy_delete', 'weproxy_replica')
             AND tgenabled = CASE tgname WHEN 'weproxy_replica' THEN 'R' ELSE 'O' END::"char"
@@ -81,6 +81,7 @@ BEGIN
           HAVING count(*) = 2)
     FROM pg_catalog.pg_class c
     WHERE c.oid = space.relation AND c.relpersistence = 'p' AND NOT c.relhassubclass AND NOT c.relispartition
+      AND (c.xmax = '0' OR currtid2('pg_catalog.pg_class', c.ctid) = c.ctid)
       AND NOT EXISTS (SELECT FROM pg_catalog.pg_inherits WHERE inhrelid = c.oid));
 END $$;
 
@@ -90,7 +91,8 @@ END $$;
 CREATE OR REPLACE FUNCTION weproxy.unseen(
   space_id integer, snapshot pg_snapshot, tick_at_least bigint, mirror_shape text, most integer
 ) RETURNS text[]
-LANGUAGE plpgsql STABLE @search_path@ SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql STABLE @search_path@ SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off
+SET row_security = on AS $$
 DECLARE
   changed text[];
 BEGIN

@@ -98,7 +98,7 @@ SELECT weproxy.write_matcher(s) FROM weproxy.spaces s;
 -- The distinct values that have a vector, in no order: by the lexicon, else by the context's first step that succeeds.
 CREATE OR REPLACE FUNCTION weproxy.terms(texts text[], context_name text, entry_vectors boolean DEFAULT true)
 RETURNS SETOF weproxy.term
-LANGUAGE plpgsql STABLE @search_path@ SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql STABLE @search_path@ SET jit = off SET plan_cache_mode = force_generic_plan SET row_security = on AS $$
 DECLARE
   context weproxy.contexts;
   remaining text[] := weproxy.distinct_values(texts);
