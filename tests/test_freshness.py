@@ -70,21 +70,36 @@ def test_a_transactions_own_write_and_its_rollback(private, client, write):
     assert client.fast(SEARCHES) == before
 
 
-@pytest.mark.parametrize("write", WRITES)
-def test_a_write_between_probe_and_statement(private, client, writer, write):
+def with_write_in_flight(client, writer, sql, write):
     """Postgres plans the statement after the probes, and takes its snapshot after that. A lock holds it there."""
     client.execute("""CREATE FUNCTION pg_temp.gate() RETURNS int IMMUTABLE LANGUAGE plpgsql
                       AS 'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN 1; END'""")
-    before = client.agreed(SEARCHES)
     writer.execute("SELECT pg_advisory_lock(1)")
-    unhinted = client.unhinted
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(client.rows, f"SELECT * FROM ({SEARCHES}) s LIMIT 100 * pg_temp.gate()")
+        running = pool.submit(client.rows, f"SELECT * FROM ({sql}) s LIMIT 10000 * pg_temp.gate()")
         waiting = "SELECT query FROM pg_stat_activity WHERE wait_event = 'advisory' AND datname = current_database()"
         assert "weproxy.hint(" in wait_until(lambda: writer.column(waiting))[0]
-        writer.execute(WRITES[write])
+        writer.execute(write)
         writer.execute("SELECT pg_advisory_unlock(1)")
-        rows = running.result()
+        return running.result()
+
+
+def test_a_write_between_probe_and_statement_of_a_large_batch(client, writer):
+    sql = f"SELECT * FROM knn_batch((SELECT word FROM {SPACE} WHERE position <= 700 OR word IN ('dog', 'tax')), 2)"
+    before = client.fast(sql)
+    rows = with_write_in_flight(
+        client, writer, sql, f"{WRITES['a far word comes near']}; {WRITES['the query changes']}"
+    )
+    assert client.unhinted <= 10
+    assert rows != before
+    assert_same(rows, client.plain(sql))
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_between_probe_and_statement(client, writer, write):
+    before = client.agreed(SEARCHES)
+    unhinted = client.unhinted
+    rows = with_write_in_flight(client, writer, SEARCHES, WRITES[write])
     # Of the eight questions, only those about a changed value itself may lose their hints.
     assert client.unhinted - unhinted <= (6 if write == "the query changes" else 2)
     assert rows != before

@@ -21,9 +21,7 @@ from weproxy.rewrite.binding import BoundCall
 from weproxy.rewrite.functions import Operation
 from weproxy.store.follower import Mirrors
 
-_SPARE_ROWS = 2
-_MOST_SPARE_ROWS = 32
-_FIRST_PORTION, _PORTION = 256, 8192  # questions
+_FIRST_PORTION, _PORTION = 128, 8192  # questions
 
 # More threads than cores: the system then shares the cores, and a short search never queues behind long ones.
 _searchers = ThreadPoolExecutor(64, thread_name_prefix="weproxy-search")
@@ -83,7 +81,7 @@ class Hinter:
             if not (plan := plans.choose(work, self._hinted_rows)).is_accelerated:
                 return plan
             if needs_answers:
-                spare = _SPARE_ROWS + min(len(survey.suspects), _MOST_SPARE_ROWS)
+                spare = plans.spare_rows(len(texts), len(survey.suspects))
                 await self._finish_search()
                 search = partial(self._answer, operation, batch, questions, haystack, spare)
                 self._search = asyncio.get_running_loop().run_in_executor(_searchers, search)

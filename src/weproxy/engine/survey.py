@@ -16,6 +16,7 @@ from weproxy.store.follower import SpaceFollower
 from weproxy.store.mirror import Mirror, decode_vectors
 
 _SLICE_BYTES = 16 << 20
+_MOST_FETCHED = 256
 _CACHED_SET_BYTES = 256 << 20
 
 Kind = Literal["queries", "vectors", "members"]
@@ -53,12 +54,17 @@ class Survey:
         return {"space": self._space, "tick": self._tick, **_described(self._mirror)} if self._mirror else None
 
     async def terms(self, values: Collection[str], context: str, are_vectors: bool) -> dict[str, Term]:
-        found = await self._resolve(list(values), context, "vectors" if are_vectors else "queries")
-        return {
-            value: Term(value, entries, fingerprint, vector)
-            for value, entries, fingerprint, vector in found
-            if fingerprint and vector is not None
-        }
+        """Fetching vectors costs most of the time, so a large batch takes those of single entries from the mirror.
+
+        Such terms have no fingerprint, and lose their hint if a word like theirs changes before the statement runs.
+        """
+        is_large = self._mirror is not None and len(values) > _MOST_FETCHED and not self.suspects
+        kind: Kind = "vectors" if are_vectors else "members" if is_large else "queries"
+        terms = {}
+        for value, entries, fingerprint, vector in await self._resolve(list(values), context, kind):
+            if (vector := self.mirror.vector(entries[0]) if vector is None else vector) is not None:
+                terms[value] = Term(value, entries, fingerprint or "", vector)
+        return terms
 
     async def haystack(self, batch: Batch) -> Haystack:
         if batch.digest is None:

@@ -50,6 +50,14 @@ def choose(work: Work, hinted_rows: int) -> Plan:
     return Plan(True, what if work.is_complete else f"{what}; Postgres computes the rest")
 
 
+def spare_rows(questions: int, changed_words: int) -> int:
+    """Rows to list beyond k. One bounds the rest, and the others stand in for words that have changed.
+
+    Each costs about 4% of a search. Only a small batch also gets one for a change that lands after the search.
+    """
+    return 1 + (questions <= 256) + min(changed_words, 32)
+
+
 def waits_for_mirror(questions: int, rows: int) -> bool:
     """Whether to wait for a mirror that is being built, rather than have Postgres search."""
     return rows <= _ROWS_BUILT_IN_A_BLINK or questions >= _BUILD_COST_IN_SCANS

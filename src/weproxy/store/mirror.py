@@ -61,6 +61,13 @@ class Mirror:
         """The keys whose changes are here, and may be invisible to a statement that sees only `tick`."""
         return [key for key, change in self.changes.items() if change.tick > tick] if tick < self.version.tick else []
 
+    def vector(self, key: str) -> Floats | None:
+        """It has the right direction, but perhaps not the stored length."""
+        if change := self.changes.get(key):
+            return change.vector
+        row = self.base.rows.get(key)
+        return None if row is None else self.base.index.coded.units[row]
+
     @cached_property
     def everything(self) -> KeyedIndex:
         if not self.changes:

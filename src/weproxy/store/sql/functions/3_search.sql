@@ -50,8 +50,10 @@ BEGIN
 END $$;
 
 -- Answers one question from the tables. `hinted` may shorten the work, but only where that is provably the same.
+-- `is_touched`: a word has changed that could give one of the texts another vector than the proxy searched for.
 CREATE OR REPLACE FUNCTION weproxy.compute(
-  operation text, texts text[], k bigint, members text[], context_names text[], hinted jsonb, suspects jsonb
+  operation text, texts text[], k bigint, members text[], context_names text[],
+  hinted jsonb, suspects jsonb, is_touched boolean
 ) RETURNS SETOF weproxy.neighbour
 LANGUAGE plpgsql STABLE @search_path@ SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -83,7 +85,7 @@ BEGIN
   END IF;
 
   -- No row outside the shortlist scores above the hint's bound, so k rows above it are the best of all.
-  IF hinted ->> 0 = fingerprint THEN
+  IF hinted IS NOT NULL AND (NOT is_touched OR hinted ->> 0 = fingerprint) THEN
     SELECT array_agg((word, similarity)::weproxy.neighbour ORDER BY ordinality),
            hinted ->> 1 IS NULL OR count(*) FILTER (WHERE score > (hinted ->> 1)::float8) = k
     INTO best, is_proven
@@ -110,14 +112,15 @@ DECLARE
   hinted jsonb := options #> (ARRAY['answers', operation] || context_names || k::text || texts);
   words jsonb := hinted -> 2;
   similarities real[] := (hinted ->> 3)::real[];
+  is_touched boolean := false;
   is_settled boolean := similarities IS NOT NULL;
 BEGIN
   IF k < 0 THEN
     RAISE invalid_parameter_value USING MESSAGE = format('k must be 0 or more, not %s', k);
   END IF;
-  IF is_settled AND options ? 'changed' THEN
-    is_settled := (operation = 'similarity' OR options -> 'suspects' = '[]')
-      AND NOT options -> 'changed' ?| weproxy.spellings(texts);
+  IF hinted IS NOT NULL AND options ? 'changed' THEN
+    is_touched := options -> 'changed' ?| weproxy.spellings(texts);
+    is_settled := is_settled AND NOT is_touched AND (operation = 'similarity' OR options -> 'suspects' = '[]');
   END IF;
   IF is_settled THEN
     FOR i IN 1 .. cardinality(similarities) LOOP
@@ -127,8 +130,8 @@ BEGIN
     IF cardinality(context_names) > cardinality(texts) THEN
       members := coalesce(members, ARRAY(SELECT jsonb_array_elements_text(options -> 'members')));
     END IF;
-    RETURN QUERY
-      SELECT * FROM weproxy.compute(operation, texts, k, members, context_names, hinted, options -> 'suspects');
+    RETURN QUERY SELECT * FROM weproxy.compute(
+      operation, texts, k, members, context_names, hinted, options -> 'suspects', is_touched);
   END IF;
 END $$;
 
