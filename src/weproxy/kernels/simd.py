@@ -18,7 +18,7 @@ from numba.extending import intrinsic as numba_intrinsic
 BLOCK = 32  # rows scored together
 GROUP = 8  # axes in one row's four bytes
 TILE = 8  # queries that share each load of the codes
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 12288  # measured: a third of this makes a single scan 10% slower
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
