@@ -153,7 +153,14 @@ def test_gives_way_to_the_float_scan_where_nothing_is_pruned():
     rows, queries = units(normal(5000, 2048)), units(normal(9, 2048, seed=1))
     index = ExactIndex.of_vectors(rows)
     assert not index.search_codes(queries, 10, Crew())[1].any()
-    assert_best(index.search(queries, 10, Crew()), queries @ rows.T)
+    for some in (queries, queries[:1]):
+        assert_best(index.search(some, 10, Crew()), some @ rows.T)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_products(width):
+    query, rows = normal(1, width, seed=1), units(normal(33, width))
+    np.testing.assert_allclose(scores.products(query, rows), query @ rows.T, atol=1e-4)
 
 
 def test_cosines_and_lengths():

@@ -15,7 +15,7 @@ from weproxy.index.crew import Crew, Task
 from weproxy.kernels.codes import GAIN, OFFSET, encode_rows, gather_lanes
 from weproxy.kernels.jit import Bytes, Floats, Rows, Shorts
 from weproxy.kernels.scan import Coded, scan
-from weproxy.kernels.scores import normalize, offer_all
+from weproxy.kernels.scores import normalize, offer_all, products
 from weproxy.kernels.simd import BLOCK, GROUP
 
 _QUERIES_PER_SCAN = 64
@@ -98,7 +98,7 @@ class ExactIndex:
         best, finished = self.search_codes(queries, k, crew)
         if not finished.all():
             rest = queries[~finished]
-            plain = self.search_floats(len(rest), lambda some, units: rest[some] @ units.T, k, crew)
+            plain = self.search_floats(len(rest), partial(_products, rest), k, crew)
             best.scores[~finished], best.rows[~finished] = plain.scores, plain.rows
         return best
 
@@ -148,6 +148,10 @@ class ExactIndex:
         """Divide the rows among threads that the groups of queries would leave idle."""
         count = max(1, min(crew.threads() // max(groups, 1), self.coded.codes.nbytes // _BYTES_WORTH_A_THREAD))
         return list(pairwise(len(self.coded.codes) * i // count for i in range(count + 1)))
+
+
+def _products(queries: Floats, some: slice, units: Floats) -> Floats:
+    return products(queries, _frozen(units)) if len(queries) == 1 else queries[some] @ units.T
 
 
 def _blank_blocks(count: int, width: int) -> tuple[Bytes, Shorts, Floats]:

@@ -8,10 +8,18 @@ from numpy.typing import NDArray
 from weproxy.kernels.codes import ERROR, GAIN, OFFSET, SLACK, encode_queries
 from weproxy.kernels.jit import Bytes, Floats, Rows, Shorts, kernel, leaf
 from weproxy.kernels.scores import dot, offer
-from weproxy.kernels.simd import BLOCK, GROUP, TILE, dot_block, lowest_bit, prefetch, rows_reaching
+from weproxy.kernels.simd import (
+    BLOCK,
+    FLOATS_PER_CACHE_LINE,
+    GROUP,
+    TILE,
+    dot_block,
+    lowest_bit,
+    prefetch,
+    rows_reaching,
+)
 
 _LOWEST = np.finfo(np.float32).min  # a floor that only masked rows miss
-_FLOATS_PER_CACHE_LINE = 16
 
 
 class Coded(NamedTuple):
@@ -168,7 +176,7 @@ def _score_next(coded: Coded, row: int, work: _Work, q: int) -> None:
 @leaf
 def _fetch(coded: Coded, row: int) -> None:
     width = coded.units.shape[1]
-    for j in range(0, width, _FLOATS_PER_CACHE_LINE):
+    for j in range(0, width, FLOATS_PER_CACHE_LINE):
         prefetch(coded.units, coded.sources[row] * width + j)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from weproxy.kernels.codes import GAIN, OFFSET
 from weproxy.kernels.jit import Floats, Rows, kernel, leaf
-from weproxy.kernels.simd import BLOCK
+from weproxy.kernels.simd import BLOCK, FLOATS_PER_CACHE_LINE, PREFETCH_BYTES, prefetch
 
 
 @leaf
@@ -34,6 +34,21 @@ def offer(scores: Floats, rows: Rows, score: np.float32, row: int) -> None:
         scores[slot], rows[slot] = scores[child], rows[child]
         slot, child = child, 2 * child + 1
     scores[slot], rows[slot] = score, row
+
+
+@kernel
+def products(query: Floats, units: Floats) -> Floats:
+    """query @ units.T for a (1, d) query. Its time is that of reading memory, so it prefetches, as BLAS does not."""
+    table, width = np.empty((1, len(units)), np.float32), units.shape[1]
+    for row in range(len(units)):
+        total = np.float32(0)
+        for start in range(0, width, 128):
+            stop = min(start + 128, width)
+            for j in range(start, stop, FLOATS_PER_CACHE_LINE):
+                prefetch(units, row * width + j + PREFETCH_BYTES // 4)
+            total += dot(units[row, start:stop], query[0, start:stop])
+        table[0, row] = total
+    return table
 
 
 @kernel

@@ -18,7 +18,8 @@ from numba.extending import intrinsic as numba_intrinsic
 BLOCK = 32  # rows scored together
 GROUP = 8  # axes in one row's four bytes
 TILE = 8  # queries that share each load of the codes
-_PREFETCH_BYTES = 12288  # measured: a third of this makes a single scan 10% slower
+FLOATS_PER_CACHE_LINE = 16
+PREFETCH_BYTES = 12288  # measured: a third of this makes a single scan 10% slower
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
@@ -124,7 +125,7 @@ def _emit_pass(simd: Simd, rows: range, queries: range) -> None:
         code_at = b.mul(b.add(b.mul(block, groups), group.index), I64(4 * BLOCK))
         if rows[0] == queries[0] == 0:
             for cache_line in range(0, 4 * BLOCK, 64):
-                simd.prefetch(codes, code_at, _PREFETCH_BYTES + cache_line)
+                simd.prefetch(codes, code_at, PREFETCH_BYTES + cache_line)
         unpacked = {row: simd.nibbles(simd.load(codes, code_at, register, 4 * row)) for row in rows}
         for query in queries:
             weight_at = b.add(b.mul(b.add(first, I64(query)), width), b.mul(group.index, I64(GROUP)))

@@ -21,6 +21,7 @@ from weproxy.kernels.scores import normalize
 from weproxy.store.mirror import Base, Version
 
 _LAYOUT = 1  # raise it when the files or the codes change
+_HUGE_PAGE = 2 << 20
 _ARRAYS = ("codes", "code_terms", "metric_terms", "mean", "units")
 _FILES = ("keys", *_ARRAYS)
 
@@ -36,18 +37,19 @@ class BaseWriter:
         self._scratch = tempfile.TemporaryDirectory(prefix=f"{folder.name}.", dir=folder.parent)
         self._draft = Path(self._scratch.name, "draft")
         self._draft.mkdir()
-        (self._draft / "units").touch()
+        self._unwritten = bytearray()
         self._keys: list[str] = []
         self._lengths = [np.empty(0, np.float32)]
 
     def add(self, keys: list[str], vectors: Floats) -> None:
         units, lengths = normalize(vectors)
-        with (self._draft / "units").open("ab") as file:
-            file.write(units.data)
+        self._unwritten += units.data
+        self._write_units(len(self._unwritten) // _HUGE_PAGE * _HUGE_PAGE)
         self._keys += keys
         self._lengths.append(lengths)
 
     def finish(self, version: Version, history: str) -> Base:
+        self._write_units(len(self._unwritten))
         units = np.frombuffer(_mapped(self._draft / "units"), np.float32).reshape(-1, self._width)
         coded = ExactIndex.of_units(units, np.concatenate(self._lengths)).coded
         (self._draft / "keys").write_bytes(orjson.dumps(self._keys))
@@ -71,6 +73,12 @@ class BaseWriter:
         except OSError as error:  # another proxy got there first; the mapped files serve this one all the same
             log.info("not keeping the mirror in %s: %s", self._folder, error)
         return base
+
+    def _write_units(self, size: int) -> None:
+        """Writing whole huge pages lets the system cache, and later map, the file in them."""
+        with (self._draft / "units").open("ab") as file:
+            file.write(self._unwritten[:size])
+        del self._unwritten[:size]
 
     def close(self) -> None:
         self._scratch.cleanup()
