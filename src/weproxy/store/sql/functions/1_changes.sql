@@ -91,8 +91,8 @@ END $$;
 CREATE OR REPLACE FUNCTION weproxy.unseen(
   space_id integer, snapshot pg_snapshot, tick_at_least bigint, mirror_shape text, most integer
 ) RETURNS text[]
-LANGUAGE plpgsql STABLE @search_path@ SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off
-SET row_security = on AS $$
+LANGUAGE plpgsql STABLE @search_path@ SET plan_cache_mode = force_generic_plan
+SET enable_seqscan = off SET jit = off SET row_security = on AS $$
 DECLARE
   changed text[];
 BEGIN

@@ -7,7 +7,8 @@
 -- Identifies a term, so that a statement can tell whether the proxy searched for the same thing.
 CREATE OR REPLACE FUNCTION weproxy.fingerprint(term weproxy.term) RETURNS text
 LANGUAGE sql STABLE
-RETURN encode(substr(sha256(@vector_schema@.vector_send(term.embedding) || convert_to(term.entries::text, 'UTF8')), 1, 12), 'base64');
+RETURN encode(substr(sha256(
+  @vector_schema@.vector_send(term.embedding) || convert_to(term.entries::text, 'UTF8')), 1, 12), 'base64');
 
 -- The best k rows, ranked among `shortlist` if there is one, and else among the whole set or space.
 CREATE OR REPLACE FUNCTION weproxy.rank(
@@ -57,7 +58,8 @@ CREATE OR REPLACE FUNCTION weproxy.compute(
 ) RETURNS SETOF weproxy.neighbour
 LANGUAGE plpgsql STABLE @search_path@ SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-  min_similarity real := (SELECT max(min_similarity) FROM weproxy.contexts WHERE name = ANY (context_names COLLATE "default"));
+  min_similarity real := (
+    SELECT max(min_similarity) FROM weproxy.contexts WHERE name = ANY (context_names COLLATE "default"));
   term weproxy.term;
   terms weproxy.term[] := '{}';
   fingerprint text := '';
