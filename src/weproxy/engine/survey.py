@@ -24,12 +24,10 @@ Found = tuple[str, Sequence[str], str | None, Floats | None]  # value, entries, 
 
 
 def _size(haystack: Haystack) -> int:
-    arrays = (
-        array
-        for index, _ in haystack.index.parts
-        for array in (index.coded.codes, index.coded.units)[: 2 - index.is_subset]
-    )
-    return 1000 + 300 * len(haystack.entries) + sum(array.nbytes for array in arrays)
+    indexes = [index for index, _ in haystack.index.parts]
+    codes = sum(index.coded.codes.nbytes for index in indexes)
+    own_vectors = sum(index.coded.units.nbytes for index in indexes if not index.is_subset)
+    return 1000 + 300 * len(haystack.entries) + codes + own_vectors
 
 
 _sets: LRUCache[tuple[object, ...], Haystack] = LRUCache(_CACHED_SET_BYTES, _size)

@@ -31,9 +31,6 @@ class Edits:
     _instead: dict[int, str] = field(default_factory=dict)
     _after: dict[int, str] = field(default_factory=dict)
 
-    def __bool__(self) -> bool:
-        return bool(self._before or self._instead or self._after)
-
     def replace(self, position: int, text: str) -> None:
         self._instead[position] = text
 

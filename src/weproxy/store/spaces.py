@@ -78,9 +78,10 @@ def drop(connection: Connection, name: str) -> None:
     schema.require_installed(connection)
     with connection.transaction():
         space, table = find(connection, name)
-        if others := [context for context in _contexts_of(connection, name) if context != "default"]:
+        contexts = _contexts_of(connection, name)
+        if others := [context for context in contexts if context != "default"]:
             raise UserError(f'the contexts {", ".join(others)} use space "{name}"; apply rules without them first')
-        refuse_losing_lexicon(connection, _contexts_of(connection, name), f'drop space "{name}"')
+        refuse_losing_lexicon(connection, contexts, f'drop space "{name}"')
         try:
             if scalar(connection, "SELECT true FROM pg_class WHERE oid = to_regclass(%s)", table):
                 connection.execute(sql.SQL("DROP TABLE {}").format(sql.SQL(table)))

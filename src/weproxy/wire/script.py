@@ -1,6 +1,6 @@
 """Run the statements of one Query message one by one, so that each is bound after the earlier ones have had effect.
 
-Postgres has rules for such a message, and they are kept: it is parsed whole before anything runs; statements outside
+Postgres has rules for such a message, and they are kept: a syntax error anywhere commits nothing; statements outside
 an explicit transaction share an implicit one; the first error ends it; and one ReadyForQuery follows.
 """
 
