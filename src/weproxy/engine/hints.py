@@ -73,19 +73,20 @@ class Hinter:
         if total == 0:
             raise NoHint("no row has a value to search for")
         work = plans.Work(operation is not Operation.SIMILARITY, probed.is_complete)
+        rows_before = self._hinted_rows
         for batch, texts in _portions(probed.batches):
             survey = self._survey(batch, total)
             questions = await self._questions(batch, texts, survey)
             haystack = await survey.haystack(batch) if work.is_search else None
             work = work.adding(len(texts), batch.k, len(haystack.index) if haystack else 1)
-            if not (plan := plans.choose(work, self._hinted_rows)).is_accelerated:
+            if not (plan := plans.choose(work, rows_before)).is_accelerated:
                 return plan
+            self._hinted_rows = rows_before + work.answers  # these stay in the hint even if a later portion is refused
             if needs_answers:
                 spare = plans.spare_rows(len(texts), len(survey.suspects))
                 await self._finish_search()
                 search = partial(self._answer, operation, batch, questions, haystack, spare)
                 self._search = asyncio.get_running_loop().run_in_executor(_searchers, search)
-        self._hinted_rows += work.answers
         return plan
 
     async def _finish_search(self) -> None:
