@@ -4,7 +4,7 @@ import pytest
 
 from weproxy.wire import messages
 from weproxy.wire.messages import SYNC, Bind, Parse, ProtocolError, message
-from weproxy.wire.session import Listener, LoginRefused, Session
+from weproxy.wire.session import Filter, Listener, Session
 
 OK, CHALLENGE, READY = message(b"R", bytes(4)), message(b"R", (5).to_bytes(4), b"salt"), message(b"Z", b"I")
 PARSE, EXECUTE = bytes(Parse(b"", b"SELECT 1", [])), messages.execute(b"")
@@ -28,7 +28,7 @@ class Recorder(Listener):
 
 @pytest.fixture
 def session():
-    session = Session(allows_passwordless=True)
+    session = Session()
     session.server_sent(OK + READY)
     session.to_client.clear()
     return session
@@ -83,7 +83,13 @@ def test_a_sync_during_copy_gets_no_reply(session, waits_for_the_server):
 
 
 def test_a_held_message_holds_those_behind_it(session):
-    session.holds = lambda tag, data: data == PARSE
+    class HoldsParse(Filter):
+        def takes(self, tag, data):
+            if data == PARSE:
+                session.hold()
+            return session.is_held
+
+    session.filter = HoldsParse()
     session.client_sent(EXECUTE + PARSE + SYNC[:2])
     session.client_sent(SYNC[2:])
     assert session.to_server == [EXECUTE]
@@ -91,15 +97,13 @@ def test_a_held_message_holds_those_behind_it(session):
     assert session.to_server == [EXECUTE, SYNC]
 
 
-def test_a_login_without_a_challenge_is_refused_and_its_early_query_never_sent():
-    session = Session(allows_passwordless=False)
-    session.client_sent(messages.query(b"DROP TABLE t"))
-    with pytest.raises(LoginRefused):
-        session.server_sent(OK + READY)
-    assert session.to_server == session.to_client == []
-    session = Session(allows_passwordless=False)
-    session.server_sent(CHALLENGE + OK + READY)
-    assert session.status == b"I"
+def test_a_query_sent_during_login_waits_for_its_end():
+    session, password, query = Session(), message(b"p", b"secret\0"), messages.query(b"SELECT 1")
+    session.server_sent(CHALLENGE)
+    session.client_sent(password + query)
+    assert session.to_server == [password]
+    session.server_sent(OK + READY)
+    assert session.to_server == [password, query]
 
 
 def test_impossible_lengths_and_cut_fields(session):

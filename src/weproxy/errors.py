@@ -13,3 +13,15 @@ class StatementError(Exception):
         self.sqlstate = sqlstate
         self.message = message
         self.hint = hint
+
+
+class Refusal(Exception):
+    """A client's connection must end. The client gets this as a fatal Postgres error."""
+
+    def __init__(self, sqlstate: str, message: str) -> None:
+        super().__init__(sqlstate, message)  # so that it can be pickled
+        self.sqlstate = sqlstate
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message

@@ -1,46 +1,77 @@
 """The proxy's settings. conf/weproxy.toml explains each."""
 
 import tomllib
+from ipaddress import ip_network
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import platformdirs
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, IPvAnyNetwork, ValidationError, model_validator
 
 from weproxy.errors import UserError
 from weproxy.index.crew import CORES
 
 Model = TypeVar("Model", bound=BaseModel)
 
+FIXED_AT_START = ("listen", "socket_folder", "metrics", "workers", "cache")
+_PATHS = ("rules", "cache", "socket_folder", "tls_certificate", "tls_key")
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise ValueError("write HOST:PORT, such as 127.0.0.1:6543")
+    return host.strip("[]"), int(port)
+
+
+def _checked_address(address: str) -> str:
+    host_and_port(address)
+    return address
+
+
+Address = Annotated[str, AfterValidator(_checked_address)]
+Count = Annotated[int, Field(ge=1)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    database: str = Field("", repr=False)
-    listen: str = "127.0.0.1:6543"
+    database: str = Field(default="", repr=False)
+    backend: str | None = Field(default=None, repr=False)
     rules: Path | None = None
     cache: Path = Field(default_factory=lambda: platformdirs.user_cache_path("weproxy") / "mirrors")
-    threads: Annotated[int, Field(ge=1)] = CORES
+
+    listen: Address = "127.0.0.1:6543"
+    socket_folder: Path | None = None
+    tls_certificate: Path | None = None
+    tls_key: Path | None = None
+    require_tls: bool = True
+    allowed_networks: tuple[IPvAnyNetwork, ...] = (ip_network("0.0.0.0/0"), ip_network("::/0"))
     trust_clients: bool = False
+    address_in_application_name: bool = False
 
-    @field_validator("listen")
-    @classmethod
-    def _has_host_and_port(cls, listen: str) -> str:
-        host, _, port = listen.rpartition(":")
-        if not host or not port.isdecimal() or int(port) > 65535:
-            raise ValueError("write HOST:PORT, such as 127.0.0.1:6543")
-        return listen
+    max_clients: Count = 5000
+    login_timeout: Seconds = 60
+    drain_timeout: Seconds = 30
+    workers: Annotated[int, Field(ge=1, le=256)] = 1
+    threads: Count = CORES
 
-    @property
-    def address(self) -> tuple[str, int]:
-        host, _, port = self.listen.rpartition(":")
-        return host.strip("[]"), int(port)
+    metrics: Address | None = None
+    log_format: Literal["logfmt", "json"] = "logfmt"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    @model_validator(mode="after")
+    def _has_a_certificate_where_needed(self) -> Self:
+        if not self.tls_certificate and (self.tls_key or (self.require_tls and "require_tls" in self.model_fields_set)):
+            raise ValueError("tls_key and require_tls = true need a tls_certificate")
+        return self
 
 
 def read_settings(file: Path | None, **options: object) -> Settings:
     """Options that are not None win over the file. The file's paths count from its own folder."""
     values = read_toml(file) if file else {}
-    for key in ("rules", "cache"):
+    for key in _PATHS:
         if file and isinstance(values.get(key), str):
             values[key] = file.parent / Path(values[key]).expanduser()
     given = {key: value for key, value in options.items() if value is not None}
@@ -63,8 +94,12 @@ def validated(model: type[Model], values: dict[str, Any], source: str) -> Model:
         return model.model_validate(values)
     except ValidationError as error:
         complaints = (
-            f"{source}: {'.'.join(map(str, fault['loc']))}: "
-            + ("unknown key" if fault["type"] == "extra_forbidden" else fault["msg"].removeprefix("Value error, "))
+            (
+                source,
+                ".".join(map(str, fault["loc"])),
+                "unknown key" if fault["type"] == "extra_forbidden" else fault["msg"].removeprefix("Value error, "),
+            )
             for fault in error.errors()
         )
-        raise UserError("\n".join(complaints)) from error
+        # Not chained: pydantic's own message quotes the values, and one may hold a password.
+        raise UserError("\n".join(": ".join(filter(None, parts)) for parts in complaints)) from None

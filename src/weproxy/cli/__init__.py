@@ -1,6 +1,5 @@
 """The `weproxy` command."""
 
-import logging
 import sys
 
 import psycopg
@@ -8,6 +7,7 @@ import typer
 
 from weproxy.cli import data, running
 from weproxy.errors import UserError
+from weproxy.logs import configure_logs
 
 app = typer.Typer(help="Word embeddings in SQL, for any Postgres client.", no_args_is_help=True, add_completion=False)
 app.pretty_exceptions_enable = False  # its tracebacks can show local variables, and passwords with them
@@ -17,8 +17,7 @@ app.add_typer(data.rules, name="rules")
 
 
 def main() -> None:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("weproxy").setLevel(logging.INFO)
+    configure_logs()
     try:
         app()
     except (UserError, psycopg.Error, OSError) as error:

@@ -4,6 +4,7 @@ import shlex
 import shutil
 import signal
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -34,12 +35,20 @@ def serve(
     listen: Listen = None,
     rules: Annotated[Path | None, typer.Option(metavar="DIR", help="Apply these rule files first.")] = None,
     cache: Annotated[Path | None, typer.Option(metavar="DIR", help="Where mirrors are kept.")] = None,
+    backend: Annotated[
+        str | None, typer.Option(metavar="URL", help="Send clients here instead: to a replica or a pooler.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", help="Processes that serve clients.", show_default="1")
+    ] = None,
+    metrics: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve /metrics and /health here.")] = None,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file of settings.")] = None,
 ) -> None:
     """Run the proxy in front of a database."""
-    settings = read_settings(config, database=database, listen=listen, rules=rules, cache=cache)
-    host = settings.listen.rpartition(":")[0]
-    _serve(settings, lambda port: typer.echo(f"weproxy is ready on {host}:{port}"))
+    places = {"database": database, "backend": backend, "listen": listen, "metrics": metrics}
+    current_settings = partial(read_settings, config, rules=rules, cache=cache, workers=workers, **places)
+    host = current_settings().listen.rpartition(":")[0]
+    _serve(current_settings, lambda port: typer.echo(f"weproxy is ready on {host}:{port}"))
 
 
 def demo(listen: Listen = None) -> None:
@@ -52,17 +61,16 @@ def demo(listen: Listen = None) -> None:
     try:
         with FileLock(downloads.home() / "demo.lock", timeout=0), cluster.running(shared_buffers="512MB"):
             _fill(cluster)
-            _serve(
-                settings.model_copy(update={"database": cluster.url()}), lambda port: _invite(cluster, settings, port)
-            )
+            settings = settings.model_copy(update={"database": cluster.url(), "drain_timeout": 1})
+            _serve(lambda: settings, partial(_invite, cluster, settings), reloads=False)
     except Timeout as error:
         raise UserError("the demo is running already") from error
 
 
-def _serve(settings: Settings, on_ready: Callable[[int], None]) -> None:
-    from weproxy import serving  # slow to import, and no other command needs it
+def _serve(current_settings: Callable[[], Settings], on_ready: Callable[[int], None], reloads: bool = True) -> None:
+    from weproxy.service import supervisor  # slow to import, and no other command needs it
 
-    serving.serve(settings, on_ready)
+    supervisor.serve(current_settings, on_ready, reloads)
 
 
 def _fill(cluster: Cluster) -> None:

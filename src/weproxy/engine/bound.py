@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import orjson
 
 from weproxy.engine.backend import Backend, Request
+from weproxy.engine.errand import Errand
 from weproxy.errors import StatementError
 from weproxy.rewrite.binding import Binding, Examined, bind
 from weproxy.rewrite.calls import Call
@@ -24,6 +25,11 @@ _SLOTS = 100
 _LONGEST_ON_THE_LOOP = 200  # tokens
 _MOST_TRIALS = 64
 _DOES_NOT_FIT = frozenset({b"42883", b"42725", b"22P02"})  # no such function, several, a constant of another type
+_DESCRIBE = """
+    SELECT *, weproxy.encoded(pg_catalog.json_build_object(
+      'role', current_user, 'timeout', extract(epoch FROM pg_catalog.current_setting('statement_timeout')::interval)))
+    FROM weproxy.describe($1)
+"""
 
 _names_with_views: WeakKeyDictionary[Examined, Names] = WeakKeyDictionary()
 
@@ -36,6 +42,8 @@ class Standing:
     isolation: str
     rules: str
     contexts: Mapping[str, tuple[int, float | None]]  # each one's space and min_similarity
+    role: str
+    timeout: float  # statement_timeout, in seconds
 
 
 @dataclass(frozen=True)
@@ -50,15 +58,16 @@ class Bound:
 
 
 async def bind_statement(
-    statement: Statement, query: Examined, backend: Backend, types: Sequence[str], earlier: Bound | None = None
+    statement: Statement, query: Examined, errand: Errand, types: Sequence[str], earlier: Bound | None = None
 ) -> Bound:
     """`types` are those declared for the parameters. `earlier` is what a prepared statement was bound to before."""
-    catalog, standing = await _describe_through_views(query, backend)
+    catalog, standing = await _describe_through_views(query, errand)
+    errand.limit(standing.timeout)  # only now, as the describing query may have queued behind the client's earlier ones
     if earlier and earlier.catalog is catalog:
         return replace(earlier, standing=standing)
     names = [token.text for token in statement.tokens if token.name]
     slot = None if statement.use is Use.STORE else zlib.crc32(" ".join(names).encode()) % _SLOTS
-    theirs = await _users_own_calls(statement, query, catalog, backend, types)
+    theirs = await _users_own_calls(statement, query, catalog, errand, types)
     work = partial(bind, query, catalog, theirs, slot)
     binding = work() if len(query.shape) <= _LONGEST_ON_THE_LOOP else await asyncio.to_thread(work)
     return Bound(statement, query, catalog, standing, binding, binding.edits.on_text(statement), slot)
@@ -69,8 +78,9 @@ async def any_volatile(functions: Collection[str], backend: Backend) -> bool:
 
 
 async def _describe(names: Names, backend: Backend) -> tuple[Catalog, Standing]:
-    ((catalog, session),) = await backend.fetch(Request.of("SELECT * FROM weproxy.describe($1)", names.request))
-    return read_catalog(catalog), Standing(**orjson.loads(session or b""))
+    ((catalog, *parts),) = await backend.fetch(Request.of(_DESCRIBE, names.request))
+    session, login = (orjson.loads(part or b"") for part in parts)
+    return read_catalog(catalog), Standing(**session, **login)
 
 
 async def _describe_through_views(query: Examined, backend: Backend) -> tuple[Catalog, Standing]:

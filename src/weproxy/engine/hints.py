@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from itertools import groupby, pairwise
 from typing import Any
@@ -10,16 +11,17 @@ from typing import Any
 import orjson
 
 from weproxy.engine.answers import NO_VECTOR, Answer, Haystack, Question, Search, compare
-from weproxy.engine.backend import Backend, Request
+from weproxy.engine.backend import Request
 from weproxy.engine.bound import Bound
+from weproxy.engine.errand import Errand
 from weproxy.engine.probing import Arguments, Batch, NoHint, probe
 from weproxy.engine.survey import Survey
-from weproxy.index.crew import Crew
+from weproxy.index.crew import SearchCancelled
 from weproxy.planner import plans
 from weproxy.planner.plans import Plan
 from weproxy.rewrite.binding import BoundCall
 from weproxy.rewrite.functions import Operation
-from weproxy.store.follower import Mirrors
+from weproxy.store.mirrors import Mirrors
 
 _FIRST_PORTION, _PORTION = 128, 8192  # questions
 
@@ -30,45 +32,48 @@ _searchers = ThreadPoolExecutor(64, thread_name_prefix="weproxy-search")
 class Hinter:
     """For one execution of one statement."""
 
-    def __init__(self, bound: Bound, arguments: Arguments, backend: Backend, mirrors: Mirrors, crew: Crew) -> None:
-        self.plans: dict[BoundCall, Plan] = {}
-        self._bound, self._arguments, self._backend, self._mirrors, self._crew = (
-            bound,
-            arguments,
-            backend,
-            mirrors,
-            crew,
-        )
+    def __init__(self, bound: Bound, arguments: Arguments, errand: Errand, mirrors: Mirrors) -> None:
+        self._bound, self._arguments, self._errand, self._mirrors = bound, arguments, errand, mirrors
+        self._plans: dict[BoundCall, Plan] = {}
         self._surveys: dict[int, Survey] = {}
         self._hint: dict[str, Any] = {"rules": bound.standing.rules}
         self._hinted_rows = 0
         self._search: asyncio.Future[None] | None = None
 
+    @property
+    def plans(self) -> list[tuple[str, Plan]]:
+        return [(call.function.name, self._plans[call]) for call in self._bound.binding.calls]
+
     async def run(self, is_executed: bool) -> Request | None:
         """The request that hands Postgres the hint. A statement that is only explained needs plans, but no answers."""
         calls = sorted(self._bound.binding.calls, key=lambda call: call.stage)
-        for stage, some in groupby(calls, key=lambda call: call.stage):
-            if stage and (request := self._delivery()):  # these calls' probes contain the earlier calls
-                await self._backend.fetch(request)
-            for call in some:
-                try:
-                    self.plans[call] = await self._hint_call(call, is_executed or stage < calls[-1].stage)
-                except NoHint as reason:
-                    self.plans[call] = plans.left_to_postgres(str(reason))
-            await self._finish_search()
+        try:
+            for stage, some in groupby(calls, key=lambda call: call.stage):
+                if stage and (request := self._delivery()):  # these calls' probes contain the earlier calls
+                    await self._errand.fetch(request)
+                for call in some:
+                    try:
+                        self._plans[call] = await self._hint_call(call, is_executed or stage < calls[-1].stage)
+                    except NoHint as refusal:
+                        self._plans[call] = refusal.plan
+                await self._finish_search()
+        finally:
+            if self._search:  # a query failed beside it, and so has the statement
+                self._errand.crew.cancelled.set()
+                self._search.cancel()
+        self._errand.check()
         return self._delivery()
-
-    def report(self) -> list[str]:
-        return [self.plans[call].describe(call.function.name) for call in self._bound.binding.calls]
 
     async def _hint_call(self, call: BoundCall, needs_answers: bool) -> Plan:
         standing, operation = self._bound.standing, call.function.operation
-        if call.probes is None or operation is None:
+        if operation is None:
+            return Plan(False, call.reason, has_search=False)
+        if call.probes is None:
             raise NoHint(call.reason)
         if not standing.takes_hints:
             is_serializable = standing.isolation == "serializable"
             raise NoHint("the transaction is SERIALIZABLE" if is_serializable else "weproxy.accelerate is off")
-        probed = await probe(call, self._bound.statement.query, self._arguments, self._backend)
+        probed = await probe(call, self._bound.statement.query, self._arguments, self._errand)
         total = sum(map(len, probed.batches.values()))
         if total == 0:
             raise NoHint("no row has a value to search for")
@@ -93,7 +98,9 @@ class Hinter:
         """One search runs while Postgres matches the values for the next."""
         search, self._search = self._search, None
         if search:
-            await search
+            with suppress(SearchCancelled):
+                await search
+            self._errand.check()
 
     def _survey(self, batch: Batch, questions: int) -> Survey:
         known = self._bound.standing.contexts or {}
@@ -102,7 +109,7 @@ class Hinter:
             raise NoHint("its contexts do not name one space")
         if space not in self._surveys:
             follower = self._mirrors.follower(space)
-            self._surveys[space] = Survey(space, follower, self._backend, self._bound.standing.rules, questions)
+            self._surveys[space] = Survey(space, follower, self._errand, self._bound.standing.rules, questions)
         return self._surveys[space]
 
     async def _questions(
@@ -134,7 +141,7 @@ class Hinter:
         if haystack:
             floors = (self._bound.standing.contexts[context][1] for context in batch.contexts)
             floor = max((floor for floor in floors if floor is not None), default=None)
-            found = Search(operation, haystack, batch.k, spare, floor, self._crew).answer(asked)
+            found = Search(operation, haystack, batch.k, spare, floor, self._errand.crew).answer(asked)
         elif asked:
             found = compare(asked)
         answers = iter(found)
@@ -148,9 +155,9 @@ class Hinter:
                 _branch(branch, texts[:-1])[texts[-1]] = answer
 
     def _delivery(self) -> Request | None:
-        if self._hint.keys() <= {"rules"}:
-            return None
         surveys = self._surveys.values()
+        if self._hint.keys() <= {"rules"} or not all(survey.is_sound() for survey in surveys):
+            return None
         guards = {
             "mirrors": [guard for survey in surveys if (guard := survey.guard())],
             "suspects": [word for survey in surveys for word in survey.suspects],

@@ -23,7 +23,11 @@ Arguments = Sequence[Parameter | str]
 
 
 class NoHint(Exception):
-    """The message completes "not accelerated, because"."""
+    """`reason` completes "not accelerated, because". Only `detail` may quote the statement's values."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason)
+        self.plan = plans.left_to_postgres(reason, detail)
 
 
 @dataclass(frozen=True)
@@ -116,5 +120,5 @@ def _request(template: Template, tokens: Sequence[Token], arguments: Arguments, 
 def _result(reply: bytes | None) -> Any:
     outcome = orjson.loads(reply or b"")
     if "error" in outcome:
-        raise NoHint(f"its arguments could not be fetched ahead: {outcome['error']}")
+        raise NoHint("its arguments could not be fetched ahead", outcome["error"])
     return outcome["result"] or []

@@ -8,7 +8,8 @@ import orjson
 from cachetools import LRUCache
 
 from weproxy.engine.answers import Haystack, Term
-from weproxy.engine.backend import Backend, Request
+from weproxy.engine.backend import Request
+from weproxy.engine.errand import Errand
 from weproxy.engine.probing import Batch, NoHint
 from weproxy.kernels.jit import Floats
 from weproxy.planner import plans
@@ -17,6 +18,7 @@ from weproxy.store.mirror import Mirror, decode_vectors
 
 _SLICE_BYTES = 16 << 20
 _MOST_FETCHED = 256
+_CATCH_UP_SECONDS = 5  # past that, the proxy's own connection is probably dead
 _CACHED_SET_BYTES = 256 << 20
 
 Kind = Literal["queries", "vectors", "members"]
@@ -34,9 +36,9 @@ _sets: LRUCache[tuple[object, ...], Haystack] = LRUCache(_CACHED_SET_BYTES, _siz
 
 
 class Survey:
-    def __init__(self, space: int, follower: SpaceFollower, backend: Backend, rules: str, questions: int) -> None:
+    def __init__(self, space: int, follower: SpaceFollower, errand: Errand, rules: str, questions: int) -> None:
         self.suspects: set[str] = set()  # words on which the mirror and the statement may disagree
-        self._space, self._follower, self._backend = space, follower, backend
+        self._space, self._follower, self._errand = space, follower, errand
         self._rules, self._questions = rules, questions
         self._mirror: Mirror | None = None
         self._tick = 0
@@ -50,6 +52,9 @@ class Survey:
     def guard(self) -> dict[str, Any] | None:
         """What `weproxy.hint` checks."""
         return {"space": self._space, "tick": self._tick, **_described(self._mirror)} if self._mirror else None
+
+    def is_sound(self) -> bool:
+        return self._mirror is None or self._mirror.base.is_intact()
 
     async def terms(self, values: Collection[str], context: str, are_vectors: bool) -> dict[str, Term]:
         """Fetching vectors costs most of the time, so a large batch takes those of single entries from the mirror.
@@ -105,9 +110,9 @@ class Survey:
         follower, mirror = self._follower, self._follower.mirror
         reply, sent = await self._ask(request, mirror)
         if reply["unseen"] != []:
-            await follower.catch_up()
+            await self._errand.wait(follower.catch_up(), _CATCH_UP_SECONDS)
             if plans.waits_for_mirror(self._questions, follower.estimated_rows):
-                await follower.built()
+                await self._errand.wait(follower.built())
             if follower.mirror is not mirror:
                 reply, sent = await self._ask(request, mirror := follower.mirror)
         if mirror is None:
@@ -118,10 +123,10 @@ class Survey:
 
     async def _ask(self, request: dict[str, Any], mirror: Mirror | None) -> tuple[dict[str, Any], bytes]:
         message = orjson.dumps({**request, "mirror": mirror and _described(mirror)})
-        ((answer, vectors),) = await self._backend.fetch(Request.of("SELECT * FROM weproxy.survey($1)", message))
+        ((answer, vectors),) = await self._errand.fetch(Request.of("SELECT * FROM weproxy.survey($1)", message))
         reply = orjson.loads(answer or b"")
         if "error" in reply:
-            raise NoHint(f"its values could not be matched ahead: {reply['error']}")
+            raise NoHint("its values could not be matched ahead", reply["error"])
         if reply["tick"] is None:
             raise NoHint("the role may not read every row of its space")
         return reply, vectors or b""

@@ -29,14 +29,19 @@ class Work:
 class Plan:
     is_accelerated: bool
     reason: str
+    detail: str = ""  # it may quote the statement's values
+    has_search: bool = True
 
-    def describe(self, function: str) -> str:
+    def summarize(self, function: str) -> str:
         verdict = "accelerated:" if self.is_accelerated else "not accelerated, because"
         return f"{function}: {verdict} {self.reason}"
 
+    def describe(self, function: str) -> str:
+        return self.summarize(function) + (self.detail and f": {self.detail}")
 
-def left_to_postgres(reason: str) -> Plan:
-    return Plan(False, reason)
+
+def left_to_postgres(reason: str, detail: str = "") -> Plan:
+    return Plan(False, reason, detail)
 
 
 def choose(work: Work, hinted_rows: int) -> Plan:

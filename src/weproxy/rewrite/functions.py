@@ -80,9 +80,9 @@ COLUMN_SYNONYMS = {
     "groupterm": (("grouptoken",), "{}"),
 }
 
-_NAME_BEFORE_BRACKET = re.compile(rb'(?:%b)"?\s*(?:\(|/\*|--)' % "|".join(FUNCTIONS).encode())
+_NAME_BEFORE_BRACKET = re.compile(rb'(?:%b)"?\s*(?:\(|/\*|--|[/-]?\Z)' % "|".join(FUNCTIONS).encode())
 
 
-def may_call(sql: bytes) -> bool:
-    """A cheap test that is true for every statement with a word operation, in any client encoding."""
-    return _NAME_BEFORE_BRACKET.search(sql.lower()) is not None
+def may_call(lower_case: bytes) -> bool:
+    """A cheap test that is true for any piece of SQL that has a word operation's name, in any client encoding."""
+    return _NAME_BEFORE_BRACKET.search(lower_case) is not None

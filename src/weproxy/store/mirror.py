@@ -1,6 +1,6 @@
 """The proxy's copy of a space, as of a known Postgres snapshot."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -28,6 +28,7 @@ class Base:
     history: str  # see weproxy.history
     keys: Keys
     index: ExactIndex
+    is_intact: Callable[[], bool]  # whether nobody has cut or overwritten the mapped files
 
     @cached_property
     def rows(self) -> dict[str, int]:

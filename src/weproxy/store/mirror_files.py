@@ -1,17 +1,20 @@
 """A mirror's base on disk. The files are only a cache: whatever is wrong with them, they are built again."""
 
-import logging
 import mmap
+import os
 import shutil
-import tempfile
+import weakref
 import zlib
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import orjson
+import structlog
+from filelock import AsyncFileLock
 
 from weproxy.index.exact import ExactIndex
 from weproxy.index.keyed import keys_array
@@ -20,23 +23,51 @@ from weproxy.kernels.scan import Coded
 from weproxy.kernels.scores import normalize
 from weproxy.store.mirror import Base, Version
 
-_LAYOUT = 1  # raise it when the files or the codes change
+_LAYOUT = 2  # raise it when the files or the codes change
 _HUGE_PAGE = 2 << 20
 _ARRAYS = ("codes", "code_terms", "metric_terms", "mean", "units")
-_FILES = ("keys", *_ARRAYS)
+_FILES = ("manifest", "keys", *_ARRAYS)
 
-log = logging.getLogger(__name__)
+log = structlog.get_logger(__name__)
+
+
+class MappedFile:
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._stamp = self._current_stamp()
+        self.content: mmap.mmap | bytes = b""
+        if self._stamp[0]:
+            self.content = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+            with suppress(AttributeError, OSError):  # where the system has huge pages, re-scoring misses the TLB less
+                self.content.madvise(mmap.MADV_HUGEPAGE)
+
+    def is_intact(self) -> bool:
+        """A mapping outlives its file's deletion, but shows whatever is written to it."""
+        return self._current_stamp() == self._stamp
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+
+@asynccontextmanager
+async def right_to_write(folder: Path) -> AsyncIterator[None]:
+    """Wait until no other process builds this base, and clear away what a killed one left."""
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    async with AsyncFileLock(folder.with_suffix(".lock"), run_in_executor=False):
+        shutil.rmtree(folder.with_suffix(".draft"), ignore_errors=True)
+        yield
 
 
 class BaseWriter:
-    """Takes a space's rows in batches, and then puts the finished files in place of `folder` in one step."""
+    """Takes a space's rows in batches, and then puts the finished files in place of `folder`."""
 
-    def __init__(self, folder: Path, width: int) -> None:
-        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._folder, self._width = folder, width
-        self._scratch = tempfile.TemporaryDirectory(prefix=f"{folder.name}.", dir=folder.parent)
-        self._draft = Path(self._scratch.name, "draft")
-        self._draft.mkdir()
+    def __init__(self, folder: Path) -> None:
+        """The caller has the `right_to_write`."""
+        self._folder, self._draft = folder, folder.with_suffix(".draft")
+        shutil.rmtree(folder, ignore_errors=True)  # it is of no more use, and the disk may lack room for two
+        self._draft.mkdir(mode=0o700)
         self._unwritten = bytearray()
         self._keys: list[str] = []
         self._lengths = [np.empty(0, np.float32)]
@@ -48,31 +79,25 @@ class BaseWriter:
         self._keys += keys
         self._lengths.append(lengths)
 
-    def finish(self, version: Version, history: str) -> Base:
+    def finish(self, width: int, version: Version, history: str) -> Base:
         self._write_units(len(self._unwritten))
-        units = np.frombuffer(_mapped(self._draft / "units"), np.float32).reshape(-1, self._width)
+        units = np.frombuffer(MappedFile(self._draft / "units").content, np.float32).reshape(-1, width)
         coded = ExactIndex.of_units(units, np.concatenate(self._lengths)).coded
         (self._draft / "keys").write_bytes(orjson.dumps(self._keys))
         arrays = {name: getattr(coded, name) for name in _ARRAYS}
         for name in arrays.keys() - {"units"}:
-            arrays[name].tofile(self._draft / name)
+            (self._draft / name).write_bytes(arrays[name].data)
         manifest = {
-            "layout": _LAYOUT,
             "version": asdict(version),
             "history": history,
             "reach": coded.reach,
             "arrays": {name: (array.dtype.str, array.shape) for name, array in arrays.items()},
-            "checksums": {name: zlib.crc32(_mapped(self._draft / name)) for name in _FILES},
         }
         (self._draft / "manifest").write_bytes(orjson.dumps(manifest))
-        base = _map_base(manifest, {name: _mapped(self._draft / name) for name in _FILES})
-        try:
-            if self._folder.exists():
-                self._folder.rename(self._draft.with_name("old"))
-            self._draft.rename(self._folder)
-        except OSError as error:  # another proxy got there first; the mapped files serve this one all the same
-            log.info("not keeping the mirror in %s: %s", self._folder, error)
-        return base
+        files = _map_files(self._draft)
+        (self._draft / "seal").write_bytes(_seal(files))
+        self._draft.rename(self._folder)
+        return _base_of(files)
 
     def _write_units(self, size: int) -> None:
         """Writing whole huge pages lets the system cache, and later map, the file in them."""
@@ -81,44 +106,43 @@ class BaseWriter:
         del self._unwritten[:size]
 
     def close(self) -> None:
-        self._scratch.cleanup()
+        shutil.rmtree(self._draft, ignore_errors=True)
 
 
 def read_base(folder: Path) -> Base | None:
-    try:
-        manifest = orjson.loads((folder / "manifest").read_bytes())
-        contents = {name: _mapped(folder / name) for name in _FILES}
-        checksums = {name: zlib.crc32(content) for name, content in contents.items()}
-        if manifest["layout"] == _LAYOUT and manifest["checksums"] == checksums:
-            return _map_base(manifest, contents)
-    except FileNotFoundError:
+    if not folder.exists():
         return None
-    except (OSError, ValueError, KeyError, TypeError):
-        pass
-    log.warning("the mirror in %s is damaged or outdated, and will be built again", folder)
+    with suppress(OSError):
+        if (folder / "seal").read_bytes() == _seal(files := _map_files(folder)):
+            return _base_of(files)
+    log.warning("a mirror's files are damaged or outdated, and will be built again", folder=str(folder))
     return None
 
 
 def remove_base(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        folder.with_suffix(".lock").unlink()
 
 
-def _map_base(manifest: dict[str, Any], contents: dict[str, mmap.mmap | bytes]) -> Base:
+def _map_files(folder: Path) -> dict[str, MappedFile]:
+    return {name: MappedFile(folder / name) for name in _FILES}
+
+
+def _seal(files: Mapping[str, MappedFile]) -> bytes:
+    return orjson.dumps({"layout": _LAYOUT} | {name: zlib.crc32(file.content) for name, file in files.items()})
+
+
+def _base_of(files: Mapping[str, MappedFile]) -> Base:
+    manifest: dict[str, Any] = orjson.loads(files["manifest"].content[:])
     arrays = {
-        name: np.frombuffer(contents[name], kind).reshape(shape) for name, (kind, shape) in manifest["arrays"].items()
+        name: np.frombuffer(files[name].content, kind).reshape(shape)
+        for name, (kind, shape) in manifest["arrays"].items()
     }
     sources = np.arange(len(arrays["units"]))
     index = ExactIndex.of_coded(Coded(**arrays, is_plain=True, reach=manifest["reach"], sources=sources))
+    keys = keys_array(orjson.loads(files["keys"].content[:]))
+    in_use = [files[name] for name in _ARRAYS]
     return Base(
-        Version(**manifest["version"]), manifest["history"], keys_array(orjson.loads(contents["keys"][:])), index
+        Version(**manifest["version"]), manifest["history"], keys, index, lambda: all(map(MappedFile.is_intact, in_use))
     )
-
-
-def _mapped(path: Path) -> mmap.mmap | bytes:
-    with path.open("rb") as file:
-        if path.stat().st_size == 0:
-            return b""
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    with suppress(AttributeError, OSError):  # where the system has huge pages, re-scoring misses the TLB less
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return mapping

@@ -103,6 +103,13 @@ class Exchange:
         self.flush()
         return await listener.done
 
+    async def refresh_settings(self, names: Sequence[bytes]) -> None:
+        """Wait for all earlier replies, and ask for what an unfinished pipeline may have changed unreported."""
+        await self.run(*CLOSE)
+        if self.session.is_in_pipeline:  # SHOW, unlike a query, takes no snapshot
+            rows = (await self.run(*(data for name in names for data in command(b"SHOW " + name)))).rows
+            self.session.settings |= {name: value or b"" for name, (value,) in zip(names, rows, strict=True)}
+
     async def fetch(self, *requests: Request) -> list[Row]:
         return (await self.run(*encode(*requests))).rows
 

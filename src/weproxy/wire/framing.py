@@ -5,20 +5,28 @@ from collections.abc import Callable, Container
 
 from weproxy.wire.messages import HEADER, ProtocolError
 
+HEAD = 1 << 16  # bytes of a long message that are enough to tell whether it may be streamed
+
+_LONGEST = (1 << 31) - 1
 _header = struct.Struct("!BI").unpack_from
 
 
 class Framer:
-    """Hands whole messages to `handle`, except that those with a `streamed` tag go to `stream` as their bytes come.
+    """Hands whole messages to `handle`, except that some go to `stream` as their bytes come.
 
-    So a result of any size passes without being held. `handle` may change `streamed` and `is_paused`.
+    Those are the ones with a `streamed` tag, and long ones whose head `may_stream` accepts. So data of any size
+    passes without being held. `handle` may change `streamed` and `is_paused`.
     """
 
-    def __init__(self, handle: Callable[[int, bytes], None], stream: Callable[[bytes], None], longest: int) -> None:
+    def __init__(
+        self,
+        handle: Callable[[int, bytes], None],
+        stream: Callable[[bytes], None],
+        may_stream: Callable[[int, bytes], bool] = lambda tag, head: False,
+    ) -> None:
         self.streamed: Container[int] = b""
-        self.longest = longest
         self.is_paused = False
-        self._handle, self._stream = handle, stream
+        self._handle, self._stream, self._may_stream = handle, stream, may_stream
         self._buffer = bytearray()
         self._awaited = 0  # the buffer's size at which there is something to do
         self._unstreamed = 0  # bytes still to come of a streamed message
@@ -26,6 +34,10 @@ class Framer:
     @property
     def backlog(self) -> int:
         return len(self._buffer)
+
+    @property
+    def is_streaming(self) -> bool:
+        return self._unstreamed > 0
 
     def feed(self, data: bytes = b"") -> None:
         if self._buffer or self.is_paused:
@@ -36,21 +48,33 @@ class Framer:
             self._buffer.clear()
         size, start, position = len(data), 0, self._unstreamed
         self._awaited = HEADER
-        while position + HEADER <= size and not self.is_paused:
+        while position + HEADER <= size:
             tag, length = _header(data, position)
-            if not 4 <= length <= self.longest:
-                raise ProtocolError(f"invalid message length {length}")
             end = position + 1 + length
-            if tag not in self.streamed:
-                if end > size:
-                    self._awaited = 1 + length
+            if not 4 <= length < HEAD and tag not in self.streamed and 4 <= length <= _LONGEST:
+                if position + HEAD > size:
+                    self._awaited = HEAD
                     break
-                if start < position:
-                    self._stream(data[start:position])
-                self._handle(tag, data[position:end])
-                start = end
-            position = end
-        if start < min(position, size):
+                if self._may_stream(tag, data[position : position + HEAD]):
+                    position = end
+                    continue
+            elif not 4 <= length <= _LONGEST:
+                self._stream(data[start:position])
+                raise ProtocolError(f"invalid message length {length}")
+            if tag in self.streamed:
+                position = end
+                continue
+            if end > size:
+                self._awaited = 1 + length
+                break
+            if start < position:
+                self._stream(data[start:position])
+            self._handle(tag, data[position:end])
+            start = position = end
+            if self.is_paused:
+                break
+        if start < size and start < position:
             self._stream(data[start:position])
-        self._unstreamed = max(position - size, 0)
-        self._buffer += data[position:]
+        self._unstreamed = position - size if position > size else 0
+        if position < size:
+            self._buffer += data[position:]

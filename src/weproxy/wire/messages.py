@@ -5,13 +5,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from weproxy.engine.backend import Parameter, Row
+from weproxy.errors import Refusal
 
 HEADER = 5
+LONGEST_AT_LOGIN = 1 << 16
 STATEMENT, PORTAL = b"S", b"P"
 
 
-class ProtocolError(Exception):
-    """A peer broke the protocol, and its connection must end."""
+class ProtocolError(Refusal):
+    def __init__(self, message: str) -> None:
+        super().__init__("08P01", message)
 
 
 def message(tag: bytes, *parts: bytes) -> bytes:
@@ -48,6 +51,10 @@ def notice(tag: bytes, fields: dict[bytes, bytes]) -> bytes:
 
 def report(tag: bytes, severity: bytes, sqlstate: bytes, text: bytes) -> bytes:
     return notice(tag, {b"S": severity, b"V": severity, b"C": sqlstate, b"M": text})
+
+
+def fatal(refusal: Refusal) -> bytes:
+    return report(b"E", b"FATAL", refusal.sqlstate.encode(), refusal.message.encode())
 
 
 class Reader:

@@ -1,122 +1,135 @@
-"""Connect a Session to its two sockets."""
+"""Connect a Session to its two legs."""
 
 import asyncio
 import time
 from collections.abc import Callable
-from typing import cast
 
-from weproxy.store.follower import Mirrors
+import structlog
+
+from weproxy.errors import Refusal
 from weproxy.wire import messages
-from weproxy.wire.exchange import Exchange
+from weproxy.wire.dialer import Line
+from weproxy.wire.exchange import Exchange, Hidden
 from weproxy.wire.interceptor import Interceptor, Work
-from weproxy.wire.messages import ProtocolError
-from weproxy.wire.rewriter import Rewriter
-from weproxy.wire.session import LoginRefused, Session
+from weproxy.wire.legs import Leg
+from weproxy.wire.rewriter import Rewriter, Shared
+from weproxy.wire.session import Session
 
 _MOST_BACKLOG = 1 << 20
-_LOGIN_REFUSED = (
-    b"Postgres asked for no password, so its rule may be meant for the proxy's address or user and not for you;"
-    b" require a password in pg_hba.conf, or set trust_clients in weproxy's settings"
-)
+SHUTDOWN = Refusal("57P01", "terminating connection because weproxy is shutting down")
 
-
-class Leg(asyncio.Protocol):
-    """One of a relay's sockets."""
-
-    def __init__(self, relay: "Relay", receive: Callable[[bytes], None]) -> None:
-        self.transport: asyncio.Transport
-        self.is_full = False  # its peer reads too slowly
-        self._relay, self._receive = relay, receive
-        self._is_reading = True
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-
-    def data_received(self, data: bytes) -> None:
-        self._relay.step(self._receive, data)
-
-    def pause_writing(self) -> None:
-        self.is_full = True
-
-    def resume_writing(self) -> None:
-        self.is_full = False
-        self._relay.flush()
-
-    def connection_lost(self, error: Exception | None) -> None:
-        self._relay.close()
-
-    def send(self, pieces: list[bytes]) -> None:
-        data = b"".join(pieces)
-        pieces.clear()
-        if not self.transport.is_closing():
-            self.transport.write(data)
-
-    def read(self, is_wanted: bool) -> None:
-        if is_wanted != self._is_reading and not self.transport.is_closing():
-            self._is_reading = is_wanted
-            (self.transport.resume_reading if is_wanted else self.transport.pause_reading)()
+log = structlog.get_logger(__name__)
 
 
 class Relay:
-    def __init__(self, allows_passwordless: bool, mirrors: Mirrors | None, threads: Callable[["Relay"], int]) -> None:
-        """Without `mirrors`, it only passes messages on."""
-        self.session = Session(allows_passwordless)
-        self.client = Leg(self, self.session.client_sent)
-        self.server = Leg(self, self.session.server_sent)
-        self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    def __init__(self, client: Leg, line: Line) -> None:
+        self.session = Session()
+        self.line = line
         self.active_at = 0.0
+        self.client_bytes = self.server_bytes = 0
+        self._client, self._server = client, line.leg
+        self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._is_draining = False
+        self._interceptor: Interceptor | None = None
         self._work: asyncio.Task[None] | None = None
-        self._rewriter: Rewriter | None = None
-        if mirrors:
-            exchange = Exchange(self.session, self.flush)
-            self._rewriter = Rewriter(exchange, mirrors, lambda: threads(self))
-            self.session.holds = Interceptor(exchange, self._rewriter, self._spawn).holds
-            self.session.on_statements_dropped = self._rewriter.forget_named
 
-    def step(self, receive: Callable[[bytes], None], data: bytes) -> None:
-        self.active_at = time.monotonic()
+    def accelerate(self, shared: Shared, threads: Callable[[], int]) -> None:
+        """Without this, it only passes messages on."""
+        exchange = Exchange(self.session, self._flush)
+        self.session.filter = self._interceptor = Interceptor(
+            exchange, Rewriter(exchange, shared, threads), self._spawn
+        )
+
+    async def run(self) -> bool:
+        """Until either leg closes, or a fault ends it. Returns whether that left a query of the proxy's running."""
         try:
-            receive(data)
-        except ProtocolError as error:
-            self._refuse(b"08P01", str(error).encode())
-        except LoginRefused:
-            self._refuse(b"28000", _LOGIN_REFUSED)
-        else:
-            self.flush()
-
-    def flush(self) -> None:
-        session, client, server = self.session, self.client, self.server
-        if session.to_server:
-            server.send(session.to_server)
-        if session.to_client:
-            client.send(session.to_client)
-        server.read(not client.is_full)
-        client.read(not server.is_full and session.backlog < _MOST_BACKLOG)
+            self._server.hand_over(self._from_server, self._flush, self._end)
+            self._client.hand_over(self._from_client, self._flush, self._end)
+            await self._ended
+            errand = self._interceptor and self._interceptor.errand
+            return bool(errand and errand.fetches and isinstance(self.session.listener, Hidden))
+        finally:
+            self._end()
+            self.cancel_search()
+            if self._work:
+                self._work.cancel()
 
     def cancel_search(self) -> None:
-        """While the proxy searches, the backend is idle and would drop a cancel request."""
-        if self._rewriter:
-            self._rewriter.crew.cancelled.set()
+        """A cancel request is for the statement that runs now, which may be an earlier one of the same pipeline."""
+        is_earlier = self.session.is_awaiting and not isinstance(self.session.listener, Hidden)
+        if self._interceptor and self._interceptor.errand and (self._ended.done() or not is_earlier):
+            self._interceptor.errand.stop("user request")
 
-    def close(self) -> None:
-        if self.closed.done():
+    def drain(self) -> None:
+        """End as soon as no transaction is open."""
+        self._is_draining = True
+        self._flush()
+
+    def refuse(self, refusal: Refusal) -> None:
+        if not self._ended.done():
+            if not self.session.is_mid_reply:
+                self.session.to_client.append(messages.fatal(refusal))
+            self._is_draining = False
+            self._flush()
+            self._end()
+
+    def refuse_unless_logged_in(self, refusal: Refusal) -> None:
+        if not self.session.status:
+            self.refuse(refusal)
+
+    def _end(self) -> None:
+        if not self._ended.done():
+            self._ended.set_result(None)
+
+    def _from_client(self, data: bytes) -> None:
+        self.client_bytes += len(data)
+        self.active_at = time.monotonic()
+        self._step(self.session.client_sent, data)
+
+    def _from_server(self, data: bytes) -> None:
+        self.server_bytes += len(data)
+        self._step(self.session.server_sent, data)
+
+    def _step(self, receive: Callable[[bytes], None], data: bytes) -> None:
+        try:
+            receive(data)
+        except Exception as fault:
+            self._fail(fault)
+        else:
+            self._flush()
+
+    def _fail(self, fault: BaseException) -> None:
+        if not isinstance(fault, Refusal):
+            log.error("failed to relay a message", exc_info=fault)
+            fault = Refusal("XX000", "weproxy failed on this connection; its log says why")
+        self.refuse(fault)
+
+    def _flush(self) -> None:
+        """A leg that cannot keep up stops the other from being read, so nothing piles up here."""
+        session, client, server = self.session, self._client, self._server
+        if self._ended.done():
             return
-        self.closed.set_result(None)
-        self.cancel_search()
-        if self._work:
-            self._work.cancel()
-        for leg in (self.client, self.server):
-            if hasattr(leg, "transport"):
-                leg.transport.close()
-
-    def _refuse(self, sqlstate: bytes, reason: bytes) -> None:
-        self.session.to_client.append(messages.report(b"E", b"FATAL", sqlstate, reason))
-        self.client.send(self.session.to_client)
-        self.close()
+        if pieces := session.to_server:
+            server.write(b"".join(pieces))
+            pieces.clear()
+        if pieces := session.to_client:
+            client.write(b"".join(pieces))
+            pieces.clear()
+        if server.is_reading == client.is_full:
+            server.set_reading(not client.is_full)
+        if session.is_held or client.is_reading == server.is_full:
+            client.set_reading(not server.is_full and session.backlog < _MOST_BACKLOG)
+        if self._is_draining and session.is_idle:
+            self.refuse(SHUTDOWN)
 
     def _spawn(self, work: Work) -> None:
-        async def run() -> None:
-            await work
-            self.step(lambda _: self.session.release(), b"")
+        self._work = asyncio.create_task(work)
+        self._work.add_done_callback(self._release)
 
-        self._work = asyncio.create_task(run())
+    def _release(self, work: asyncio.Task[None]) -> None:
+        if work.cancelled():
+            return
+        if fault := work.exception():
+            self._fail(fault)
+        elif not self._ended.done():
+            self._step(lambda _: self.session.release(), b"")

@@ -1,152 +1,141 @@
 """One session's use of the engine: read, bind and hint its statements, and remember the prepared ones."""
 
 import asyncio
-import codecs
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+
+import structlog
 
 from weproxy.engine.backend import Request
 from weproxy.engine.bound import Bound, any_volatile, bind_statement
+from weproxy.engine.errand import Errand
 from weproxy.engine.hints import Hinter
 from weproxy.engine.probing import Arguments
-from weproxy.index.crew import Crew, SearchCancelled
-from weproxy.planner.plans import left_to_postgres
-from weproxy.rewrite.binding import Examined, examine
-from weproxy.rewrite.functions import FUNCTIONS
-from weproxy.rewrite.lexer import Unterminated, called_names, quoted, tokenize
-from weproxy.rewrite.shape import shape_of
-from weproxy.rewrite.statement import Statement, Use, read_statements
-from weproxy.store.follower import Mirrors
-from weproxy.wire import messages
+from weproxy.errors import StatementError
+from weproxy.planner.plans import Plan, left_to_postgres
+from weproxy.rewrite.lexer import called_names, quoted, tokenize
+from weproxy.rewrite.splice import Spliced
+from weproxy.rewrite.statement import Statement, Use
+from weproxy.store.mirrors import Mirrors
+from weproxy.wire import messages, reports
 from weproxy.wire.exchange import Aborted, Exchange, command, trial
 from weproxy.wire.messages import STATEMENT, Parse
+from weproxy.wire.reading import LEXICAL_SETTINGS, Reading, codec_of, read
+from weproxy.wire.statistics import Statistics, Tally
 
-_LONGEST_READ = 16 << 20  # bytes of SQL; a longer text is forwarded as it is
-_LONGEST_ON_THE_LOOP = 4096  # a longer one is read in a thread, so that other clients do not wait
-_PYTHON_CODECS = {"SQL_ASCII": "utf-8", "KOI8R": "koi8-r", "KOI8U": "koi8-u", "SJIS": "cp932", "EUC_CN": "gb2312"}
-_IS_STILL_PREPARED = """
+# A function may have prepared something else under the name. Behind a pooler, the server knows no such name at all.
+_IS_REPLACED = """
     SELECT EXISTS (SELECT FROM pg_catalog.pg_prepared_statements
-                   WHERE name = weproxy.decoded($1) AND statement = weproxy.decoded($2))
+                   WHERE name = weproxy.decoded($1) AND statement <> weproxy.decoded($2))
 """
 
-log = logging.getLogger(__name__)
+log = structlog.get_logger(__name__)
 
 
 @dataclass(frozen=True)
-class Reading:
-    statement: Statement
-    query: Examined | None  # None unless it seems to have word operations
+class Shared:
+    """What the sessions of one process have in common."""
+
+    mirrors: Mirrors
+    statistics: Statistics
+    gather: reports.Gather
 
 
 @dataclass
 class Prepared:
-    """A prepared statement that has word operations, or names one that has."""
+    """A statement of ours, ready to be executed once or many times."""
 
-    statement: Statement
+    reading: Reading
     bound: Bound | None
     types: Sequence[int] | None = None  # of its parameters, as Postgres settled them
     is_from_sql: bool = False
+
+    @property
+    def statement(self) -> Statement:
+        return self.reading.statement
+
+    @property
+    def spliced(self) -> Spliced:
+        if report := self.reading.report:
+            return reports.query_for(report, self.statement)
+        return self.bound.spliced if self.bound else Spliced.unchanged(self.statement)
 
 
 @dataclass(frozen=True)
 class Hint:
     delivery: Request | None = None
-    plan: Sequence[str] = ()
+    plans: Sequence[tuple[str, Plan]] = ()  # each with its function's name
+    tally: Tally | None = None
 
 
 class Rewriter:
-    def __init__(self, exchange: Exchange, mirrors: Mirrors, threads: Callable[[], int]) -> None:
+    errand: Errand
+
+    def __init__(self, exchange: Exchange, shared: Shared, threads: Callable[[], int]) -> None:
         self.prepared: dict[bytes, Prepared] = {}
-        self.crew = Crew(threads)
-        self._exchange, self._mirrors = exchange, mirrors
+        self._exchange, self._session, self._shared, self._threads = exchange, exchange.session, shared, threads
 
     @property
     def codec(self) -> str:
-        return _codec(self._exchange.session.settings.get(b"client_encoding", b"UTF8"))
+        return codec_of(self._session.settings)
+
+    def start_errand(self) -> Errand:
+        self.errand = Errand(self._exchange, self._threads)
+        return self.errand
+
+    def note_bug(self, event: str) -> None:
+        self._shared.statistics.counters["internal_errors"] += 1
+        log.exception(event)
 
     async def read(self, sql: bytes) -> list[Reading]:
-        """Empty if the text is none of our business, or if it is for Postgres to say what is wrong with it."""
-        if not self._mirrors.is_installed:
-            await self._mirrors.discover()
-        if not self._mirrors.is_installed or len(sql) > _LONGEST_READ:
-            return []
-        backslash_escapes = self._exchange.session.settings.get(b"standard_conforming_strings") == b"off"
-        if len(sql) > _LONGEST_ON_THE_LOOP:
-            return await asyncio.to_thread(_read, sql, self.codec, backslash_escapes)
-        return _read(sql, self.codec, backslash_escapes)
+        if not self._session.knows_settings and (not sql.isascii() or b"\\" in sql):
+            await self._exchange.refresh_settings(LEXICAL_SETTINGS)
+        readings = await read(sql, self._session.settings)
+        if any(reading.query for reading in readings) and not await self._shared.mirrors.is_installed():
+            return [replace(reading, query=None) for reading in readings]
+        return readings
 
     def concerns_us(self, reading: Reading) -> bool:
-        return reading.query is not None or self._key(reading.statement) in self.prepared
+        return (
+            bool(reading.query or reading.report or reading.obstacle) or self._key(reading.statement) in self.prepared
+        )
 
-    async def bind(self, reading: Reading, declared: Sequence[int] = ()) -> Bound | None:
+    async def bind(self, reading: Reading, declared: Sequence[int] = ()) -> Prepared:
         statement, query = reading.statement, reading.query
         if query is None:
-            return None
+            return Prepared(reading, None)
         types = statement.arguments if statement.use is Use.PREPARE else [str(oid) for oid in declared]
-        return await bind_statement(statement, query, self._exchange, types)
+        return Prepared(reading, await bind_statement(statement, query, self.errand, types))
 
-    async def rebind(self, name: bytes, prepared: Prepared) -> None:
-        """Prepare a statement anew if rules, tables or the search path have changed its meaning."""
-        if (old := prepared.bound) is None:
-            return
-        types = old.statement.arguments or [str(oid) for oid in prepared.types or ()]
-        new = await bind_statement(old.statement, old.query, self._exchange, types, earlier=old)
-        if new.spliced.text != old.spliced.text:
-            label, sql = name.decode(self.codec), new.spliced.text.encode(self.codec)
-            check = Request.of(_IS_STILL_PREPARED, label.encode(), old.spliced.text.encode())
-            if name and await self._exchange.fetch(check) != [[b"\1"]]:
-                return
-            if prepared.is_from_sql:
-                await self._exchange.run(*command(f"DEALLOCATE {quoted(label)}".encode(self.codec)), *command(sql))
-            else:
-                parse = Parse(name, sql, prepared.types or ())
-                # A trial first, so that the old statement stays if the new one has an error.
-                await self._exchange.run(*trial(parse), messages.close(STATEMENT, name), bytes(parse))
-        prepared.bound = new
-
-    async def hint_again(self, name: bytes, prepared: Prepared, arguments: Arguments) -> Hint:
-        """Rebind and hint. If no probe will run, the old binding can do no harm, so both share a round trip."""
-        old = prepared.bound
-        if old and all(call.probes and call.probes.constants for call in old.binding.calls):
-            rebinding = asyncio.ensure_future(self.rebind(name, prepared))
-            try:
-                hint = await self.hint(prepared.statement, old, arguments)
-            finally:
-                await rebinding
-            if prepared.bound and (prepared.bound.binding, prepared.bound.standing) == (old.binding, old.standing):
-                return hint
-        else:
-            await self.rebind(name, prepared)
-        return await self.hint(prepared.statement, prepared.bound, arguments)
-
-    async def hint(self, statement: Statement, bound: Bound | None, arguments: Arguments = ()) -> Hint:
-        is_executed = statement.explain is None or statement.explain.analyze
-        if statement.use is Use.EXECUTE and (prepared := self.prepared.get(key := self._key(statement))):
-            await self.rebind(key, prepared)
-            bound, arguments = prepared.bound, await self._values(statement, prepared)
+    async def hint(self, prepared: Prepared, arguments: Arguments = (), stale_name: bytes | None = None) -> Hint:
+        """`stale_name` is that of a statement which was bound some time ago, and must be bound again."""
+        statement = prepared.statement
+        if report := prepared.reading.report:
+            return Hint(await reports.delivery_of(report, self.errand, self._shared.gather))
+        if statement.use is Use.EXECUTE and (executed := self.prepared.get(stale_name := self._key(statement))):
+            prepared, arguments = executed, await self._values(statement, executed)
         elif statement.use is not Use.RUN:
-            calls = bound.binding.calls if bound else ()
-            return Hint(plan=[left_to_postgres("a view stores it").describe(call.function.name) for call in calls])
-        if bound is None:
-            return Hint()
-        hinter = Hinter(bound, arguments, self._exchange, self._mirrors, self.crew)
+            calls = prepared.bound.binding.calls if prepared.bound else ()
+            return Hint(plans=[(call.function.name, left_to_postgres("a view stores it")) for call in calls])
+        is_executed, hint = statement.explain is None or statement.explain.analyze, Hint()
         try:
-            delivery = await hinter.run(is_executed)
-        except (Aborted, SearchCancelled):
-            self.crew.cancelled.set()  # a search may still be running
-            raise
+            if stale_name is None:
+                hint = await self._hint(prepared, arguments, is_executed)
+            else:
+                hint = await self._hint_again(stale_name, prepared, arguments, is_executed)
         except Exception:
-            log.exception("failed to work out a hint, so Postgres does without")
-            return Hint()
-        if self.crew.cancelled.is_set():
-            raise SearchCancelled
-        return Hint(delivery, hinter.report())
+            if tally := self._tally(prepared, hint):
+                tally.finish(False)
+            raise
+        finally:
+            self.errand.limit(0)
+        return replace(hint, tally=self._tally(prepared, hint)) if is_executed and hint.plans else hint
 
-    def note_success(self, statement: Statement, bound: Bound | None) -> None:
-        if statement.use is Use.PREPARE and bound:
-            self.prepared[self._key(statement)] = Prepared(replace(statement, use=Use.RUN), bound, is_from_sql=True)
+    def note_success(self, prepared: Prepared) -> None:
+        statement = prepared.statement
+        if statement.use is Use.PREPARE and prepared.bound:
+            body = replace(prepared.reading, statement=replace(statement, use=Use.RUN))
+            self.prepared[self._key(statement)] = Prepared(body, prepared.bound, is_from_sql=True)
         elif statement.use in (Use.PREPARE, Use.DEALLOCATE):
             self.prepared.pop(self._key(statement), None)
 
@@ -154,35 +143,71 @@ class Rewriter:
         for name in [name for name in self.prepared if name]:
             del self.prepared[name]
 
+    async def _hint(self, prepared: Prepared, arguments: Arguments, is_executed: bool) -> Hint:
+        if (bound := prepared.bound) is None:
+            obstacle = prepared.reading.obstacle
+            return Hint(plans=[("statement", left_to_postgres(obstacle))] if obstacle else ())
+        hinter = Hinter(bound, arguments, self.errand, self._shared.mirrors)
+        try:
+            return Hint(await hinter.run(is_executed), hinter.plans)
+        except (Aborted, StatementError):
+            raise
+        except Exception:
+            self.note_bug("failed to work out a hint, so Postgres does without")
+            return Hint(plans=[("statement", left_to_postgres("weproxy failed on it; its log says why"))])
+
+    async def _hint_again(self, name: bytes, prepared: Prepared, arguments: Arguments, is_executed: bool) -> Hint:
+        """If no probe will run, the old binding can do no harm, so binding and hinting share a round trip."""
+        old = prepared.bound
+        if old and all(call.probes and call.probes.constants for call in old.binding.calls):
+            rebinding = asyncio.ensure_future(self._rebind(name, prepared))
+            try:
+                hint = await self._hint(replace(prepared), arguments, is_executed)
+            finally:
+                await rebinding
+            if prepared.bound and (prepared.bound.binding, prepared.bound.standing) == (old.binding, old.standing):
+                return hint
+        else:
+            await self._rebind(name, prepared)
+        return await self._hint(prepared, arguments, is_executed)
+
+    async def _rebind(self, name: bytes, prepared: Prepared) -> None:
+        """Prepare a statement anew if rules, tables or the search path have changed its meaning."""
+        if (old := prepared.bound) is None:
+            return
+        types = old.statement.arguments or [str(oid) for oid in prepared.types or ()]
+        new = await bind_statement(old.statement, old.query, self.errand, types, earlier=old)
+        if new.spliced.text != old.spliced.text:
+            label, sql = name.decode(self.codec), new.spliced.text.encode(self.codec)
+            check = Request.of(_IS_REPLACED, label.encode(), old.spliced.text.encode())
+            if name and await self.errand.fetch(check) == [[b"\1"]]:
+                return
+            if prepared.is_from_sql:
+                await self._exchange.run(*command(f"DEALLOCATE {quoted(label)}".encode(self.codec)), *command(sql))
+            else:
+                parse = Parse(name, sql, prepared.types or ())
+                # A trial first, so that the old statement stays if the new one has an error.
+                replacement = messages.close(STATEMENT, name), bytes(parse)
+                await self._exchange.run(*trial(parse), messages.describe(STATEMENT, name), *replacement)
+        prepared.bound = new
+
+    def _tally(self, prepared: Prepared, hint: Hint) -> Tally | None:
+        if not prepared.bound and not prepared.reading.obstacle:
+            return None
+        login = self._session.settings.get(b"session_authorization", b"").decode(self.codec, "replace")
+        role = prepared.bound.standing.role if prepared.bound else login
+        tally = Tally(self._shared.statistics, role, prepared.statement.tokens, self.errand.started)
+        lines = dict.fromkeys(plan.summarize(function) for function, plan in hint.plans)
+        searches = [plan.is_accelerated for _, plan in hint.plans if plan.has_search]
+        tally.planned("\n".join(lines), bool(searches) and all(searches))
+        return tally
+
     async def _values(self, execute: Statement, prepared: Prepared) -> list[str]:
         """EXECUTE's arguments as SQL, cast to their declared types. Empty if a probe must not evaluate them."""
-        if await any_volatile(called_names(tokenize(" ".join(execute.arguments))), self._exchange):
+        if await any_volatile(called_names(tokenize(" ".join(execute.arguments))), self.errand):
             return []
         casts = [f"::{name}" for name in prepared.statement.arguments] + [""] * len(execute.arguments)
         return [f"({value}){cast}" for value, cast in zip(execute.arguments, casts, strict=False)]
 
     def _key(self, statement: Statement) -> bytes:
         return b"\0" if statement.name is None else statement.name.encode(self.codec)  # no name has a NUL
-
-
-def _read(sql: bytes, codec: str, backslash_escapes: bool) -> list[Reading]:
-    try:
-        statements = read_statements(sql.decode(codec), backslash_escapes)
-    except (UnicodeDecodeError, Unterminated):
-        return []
-    return [Reading(statement, _examined(statement)) for statement in statements]
-
-
-def _examined(statement: Statement) -> Examined | None:
-    query = examine(shape_of(statement.query)) if called_names(statement.query) & FUNCTIONS.keys() else None
-    is_bound_already = query and statement.use is Use.STORE and all(call.is_qualified for call in query.calls)
-    return None if is_bound_already else query
-
-
-@lru_cache
-def _codec(encoding: bytes) -> str:
-    name = encoding.decode()
-    try:
-        return codecs.lookup(_PYTHON_CODECS.get(name, name.replace("WIN", "cp"))).name
-    except LookupError:
-        return "ascii"

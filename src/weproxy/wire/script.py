@@ -11,7 +11,7 @@ from weproxy.errors import StatementError
 from weproxy.wire import messages
 from weproxy.wire.exchange import CLOSE, Exchange
 from weproxy.wire.messages import SYNC
-from weproxy.wire.rewriter import Reading
+from weproxy.wire.reading import Reading
 
 _BEGINS, _COMMITS = ("begin", "start"), ("commit", "end")
 _ENDS = (*_COMMITS, "rollback", "abort")

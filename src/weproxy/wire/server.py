@@ -1,147 +1,170 @@
-"""Accept clients, read their startup messages, and give each a relay to Postgres."""
+"""Serve the client connections of one process."""
 
 import asyncio
 import hmac
-import ipaddress
 import socket
 import time
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from functools import partial
+from typing import Protocol
 
-from weproxy.settings import Settings
-from weproxy.store.follower import Mirrors
-from weproxy.store.upstream import Upstream
+import structlog
+
+from weproxy.errors import Refusal
+from weproxy.store.mirrors import Mirrors
 from weproxy.wire import messages
-from weproxy.wire.messages import ProtocolError
-from weproxy.wire.relay import Relay
-from weproxy.wire.session import read_startup
+from weproxy.wire.dialer import Line
+from weproxy.wire.legs import Leg, prepare_socket
+from weproxy.wire.login import Gate, Login
+from weproxy.wire.peers import Peer
+from weproxy.wire.relay import SHUTDOWN, Relay
+from weproxy.wire.rewriter import Shared
+from weproxy.wire.startup import CANCEL, Startup, greet
+from weproxy.wire.statistics import MirrorState, Snapshot, Statistics
 
-_CANCEL, _TLS, _GSS = (80877102).to_bytes(4), (80877103).to_bytes(4), (80877104).to_bytes(4)
-_LONGEST_STARTUP = 10_000
-_STARTUP_SECONDS = 60
 _QUIET_SECONDS = 1.0
+_TOO_SLOW = "57014", "the login took longer than weproxy's login_timeout"
+
+log = structlog.get_logger(__name__)
 
 
-class Greeting(asyncio.Protocol):
-    """A new connection, up to its StartupMessage or CancelRequest."""
+class Fleet(Protocol):
+    """What takes all of the proxy's processes."""
 
-    def __init__(self, proxy: "Proxy") -> None:
-        self._proxy = proxy
-        self._received = b""
+    async def admit(self) -> None:
+        """Take one of the places for clients, or raise a Refusal."""
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport: asyncio.Transport = transport  # type: ignore[assignment]
-        self._deadline = asyncio.get_running_loop().call_later(_STARTUP_SECONDS, transport.close)
+    async def leave(self) -> None:
+        """Give that place back."""
 
-    def connection_lost(self, error: Exception | None) -> None:
-        self._deadline.cancel()
+    async def cancel(self, key: bytes) -> bool:
+        """Cancel the statement of the client with this key. False if there is no such client."""
 
-    def data_received(self, data: bytes) -> None:
-        self._received += data
-        while len(self._received) >= 4:
-            if not 8 <= (length := int.from_bytes(self._received[:4])) <= _LONGEST_STARTUP:
-                return self._transport.close()
-            if len(self._received) < length:
-                break
-            packet, self._received = self._received[:length], self._received[length:]
-            if packet[4:] not in (_TLS, _GSS):
-                self._deadline.cancel()
-                self._transport.pause_reading()
-                return self._proxy.admit(self._transport, packet, self._received)
-            self._transport.write(b"N")
-        return None
+    async def gather(self, with_shapes: bool) -> Sequence[Snapshot]:
+        """Every process's statistics."""
 
 
 class Proxy:
-    def __init__(self, settings: Settings, upstream: Upstream, mirrors: Mirrors) -> None:
-        self._settings, self._upstream, self._mirrors = settings, upstream, mirrors
+    def __init__(self, gate: Gate, mirrors: Mirrors, fleet: Fleet) -> None:
+        self.gate = gate
+        self._fleet, self._mirrors, self._statistics = fleet, mirrors, Statistics()
+        self._counters = self._statistics.counters
+        self._shared = Shared(mirrors, self._statistics, fleet.gather)
         self._relays: set[Relay] = set()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._is_draining = False
 
-    async def listen(self) -> asyncio.Server:
-        return await asyncio.get_running_loop().create_server(
-            lambda: Greeting(self), *self._settings.address, backlog=1024
-        )
+    def accept(self, connection: socket.socket) -> None:
+        task = asyncio.create_task(self._attend(connection))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def drain(self) -> None:
+        self._is_draining = True
+        for relay in self._relays:
+            relay.drain()
 
     async def close(self) -> None:
+        for relay in self._relays:
+            relay.refuse(SHUTDOWN)
+        await asyncio.sleep(0)  # for the relays to end
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def admit(self, client: asyncio.Transport, packet: bytes, rest: bytes) -> None:
-        task = asyncio.create_task(
-            self._cancel(packet) if packet[4:8] == _CANCEL else self._serve(client, packet, rest)
-        )
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: client.close())
+    async def cancel(self, key: bytes) -> bool:
+        for relay in self._relays:
+            if relay.session.key and hmac.compare_digest(relay.session.key, key):
+                relay.cancel_search()
+                await self.gate.dialer.cancel(relay.line.host, key)
+                return True
+        return False
 
-    async def _serve(self, client: asyncio.Transport, packet: bytes, rest: bytes) -> None:
+    def snapshot(self, with_shapes: bool) -> Snapshot:
+        counters = dict(self._counters)
+        counters["client_bytes"] += sum(relay.client_bytes for relay in self._relays)
+        counters["server_bytes"] += sum(relay.server_bytes for relay in self._relays)
+        mirrors = [
+            MirrorState(follower.name, len(mirror.everything), time.monotonic() - follower.checked_at, follower.fault)
+            if (mirror := follower.mirror)
+            else MirrorState(follower.name, None, None, follower.fault)
+            for follower in self._mirrors.followers
+            if follower.name
+        ]
+        return Snapshot(counters, len(self._relays), mirrors, dict(self._statistics.shapes) if with_shapes else {})
+
+    async def _attend(self, connection: socket.socket) -> None:
+        """A connection that ends before its first packet is not worth a word, as health checks do just that."""
+        gate = self.gate
+        deadline = asyncio.get_running_loop().time() + gate.settings.login_timeout
         try:
-            startup = read_startup(packet)
-        except ProtocolError as error:
-            return client.write(messages.report(b"E", b"FATAL", b"08P01", str(error).encode()))
-        is_ours = (startup.get(b"database") or startup[b"user"]) == self._upstream.database.encode()
-        is_replication = startup.get(b"replication", b"off").lower() not in (b"off", b"false", b"no", b"0")
-        relay = Relay(
-            self._allows_passwordless(client), self._mirrors if is_ours and not is_replication else None, self._threads
-        )
+            with connection:
+                prepare_socket(connection)
+                peer = Peer.of(connection)
+                async with asyncio.timeout_at(deadline):
+                    client, packet = await greet(connection, gate.certificate.context if gate.certificate else None)
+        except (OSError, Refusal) as fault:
+            log.debug("no startup packet", reason=repr(fault))
+            return
+        with closing(client), suppress(OSError):
+            try:
+                gate.check_address(peer)
+                if packet.startswith(CANCEL):
+                    await self._pass_on_cancel(packet.removeprefix(CANCEL))
+                else:
+                    await self._serve(client, peer, Startup.read(packet), deadline)
+            except Refusal as refusal:
+                log.warning("client refused", client=str(peer), reason=str(refusal))
+                client.write(messages.fatal(refusal))
+
+    async def _pass_on_cancel(self, key: bytes) -> None:
+        """The client's socket stays open until Postgres has acted, or the request could hit its next statement."""
+        self._counters["cancel_requests"] += 1
+        if not await self._fleet.cancel(key):  # it may be for a client of another proxy behind the same address
+            dialer = self.gate.dialer
+            await asyncio.gather(*(dialer.cancel(host, key) for host in dialer.upstream.hosts))
+
+    async def _serve(self, client: Leg, peer: Peer, startup: Startup, deadline: float) -> None:
+        self._counters["connections"] += 1
+        relay = None
         try:
-            server = await self._connect(relay.server)
-        except OSError as error:
-            reason = f"weproxy cannot reach Postgres: {error.strerror or error}"
-            return client.write(messages.report(b"E", b"FATAL", b"08006", reason.encode()))
+            await self._fleet.admit()
+            try:
+                line = await self._log_in(client, peer, startup, deadline)
+                with closing(line.leg):
+                    log.debug("client connected", client=str(peer), user=startup.user.decode(errors="replace"))
+                    await self._relay(relay := Relay(client, line), startup, deadline)
+            finally:
+                await self._fleet.leave()
+        finally:
+            self._counters["failed_logins"] += not (relay and relay.session.status)
+
+    async def _log_in(self, client: Leg, peer: Peer, startup: Startup, deadline: float) -> Line:
+        try:
+            async with asyncio.timeout_at(deadline):
+                return await Login(self.gate, client, peer).start(startup)
+        except TimeoutError:
+            raise Refusal(*_TOO_SLOW) from None
+
+    async def _relay(self, relay: Relay, startup: Startup, deadline: float) -> None:
+        if startup.database == self.gate.dialer.upstream.database.encode() and not startup.is_replication:
+            relay.accelerate(self._shared, partial(self._threads, relay))
+        if self._is_draining:
+            relay.drain()
+        timer = asyncio.get_running_loop().call_at(deadline, relay.refuse_unless_logged_in, Refusal(*_TOO_SLOW))
         self._relays.add(relay)
         try:
-            if not client.is_closing():
-                for transport in (client, server):
-                    transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-                client.set_protocol(relay.client)
-                relay.client.connection_made(client)
-                client.resume_reading()
-                server.write(packet)
-                relay.client.data_received(rest)
-                await asyncio.shield(relay.closed)
+            if await relay.run() and relay.session.key:  # Postgres would not notice before the query ends
+                await self.gate.dialer.cancel(relay.line.host, relay.session.key)
         finally:
-            self._relays.discard(relay)
-            relay.close()
-        return None
-
-    async def _cancel(self, packet: bytes) -> None:
-        """The client's socket stays open until Postgres has acted, or the request could hit its next statement."""
-        for relay in self._relays:
-            if hmac.compare_digest(relay.session.key, packet[8:]):
-                relay.cancel_search()
-        reader = asyncio.StreamReader()
-        with suppress(OSError):
-            server = await self._connect(asyncio.StreamReaderProtocol(reader))
-            try:
-                server.write(packet)
-                await reader.read()
-            finally:
-                server.close()
-
-    async def _connect(self, protocol: asyncio.Protocol) -> asyncio.Transport:
-        loop, upstream = asyncio.get_running_loop(), self._upstream
-        if upstream.socket_path:
-            return (await loop.create_unix_connection(lambda: protocol, upstream.socket_path))[0]
-        return (await loop.create_connection(lambda: protocol, upstream.host, upstream.port))[0]
-
-    def _allows_passwordless(self, client: asyncio.Transport) -> bool:
-        """Postgres sees the proxy's address and user. That gives a client nothing only if both use loopback TCP."""
-        peer = client.get_extra_info("peername")
-        return self._settings.trust_clients or (
-            bool(peer) and _is_loopback(peer[0]) and _is_loopback(self._upstream.host)
-        )
+            timer.cancel()
+            self._relays.remove(relay)
+            self._counters["client_bytes"] += relay.client_bytes
+            self._counters["server_bytes"] += relay.server_bytes
 
     def _threads(self, searching: Relay) -> int:
         """All of them, but for one core that is left to the relay while other clients are active."""
         since = time.monotonic() - _QUIET_SECONDS
         is_shared = any(relay.active_at > since and relay is not searching for relay in tuple(self._relays))
-        return max(1, self._settings.threads - is_shared)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
+        return max(1, self.gate.settings.threads - is_shared)

@@ -6,25 +6,33 @@ after an error in the extended protocol Postgres ignores all up to Sync, and dur
 """
 
 from collections import deque
-from collections.abc import Callable
 
-from weproxy.wire import messages
 from weproxy.wire.framing import Framer
 from weproxy.wire.messages import HEADER, ProtocolError
 
-_QUERY, _SYNC, _FUNCTION_CALL, _PASSWORD, _COPY_DONE, _COPY_FAIL = b"QSFpcf"
-_READY, _ERROR, _AUTHENTICATION, _KEY, _SETTING, _NOTIFICATION, _COMPLETE, _COPY_IN = b"ZERKSACG"
+_QUERY, _SYNC, _FUNCTION_CALL, _PASSWORD, _BIND, _COPY_DONE, _COPY_FAIL = b"QSFpBcf"
+_READY, _ERROR, _KEY, _SETTING, _NOTIFICATION, _COMPLETE, _COPY_IN = b"ZEKSACG"
 _ENDS_OF_REPLY = {
     ord(tag): ends
     for tag, ends in {"P": b"1", "B": b"2", "C": b"3", "D": b"Tn", "E": b"CIs", "S": b"Z", "Q": b"Z", "F": b"Z"}.items()
 }
 _PIPELINE_MARKS = b"BES"
-_ROWS, _COPY_DATA = b"Dd", b"d"
-_LONGEST_AT_LOGIN, _LONGEST = 1 << 16, (1 << 31) - 1
+_RESULTS, _COPY_DATA = b"DdV", b"d"
 
 
-class LoginRefused(Exception):
-    """Postgres would let the client in without a password, perhaps only because it sees the proxy."""
+class Filter:
+    """Sees each client message before it is sent."""
+
+    def takes(self, tag: int, data: bytes) -> bool:
+        """If so, it sends what it likes in the message's place, and may `hold` the client meanwhile."""
+        return False
+
+    def needs_whole(self, tag: int, head: bytes) -> bool:
+        """If not, a long message is streamed, and its head is all that the filter sees."""
+        return False
+
+    def forget_statements(self) -> None:
+        """Postgres has dropped all named statements."""
 
 
 class Listener:
@@ -41,27 +49,48 @@ class Listener:
 
 
 class Session:
-    def __init__(self, allows_passwordless: bool) -> None:
+    def __init__(self) -> None:
         self.to_client: list[bytes] = []
         self.to_server: list[bytes] = []
         self.settings: dict[bytes, bytes] = {}
         self.key = b""  # for cancel requests
         self.status = b""  # of the last ReadyForQuery; empty during login
         self.is_in_pipeline = False  # the client has sent a Bind or an Execute since its last Sync
-        self.on_statements_dropped: Callable[[], None] = lambda: None
-        # Sees each client message first. If it takes one, the client is held until `release`.
-        self.holds: Callable[[int, bytes], bool] = lambda tag, data: False
-        self._may_enter = allows_passwordless
+        self.is_held = False
+        self.filter = Filter()
         self._due: deque[tuple[int, Listener | None]] = deque()
-        self._is_skipping = self._is_copying = self._is_held = False
+        self._is_skipping = self._is_copying = False
         self._early: tuple[int, bytes] | None = None  # a message that came before login ended, or during a hold
-        self._client = Framer(self._from_client, self.to_server.append, _LONGEST_AT_LOGIN)
-        self._server = Framer(self._from_server, self.to_client.append, _LONGEST)
+        self._client = Framer(self._from_client, self.to_server.append, self._streams)
+        self._server = Framer(self._from_server, self.to_client.append)
 
     @property
     def backlog(self) -> int:
         """Bytes from the client that wait for a hold to end."""
         return self._client.backlog if self._client.is_paused else 0
+
+    @property
+    def is_awaiting(self) -> bool:
+        return bool(self._due)
+
+    @property
+    def listener(self) -> Listener | None:
+        """That of the message on which Postgres works now."""
+        return self._due[0][1] if self._due else None
+
+    @property
+    def is_mid_reply(self) -> bool:
+        return self._server.is_streaming
+
+    @property
+    def knows_settings(self) -> bool:
+        """Postgres reports changed settings only with ReadyForQuery."""
+        return not self._due and not self.is_in_pipeline
+
+    @property
+    def is_idle(self) -> bool:
+        is_quiet = not (self._due or self.is_held or self.is_in_pipeline or self._is_skipping or self._client.backlog)
+        return is_quiet and self.status == b"I"
 
     def client_sent(self, data: bytes) -> None:
         self._client.feed(data)
@@ -69,14 +98,19 @@ class Session:
     def server_sent(self, data: bytes) -> None:
         self._server.feed(data)
 
+    def hold(self) -> None:
+        self.is_held = self._client.is_paused = True
+
     def release(self) -> None:
-        self._is_held = False
+        self.is_held = False
         self._resume()
 
     def send(self, data: bytes, listener: Listener | None = None) -> None:
         """Send one message to the server, and note the reply that is due."""
-        tag = data[0]
         self.to_server.append(data)
+        self._expect(data[0], listener)
+
+    def _expect(self, tag: int, listener: Listener | None) -> None:
         if tag in (_COPY_DONE, _COPY_FAIL):
             self._end_copy()
         elif tag in _ENDS_OF_REPLY and not (tag == _SYNC and self._is_copying):
@@ -89,17 +123,25 @@ class Session:
                 listener.finish(False)
 
     def _from_client(self, tag: int, data: bytes) -> None:
-        if tag in _PIPELINE_MARKS and not self._is_held:
+        if tag in _PIPELINE_MARKS and not self.is_held:
             self.is_in_pipeline = tag != _SYNC
-        if self._is_held and self._is_copying:  # a COPY among the statements of the message that is held
+        if self.is_held and self._is_copying:  # a COPY among the statements of the message that is held
             self.send(data)
             self._client.is_paused = not self._is_copying
-        elif self._is_held or (not self.status and tag != _PASSWORD):
+        elif self.is_held or (not self.status and tag != _PASSWORD):
             self._early, self._client.is_paused = (tag, data), True
-        elif self.status and self.holds(tag, data):
-            self._is_held = self._client.is_paused = True
-        else:
+        elif not (self.status and self.filter.takes(tag, data)):
             self.send(data)
+
+    def _streams(self, tag: int, head: bytes) -> bool:
+        """Whether a long message may pass as it comes. If so, it is now under way."""
+        if not self.status:
+            raise ProtocolError("a message is too long for a login")
+        if self.is_held or self.filter.needs_whole(tag, head):
+            return False
+        self.is_in_pipeline |= tag == _BIND
+        self._expect(tag, None)
+        return True
 
     def _resume(self) -> None:
         early, self._early, self._client.is_paused = self._early, None, False
@@ -116,7 +158,7 @@ class Session:
         elif tag == _READY:
             self.status = data[HEADER:]
         elif tag == _COMPLETE and data.endswith((b"DEALLOCATE ALL\0", b"DISCARD ALL\0")):
-            self.on_statements_dropped()
+            self.filter.forget_statements()
         if not self._due or tag in (_SETTING, _NOTIFICATION):
             return self.to_client.append(data)
         sent, listener = self._due[0]
@@ -132,16 +174,12 @@ class Session:
         return None
 
     def _during_login(self, tag: int, data: bytes) -> None:
-        if tag == _AUTHENTICATION:
-            self._may_enter |= any(data[HEADER:])  # all but AuthenticationOk are challenges
-            if not self._may_enter:
-                raise LoginRefused
-        elif tag == _KEY:
+        if tag == _KEY:
             self.key = data[HEADER:]
         self.to_client.append(data)
         if tag == _READY:
             self.status = data[HEADER:]
-            self._client.longest, self._client.streamed = _LONGEST, _COPY_DATA
+            self._client.streamed = _COPY_DATA
             self._watch()
             self._resume()
 
@@ -154,8 +192,8 @@ class Session:
         self._watch()
 
     def _watch(self) -> None:
-        listener = self._due[0][1] if self._due else None
-        self._server.streamed = _COPY_DATA if listener and listener.wants_rows else _ROWS
+        listener = self.listener
+        self._server.streamed = _COPY_DATA if listener and listener.wants_rows else _RESULTS
 
     def _skip_to_sync(self) -> None:
         while self._due and self._due[0][0] != _SYNC:
@@ -171,20 +209,10 @@ class Session:
         if self._due and self._due[0][0] == _COPY_DONE:
             self._due.popleft()
         self._due.appendleft(command)
-        if self._is_held and self._is_copying:
+        if self.is_held and self._is_copying:
             self._resume()
 
     def _end_copy(self) -> None:
         if self._due and not self._is_copying:  # the client did not wait for CopyInResponse
             self._due.append((_COPY_DONE, None))
         self._is_copying = False
-
-
-def read_startup(packet: bytes) -> dict[bytes, bytes]:
-    """The parameters of a StartupMessage."""
-    reader, parameters = messages.Reader(packet, 8), {}
-    while name := reader.string():
-        parameters[name] = reader.string()
-    if b"user" not in parameters:
-        raise ProtocolError("the startup message names no user")
-    return parameters

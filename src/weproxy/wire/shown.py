@@ -34,34 +34,28 @@ class Commit(Listener):
 class Shown(Awaited):
     """Points errors into the client's own text, and adds weproxy's plan to EXPLAIN's."""
 
-    def __init__(
-        self,
-        statement: Statement,
-        spliced: Spliced,
-        codec: str,
-        plan: Sequence[str] = (),
-        hidden_codes: Sequence[bytes] = (),
-        hides_ready: bool = False,
-    ) -> None:
+    commit: Commit | None = None
+    hides_ready = False
+    hidden_codes: Sequence[bytes] = ()  # of notices
+
+    def __init__(self, statement: Statement, spliced: Spliced, codec: str, plan: Sequence[str]) -> None:
         super().__init__()
         self._statement, self._spliced, self._codec = statement, spliced, codec
         self._plan = plan if statement.explain else ()
         self._format = statement.explain.format if statement.explain else ""
-        self.commit: Commit | None = None
-        self._hidden_codes, self._hides_ready = hidden_codes, hides_ready
         self.wants_rows = bool(self._plan) and self._format == "json"
 
     def receive(self, tag: int, data: bytes) -> bytes:
         if tag in (_ERROR, _NOTICE):
             self.has_failed |= tag == _ERROR
             fields = messages.fields(data)
-            is_hidden = tag == _NOTICE and fields.get(b"C") in self._hidden_codes
+            is_hidden = tag == _NOTICE and fields.get(b"C") in self.hidden_codes
             return b"" if is_hidden else messages.notice(data[:1], self._placed(fields))
         if tag == _ROW and self.wants_rows:
             return self._with_json_plan(data)
         if tag == _COMPLETE:
             return self._complete(data)
-        return b"" if tag == _READY and self._hides_ready else data
+        return b"" if tag == _READY and self.hides_ready else data
 
     def _complete(self, data: bytes) -> bytes:
         if self._statement.use is Use.STORE and self._spliced.text != self._statement.text:

@@ -1,0 +1,57 @@
+"""The proxy's work for one client message, which a cancel request or `statement_timeout` can stop."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from weproxy.engine.backend import Backend, Request, Row
+from weproxy.errors import StatementError
+from weproxy.index.crew import Crew
+
+_detached: set[asyncio.Future[None]] = set()  # the loop itself keeps no task alive
+
+
+class Errand:
+    """Postgres would drop a cancel request while the proxy searches, and its timer runs only during a query."""
+
+    def __init__(self, backend: Backend, threads: Callable[[], int]) -> None:
+        self.crew = Crew(threads)
+        self.started = time.monotonic()
+        self.fetches = 0  # under way
+        self._backend = backend
+        self._stopped: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def stop(self, cause: str) -> None:
+        self.crew.cancelled.set()
+        if not self._stopped.done():
+            self._stopped.set_result(cause)
+
+    def limit(self, seconds: float) -> None:
+        """Stop after so long from now. 0 lifts the limit."""
+        if self._timer:
+            self._timer.cancel()
+        if seconds:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self.stop, "statement timeout")
+
+    def check(self) -> None:
+        if self._stopped.done():
+            raise StatementError("57014", f"canceling statement due to {self._stopped.result()}", "")
+
+    async def fetch(self, *requests: Request) -> list[Row]:
+        self.check()
+        self.fetches += 1
+        try:
+            return await self._backend.fetch(*requests)
+        finally:
+            self.fetches -= 1
+
+    async def wait(self, work: Awaitable[None], seconds: float | None = None) -> None:
+        """For work that others share, which therefore goes on if the errand stops or the time is up."""
+        task = asyncio.ensure_future(work)
+        _detached.add(task)
+        task.add_done_callback(_detached.discard)
+        endings: list[asyncio.Future[Any]] = [task, self._stopped]
+        await asyncio.wait(endings, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        self.check()

@@ -1,0 +1,105 @@
+"""A process that serves clients. The supervisor starts it, and hands it settings and connections."""
+
+import asyncio
+import gc
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+
+import numpy as np
+import uvloop
+from threadpoolctl import threadpool_limits
+
+from weproxy.index.crew import Crew
+from weproxy.index.exact import ExactIndex
+from weproxy.index.keyed import KeyedIndex, keys_array
+from weproxy.logs import configure_logs
+from weproxy.service.channel import Channel
+from weproxy.service.configuration import Configuration
+from weproxy.store.mirrors import Mirrors
+from weproxy.wire.server import Fleet, Proxy
+from weproxy.wire.statistics import Snapshot
+
+_CLOSING_SECONDS = 2
+
+
+class Worker:
+    """Its public coroutines are what the supervisor can call."""
+
+    def __init__(self, fleet: Fleet, inbox: socket.socket, tasks: asyncio.TaskGroup) -> None:
+        self._fleet, self._inbox, self._tasks = fleet, inbox, tasks
+        self._following: asyncio.Task[None] | None = None
+
+    async def start(self, configuration: Configuration) -> None:
+        configure_logs(configuration.settings.log_format, configuration.settings.log_level)
+        self._mirrors = Mirrors(configuration.database, configuration.settings.cache)
+        self._proxy = Proxy(configuration.gate(), self._mirrors, self._fleet)
+        self._inbox.setblocking(False)
+        asyncio.get_running_loop().add_reader(self._inbox, self._take_connection)
+
+    async def reconfigure(self, configuration: Configuration) -> None:
+        self._proxy.gate, self._mirrors.upstream = configuration.gate(), configuration.database
+        configure_logs(configuration.settings.log_format, configuration.settings.log_level)
+
+    async def follow(self) -> None:
+        """Returns once the mirrors are built and the kernels loaded."""
+        await self._mirrors.update()
+        self._following = self._tasks.create_task(self._mirrors.follow())
+        await asyncio.gather(self._mirrors.built(), asyncio.to_thread(_warm_up))
+        gc.freeze()  # numba brings so many objects that a full collection would stall every client
+
+    async def cancel(self, key: bytes) -> bool:
+        return await self._proxy.cancel(key)
+
+    async def snapshot(self, with_shapes: bool) -> Snapshot:
+        return self._proxy.snapshot(with_shapes)
+
+    async def drain(self) -> None:
+        self._proxy.drain()
+
+    async def close(self) -> None:
+        if self._following:
+            self._following.cancel()
+        if hasattr(self, "_proxy"):
+            await self._proxy.close()
+
+    def _take_connection(self) -> None:
+        with suppress(BlockingIOError):
+            mark, descriptors, _, _ = socket.recv_fds(self._inbox, 1, 1)
+            for descriptor in descriptors:
+                self._proxy.accept(socket.socket(fileno=descriptor))
+            if not mark:
+                asyncio.get_running_loop().remove_reader(self._inbox)
+
+
+async def _work(calls: socket.socket, inbox: socket.socket) -> None:
+    """It ends when the supervisor closes the channel, or dies."""
+    channel = Channel(*await asyncio.open_connection(sock=calls))
+    async with asyncio.TaskGroup() as tasks:
+        await channel.serve(worker := Worker(channel.other, inbox, tasks))
+        signal.alarm(_CLOSING_SECONDS)  # in case a dead server or a thread holds things up
+        await worker.close()
+    os._exit(0)  # without waiting for threads, whose work nobody wants now
+
+
+def _warm_up() -> None:
+    """Compile or load every kernel now, and not during a client's first statement."""
+    vectors = np.random.default_rng(0).normal(size=(256, 8)).astype(np.float32)
+    index = KeyedIndex([(ExactIndex.of_vectors(vectors).subset(np.arange(256)), keys_array([""] * 256))])
+    for k in (1, 256):
+        index.cosines(vectors[:1], index.search(vectors[:1], k, Crew()).rows)
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)  # these are for the supervisor, even if sent to all processes
+    sys.setswitchinterval(0.001)  # a search's Python parts must not hold up the relay for the default 5 ms
+    gc.set_threshold(100_000)  # big statements make many short-lived lists, and no cycles
+    with threadpool_limits(1):  # searches divide their work themselves
+        uvloop.run(_work(*(socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:])))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""Find the database's spaces, and follow each."""
+
+import asyncio
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+import psycopg
+import structlog
+
+from weproxy.store.follower import SpaceFollower
+from weproxy.store.upstream import AsyncConnection, Link, Upstream, fetch_value
+
+_POLL_SECONDS = 1.0
+
+log = structlog.get_logger(__name__)
+
+
+class Mirrors:
+    def __init__(self, upstream: Upstream, cache: Path) -> None:
+        self.upstream = upstream
+        self.is_connected: bool | None = None
+        self._is_installed = False
+        self._cache = cache
+        self._followers: dict[int, SpaceFollower] = {}
+        self._link = Link(lambda: self.upstream)
+        self._listening: AsyncConnection | None = None
+        self._lock = asyncio.Lock()
+
+    @property
+    def followers(self) -> Collection[SpaceFollower]:
+        return tuple(self._followers.values())
+
+    def follower(self, space: int) -> SpaceFollower:
+        if space not in self._followers:
+            self._followers[space] = SpaceFollower(space, Link(lambda: self.upstream), self._cache)
+        return self._followers[space]
+
+    async def is_installed(self) -> bool:
+        """Whether the database has the schema. It is taken to while the proxy cannot look, as clients may still."""
+        if not self._is_installed and self.is_connected is not False:
+            await self._discover()
+        return self._is_installed or not self.is_connected
+
+    async def update(self) -> None:
+        await self._discover()
+        if self.is_connected:
+            await asyncio.gather(*(follower.catch_up() for follower in self.followers))
+
+    async def built(self) -> None:
+        for follower in self.followers:
+            await follower.built()
+
+    async def follow(self) -> None:
+        """Poll until cancelled. Statements ask for an update themselves; this only spares them the wait."""
+        try:
+            while True:
+                await self.update()
+                await self._pause()
+        finally:
+            for follower in self.followers:
+                await follower.close()
+            await self._link.close()
+
+    async def _pause(self) -> None:
+        if not (self._is_installed and self._listening and not self._listening.closed):
+            return await asyncio.sleep(_POLL_SECONDS)
+        with suppress(psycopg.Error):
+            async for _ in self._listening.notifies(timeout=_POLL_SECONDS, stop_after=1):
+                self._is_installed = False
+        return None
+
+    async def _discover(self) -> None:
+        async with self._lock:
+            try:
+                spaces = await self._spaces()
+            except psycopg.Error as error:
+                if self.is_connected is not False:
+                    log.warning("cannot follow the database", reason=str(error).strip())
+                self.is_connected = False
+                return
+            if self.is_connected is False:
+                log.info("following the database")
+            self.is_connected = True
+            for space in self._followers.keys() - spaces:
+                await self._followers.pop(space).close(is_dropped=True)
+            for space in spaces:
+                self.follower(space)
+
+    async def _spaces(self) -> list[int]:
+        async with self._link.transaction(is_snapshot=True) as connection:
+            self._is_installed = await fetch_value(connection, "SELECT to_regclass('weproxy.spaces') IS NOT NULL")
+            if not self._is_installed:
+                return []
+            if connection is not self._listening and not await _is_pooled(connection):
+                await connection.execute("LISTEN weproxy_uninstalled")
+                self._listening = connection
+            return list(await fetch_value(connection, "SELECT ARRAY(SELECT id FROM weproxy.spaces)"))
+
+
+async def _is_pooled(connection: AsyncConnection) -> bool:
+    """A pooler makes up the process id that it tells its clients, and would hand our notifications to others."""
+    return bool(await fetch_value(connection, "SELECT pg_backend_pid()") != connection.info.backend_pid)

@@ -1,0 +1,86 @@
+"""SHOW weproxy.stats and SHOW weproxy.statements.
+
+Each becomes a query over JSON that the proxy leaves in a setting, so that Postgres serves it in whichever protocol,
+format and encoding the client asks for.
+"""
+
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import orjson
+
+from weproxy.engine.backend import Backend, Request
+from weproxy.rewrite.splice import Spliced
+from weproxy.rewrite.statement import Statement
+from weproxy.wire.statistics import COUNTERS, ShapeRecord, Snapshot
+
+Gather = Callable[[bool], Awaitable[Sequence[Snapshot]]]
+"""Every process's snapshot, with or without its shapes."""
+
+_COLUMNS = {
+    "stats": "name text, value numeric, description text",
+    "statements": "statement text, role text, calls bigint, accelerated bigint, errors bigint, total_ms numeric,"
+    " mean_ms numeric, proxy_ms numeric, last_run timestamptz, plan text",
+}
+_LEAVE = "SELECT pg_catalog.set_config('weproxy.report', pg_catalog.convert_from($1, 'UTF8'), true) IS NULL"
+_ROLES_HELD = """
+    SELECT pg_catalog.convert_to(pg_catalog.json_agg(rolname)::pg_catalog.text, 'UTF8')
+    FROM pg_catalog.pg_roles WHERE pg_catalog.pg_has_role(oid, 'USAGE')
+"""
+
+
+def report_in(statement: Statement) -> str | None:
+    if len(statement.tokens) > 4 or statement.tokens[0].text != "show":
+        return None
+    prefix, _, name = "".join(token.name or token.text for token in statement.tokens[1:]).lower().partition(".")
+    return name if prefix == "weproxy" and name in _COLUMNS else None
+
+
+def query_for(report: str, statement: Statement) -> Spliced:
+    rows = "pg_catalog.json_to_recordset(pg_catalog.current_setting('weproxy.report')::pg_catalog.json)"
+    return Spliced(f"SELECT * FROM {rows} AS {report} ({_COLUMNS[report]})", [(0, statement.offset, False)])
+
+
+async def delivery_of(report: str, backend: Backend, gather: Gather) -> Request:
+    if report == "stats":
+        return Request.of(_LEAVE, orjson.dumps(_stats(await gather(False))))
+    ((roles,),) = await backend.fetch(Request.of(_ROLES_HELD))
+    return Request.of(_LEAVE, orjson.dumps(_statements(await gather(True), set(orjson.loads(roles or b"")))))
+
+
+def _stats(snapshots: Sequence[Snapshot]) -> list[dict[str, Any]]:
+    rows = [
+        ("workers", len(snapshots), "Processes that serve clients"),
+        ("clients", sum(snapshot.clients for snapshot in snapshots), "Clients connected now"),
+        *((name, sum(snapshot.counters[name] for snapshot in snapshots), text) for name, text in COUNTERS.items()),
+    ]
+    return [
+        {"name": name, "value": round(value, 3 if name.endswith("seconds") else None), "description": text}
+        for name, value, text in rows
+    ]
+
+
+def _statements(snapshots: Sequence[Snapshot], roles: set[str]) -> list[dict[str, Any]]:
+    """A client can read the setting, so it holds only what pg_stat_activity would show that role."""
+    records: dict[tuple[str, str], ShapeRecord] = defaultdict(ShapeRecord)
+    for snapshot in snapshots:
+        for (role, text), record in snapshot.shapes.items():
+            if role in roles or "pg_read_all_stats" in roles:
+                records[role, text].add(record)
+    return [
+        {
+            "statement": text,
+            "role": role,
+            "calls": record.calls,
+            "accelerated": record.accelerated,
+            "errors": record.errors,
+            "total_ms": round(1000 * record.seconds, 1),
+            "mean_ms": round(1000 * record.seconds / record.calls, 1),
+            "proxy_ms": round(1000 * record.proxy_seconds, 1),
+            "last_run": datetime.fromtimestamp(record.last_at, UTC),
+            "plan": record.plan or None,
+        }
+        for (role, text), record in sorted(records.items(), key=lambda item: -item[1].seconds)
+    ]

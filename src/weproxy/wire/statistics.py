@@ -1,0 +1,107 @@
+"""What one process has done: counters, and a record of each shape of statement."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from cachetools import LRUCache
+
+from weproxy.rewrite.lexer import Kind, Token
+
+_MOST_SHAPES = 2000
+_MOST_TOKENS, _LONGEST_SHAPE = 1000, 4000
+
+COUNTERS = {
+    "connections": "Clients that asked to log in",
+    "failed_logins": "Logins that Postgres or the proxy refused, or that were given up",
+    "client_bytes": "Bytes received from clients",
+    "server_bytes": "Bytes received from Postgres for clients",
+    "cancel_requests": "Cancel requests received",
+    "statements": "Executions of statements with word operations",
+    "accelerated_statements": "Those in which every search had a hint",
+    "failed_statements": "Those that ended in an error",
+    "statement_seconds": "Their time from arrival to completion",
+    "proxy_seconds": "The part of that time spent binding, probing and searching",
+    "internal_errors": "Faults in the proxy's own code; the log has each",
+}
+
+
+@dataclass
+class ShapeRecord:
+    calls: int = 0
+    accelerated: int = 0
+    errors: int = 0
+    seconds: float = 0
+    proxy_seconds: float = 0
+    last_at: float = 0
+    plan: str = ""  # of the last call that had one
+
+    def add(self, other: "ShapeRecord") -> None:
+        self.calls += other.calls
+        self.accelerated += other.accelerated
+        self.errors += other.errors
+        self.seconds += other.seconds
+        self.proxy_seconds += other.proxy_seconds
+        self.plan = (other.plan or self.plan) if other.last_at > self.last_at else (self.plan or other.plan)
+        self.last_at = max(self.last_at, other.last_at)
+
+
+@dataclass(frozen=True)
+class MirrorState:
+    space: str
+    vectors: int | None  # None while there is no mirror
+    seconds_since_check: float | None
+    fault: str
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One process's state, for adding up with the others'."""
+
+    counters: dict[str, float]
+    clients: int
+    mirrors: Sequence[MirrorState]
+    shapes: dict[tuple[str, str], ShapeRecord] = field(default_factory=dict)  # by role and text
+
+
+class Statistics:
+    def __init__(self) -> None:
+        self.counters = dict.fromkeys(COUNTERS, 0.0)
+        self.shapes: LRUCache[tuple[str, str], ShapeRecord] = LRUCache(_MOST_SHAPES)
+
+    def record(self, role: str, shape: str, call: ShapeRecord) -> None:
+        self.shapes.setdefault((role, shape), ShapeRecord()).add(call)
+        counters = self.counters
+        counters["statements"] += call.calls
+        counters["accelerated_statements"] += call.accelerated
+        counters["failed_statements"] += call.errors
+        counters["statement_seconds"] += call.seconds
+        counters["proxy_seconds"] += call.proxy_seconds
+
+
+class Tally:
+    """Times one execution of a statement."""
+
+    def __init__(self, statistics: Statistics, role: str, tokens: Sequence[Token], started: float) -> None:
+        self._statistics, self._role, self._tokens, self._started = statistics, role, tokens, started
+        self._call = ShapeRecord(calls=1)
+
+    def planned(self, plan: str, is_accelerated: bool) -> None:
+        self._call.plan, self._call.accelerated = plan, is_accelerated
+        self._call.proxy_seconds = time.monotonic() - self._started
+
+    def finish(self, is_success: bool) -> None:
+        call = self._call
+        call.errors, call.seconds, call.last_at = not is_success, time.monotonic() - self._started, time.time()
+        self._statistics.record(self._role, without_constants(self._tokens), call)
+
+
+def without_constants(tokens: Sequence[Token]) -> str:
+    """Comments go too, as they may hold anything."""
+    kept = tokens[:_MOST_TOKENS]
+    text = "".join(
+        " " * (before.end < token.start) + ("?" if token.kind in (Kind.STRING, Kind.NUMBER) else token.text)
+        for before, token in pairwise([*kept[:1], *kept])
+    )
+    return text if len(kept) == len(tokens) and len(text) <= _LONGEST_SHAPE else text[:_LONGEST_SHAPE] + " ..."
