@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from psycopg.conninfo import make_conninfo
 
 from tests.helpers import Client, assert_same
 from weproxy.rewrite.functions import FUNCTIONS
+from weproxy.store import schema
 
 ANALOGIES = [("man", "king", "woman"), ("paris", "france", "rome"), ("good", "better", "bad")]
 
@@ -41,6 +43,23 @@ def test_vectors_as_queries(direct, unit, real_vectors):
     rows = direct.rows("SELECT * FROM weproxy.knn(weproxy.centroid('{dog, cat, cat, cow, qqqq, NULL}'), 4)")
     assert_same(rows, nearest(unit, unit["dog"] + unit["cat"] + unit["cow"], 4))
     assert direct.rows("SELECT * FROM weproxy.knn_in(weproxy.embed('dog'), 1, '{car, dog}')") == [("dog", 1.0)]
+
+
+def test_pgvector_needs_no_l2_normalize_and_may_gain_it_later(new_database, load):
+    url = new_database()
+    with Client(make_conninfo(url, user="postgres")) as admin, Client(url) as owner:
+        has_own = admin.value("""SELECT to_regprocedure('"Ext".l2_normalize("Ext".vector)') IS NOT NULL""")
+        if has_own:
+            admin.execute('ALTER FUNCTION "Ext".l2_normalize("Ext".vector) RENAME TO hidden')
+        load(url, "plane", ["east", "north"], [[2, 0], [0, 5]])
+        sql = "SELECT weproxy.embed('north east')::real[], weproxy.unit('[0, 0]')::real[]"
+        expected = [(pytest.approx([0.5**0.5] * 2), [0, 0])]
+        assert owner.rows(sql) == expected
+        if has_own:
+            admin.execute('ALTER FUNCTION "Ext".hidden RENAME TO l2_normalize')
+        assert owner.rows(sql) == expected
+        schema.uninstall(owner.connection)
+        assert schema.installed_version(owner.connection) is None
 
 
 def test_similarity(direct, unit):

@@ -35,7 +35,7 @@ def postgres_programs(major: int | None = None) -> Path:
             return folder
 
     async def install(prefix: Path) -> None:
-        specs = [f"postgresql {major or 18}.*", "pgvector >=0.7"]
+        specs = [f"postgresql {major or 18}.*", "pgvector >=0.5"]
         records = await rattler.solve(_CHANNELS, specs, virtual_packages=rattler.VirtualPackage.detect())
         await rattler.install(records, prefix, cache_dir=home() / "packages")
 
@@ -95,5 +95,5 @@ def _is_suitable(folder: Path, major: int | None) -> bool:
         return False
     version, shared = report.stdout.splitlines()
     found = int("".join(filter(str.isdigit, version.split()[1][:2])))
-    # pgvector ships an upgrade script for every release, so this one is there from 0.7.0 on.
-    return (found == major if major else found >= 15) and any(Path(shared, "extension").glob("vector--*0.7.0.sql"))
+    # pgvector ships an upgrade script for every release, so this one is there from 0.5.0 on.
+    return (found == major if major else found >= 15) and any(Path(shared, "extension").glob("vector--*0.5.0.sql"))

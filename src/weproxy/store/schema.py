@@ -18,7 +18,7 @@ from weproxy.errors import UserError
 Connection = psycopg.Connection[tuple[Any, ...]]
 
 _OLDEST_POSTGRES = 15
-_OLDEST_PGVECTOR = (0, 7)
+_OLDEST_PGVECTOR = (0, 5)
 _READING = "context text DEFAULT NULL, contexts text[] DEFAULT NULL, options jsonb DEFAULT NULL"
 _TUNING = "recall float8 DEFAULT NULL, plan text DEFAULT NULL, probes bigint DEFAULT NULL, verify bigint DEFAULT NULL"
 _USERS_OBJECTS = """
@@ -119,7 +119,7 @@ def vector_schema(connection: Connection) -> str:
             ) from error
     schema, version = connection.execute(query).fetchall()[0]
     if tuple(map(int, version.split(".")[:2])) < _OLDEST_PGVECTOR:
-        raise UserError(f"weproxy needs pgvector 0.7 or later, not {version}; run ALTER EXTENSION vector UPDATE")
+        raise UserError(f"weproxy needs pgvector 0.5 or later, not {version}; run ALTER EXTENSION vector UPDATE")
     return str(schema)
 
 
@@ -127,7 +127,9 @@ def _macros(connection: Connection) -> dict[str, str]:
     schema = vector_schema(connection)
     collations = ("pg_c_utf8", '"und-x-icu"', '"C.utf8"', '"en_US.UTF-8"', '"default"')
     letters = next(name for name in collations if scalar(connection, "SELECT to_regcollation(%s)", name))
+    can_normalize = scalar(connection, "SELECT to_regprocedure(%s)", f"{schema}.l2_normalize({schema}.vector)")
     return {
+        "normalize": f"{schema}.l2_normalize" if can_normalize else "weproxy.scaled_to_unit",
         "vector_schema": schema,
         "vector": f"{schema}.vector",
         "search_path": f"SET search_path = pg_catalog, {schema}, pg_temp",

@@ -1,5 +1,18 @@
 -- From text to vectors. This is the only implementation: the proxy asks these functions too.
 
+-- A vector scaled to length 1, as by pgvector's l2_normalize, which came with 0.7. A zero vector stays as it is.
+CREATE OR REPLACE FUNCTION weproxy.scaled_to_unit(embedding @vector@) RETURNS @vector@
+LANGUAGE plpgsql IMMUTABLE STRICT PARALLEL SAFE AS $$
+DECLARE
+  norm float8 := coalesce(nullif(@vector_schema@.vector_norm(embedding), 0), 1);
+BEGIN
+  RETURN ARRAY(SELECT unnest(embedding::real[]) / norm)::@vector@;
+END $$;
+
+CREATE OR REPLACE FUNCTION weproxy.unit(embedding @vector@) RETURNS @vector@
+LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN @normalize@(embedding);
+
 -- The context of each of a call's arguments: the call's own, else the one that binding gave it, else the default.
 CREATE OR REPLACE FUNCTION weproxy.context_names(
   arguments integer, context text, contexts text[],
@@ -81,7 +94,7 @@ BEGIN
       stop_words := weproxy.stop_words(context.language);
       RETURN QUERY
         SELECT value, mean.entries, mean.embedding FROM unnest(texts) value LEFT JOIN LATERAL (
-          SELECT array_agg(word COLLATE "default") AS entries, l2_normalize(avg(l2_normalize(embedding))) AS embedding
+          SELECT array_agg(word COLLATE "default") AS entries, weproxy.unit(avg(weproxy.unit(embedding))) AS embedding
           FROM unnest(weproxy.split_words(value)) token, LATERAL (
             SELECT word, embedding FROM %2$s
             WHERE weproxy.spelling(word) = weproxy.spelling(token) AND weproxy.has_direction(embedding)

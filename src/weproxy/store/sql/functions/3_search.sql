@@ -16,14 +16,14 @@ CREATE OR REPLACE FUNCTION weproxy.rank(
 ) RETURNS TABLE (word text, similarity real, score real)
 LANGUAGE plpgsql STABLE @search_path@ SET jit = off AS $$
 DECLARE
-  a vector := l2_normalize((terms[1]).embedding);
-  b vector := l2_normalize((terms[2]).embedding);
-  c vector := l2_normalize((terms[3]).embedding);
+  a vector := weproxy.unit((terms[1]).embedding);
+  b vector := weproxy.unit((terms[2]).embedding);
+  c vector := weproxy.unit((terms[3]).embedding);
   target vector := coalesce(c - a + b, (terms[1]).embedding);
   used_entries text[] := (terms[1]).entries || (terms[2]).entries || (terms[3]).entries;
   used_values text[] := ARRAY[(terms[1]).value, (terms[2]).value, (terms[3]).value];
   formula text := CASE operation
-    WHEN 'pair_direction' THEN $sql$nullif(1 - (($5 - l2_normalize(embedding)) <=> ($3 - $4)), 'NaN')$sql$
+    WHEN 'pair_direction' THEN $sql$nullif(1 - (($5 - weproxy.unit(embedding)) <=> ($3 - $4)), 'NaN')$sql$
     -- Levy and Goldberg (2014): cosines shifted to [0, 1], and 0.001 against division by zero.
     WHEN '3cosmul' THEN '(1 - (embedding <=> $4) / 2) * (1 - (embedding <=> $5) / 2) / (1.001 - (embedding <=> $3) / 2)'
     ELSE '1 - (embedding <=> $2)'

@@ -87,8 +87,8 @@ $$;
 
 CREATE OR REPLACE FUNCTION weproxy.centroid(tokens text[], @reading@) RETURNS @vector@
 LANGUAGE sql STABLE COST 1000 @search_path@ AS $$
-  SELECT l2_normalize(mean) FROM (
-    SELECT avg(l2_normalize(embedding) ORDER BY value COLLATE "C") AS mean
+  SELECT weproxy.unit(mean) FROM (
+    SELECT avg(weproxy.unit(embedding) ORDER BY value COLLATE "C") AS mean
     FROM weproxy.terms(tokens, (weproxy.context_names(1, context, contexts))[1])
   ) averaged WHERE weproxy.has_direction(mean)
 $$;
@@ -103,7 +103,7 @@ BEGIN
   IF k < 1 THEN
     RAISE invalid_parameter_value USING MESSAGE = format('k must be 1 or more, not %s', k);
   END IF;
-  SELECT array_agg(value ORDER BY value COLLATE "C"), array_agg(l2_normalize(embedding) ORDER BY value COLLATE "C")
+  SELECT array_agg(value ORDER BY value COLLATE "C"), array_agg(weproxy.unit(embedding) ORDER BY value COLLATE "C")
   INTO words, units FROM weproxy.terms(tokens, (weproxy.context_names(1, context, contexts))[1]);
   labels := weproxy.kmeans(units, k);
   RETURN QUERY
