@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench node-clients
 
 demo: $(VENV)/.has-weproxy
 	@exec $(BIN)/weproxy demo $(ARGS)
@@ -18,6 +18,13 @@ lint: $(VENV)/.has-dev
 # A pinned OpenBLAS kernel would slow the peers.
 bench: $(VENV)/.has-bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m bench $(ARGS)
+
+# Without this, the tests of node-postgres are skipped.
+node-clients: tests/clients/node_modules/.installed
+
+tests/clients/node_modules/.installed: tests/clients/package.json
+	cd tests/clients && npm install --no-package-lock --ignore-scripts --no-audit --no-fund
+	@touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

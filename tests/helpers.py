@@ -7,7 +7,7 @@ import pytest
 
 from weproxy.wire import messages
 
-_UNHINTED = "computed without a hint"
+UNHINTED = "computed without a hint"
 
 
 class Client:
@@ -27,7 +27,7 @@ class Client:
 
     @property
     def unhinted(self):
-        return sum(_UNHINTED in notice for notice in self.notices)
+        return sum(UNHINTED in notice for notice in self.notices)
 
     def rows(self, sql, parameters=None, **options):
         return self.execute(sql, parameters, **options).fetchall()
@@ -46,7 +46,7 @@ class Client:
     def only_hints(self):
         start = len(self.notices)
         yield
-        assert [notice for notice in self.notices[start:] if _UNHINTED in notice] == []
+        assert [notice for notice in self.notices[start:] if UNHINTED in notice] == []
 
     def fast(self, sql, parameters=None, **options):
         with self.only_hints():
@@ -91,10 +91,12 @@ def wait_until(condition, seconds=30):
 
 
 class RawClient:
-    """Writes protocol messages by hand, on a socket that libpq has logged in."""
+    """Writes protocol messages by hand, on a socket that libpq has logged in. It counts like `Client`."""
 
-    def __init__(self, url):
-        self._connection = psycopg.connect(url, autocommit=True)
+    def __init__(self, url, **options):
+        self._connection = psycopg.connect(url, autocommit=True, options="-c client_min_messages=debug1", **options)
+        self.pid = self._connection.info.backend_pid
+        self.unhinted = 0
         self._socket = socket.fromfd(self._connection.fileno(), socket.AF_INET, socket.SOCK_STREAM)
         self._socket.settimeout(30)
         self._file = self._socket.makefile("rb")
@@ -107,19 +109,33 @@ class RawClient:
             closable.close()
 
     def talk(self, *sent, readies=1):
-        """The replies as (tag, gist), up to so many ReadyForQuery messages."""
+        """The replies, up to so many ReadyForQuery messages."""
+        self.send(*sent)
+        return self.read("Z" * readies)
+
+    def send(self, *sent):
         self._socket.sendall(b"".join(map(bytes, sent)))
+
+    def read(self, until):
+        """The replies as (tag, gist), until the tags of `until` have come in that order, or the connection ends."""
         replies = []
-        while readies:
-            header = self._file.read(5)
+        while until and (header := self._file.read(5)):
             data = header + self._file.read(int.from_bytes(header[1:]) - 4)
             tag = chr(data[0])
-            readies -= tag == "Z"
-            if tag in "EN":
-                fields = messages.fields(data)
-                replies.append((tag, fields[b"C"].decode(), fields.get(b"P")))
+            if tag == "N" and messages.fields(data)[b"V"] == b"DEBUG":
+                self.unhinted += UNHINTED.encode() in data
             else:
-                replies.append(
-                    (tag, messages.Reader(data).values() if tag == "D" else data[5:] if tag in "CZd" else None)
-                )
+                replies.append((tag, *_gist(tag, data)))
+                until = until.removeprefix(tag)
         return replies
+
+
+def _gist(tag, data):
+    """A message without what differs between connections, such as process ids and the oids of temporary tables."""
+    reader = messages.Reader(data)
+    if tag in "EN":
+        fields = messages.fields(data)
+        return fields[b"C"].decode(), fields.get(b"P")
+    if tag == "T":
+        return ([(reader.string(), reader.take(18)[6:]) for _ in range(int.from_bytes(reader.take(2)))],)
+    return (reader.values() if tag == "D" else data[9:] if tag == "A" else data[5:],)
