@@ -1,14 +1,15 @@
-"""python -m bench [kernel] [load] [client] [analogies]"""
+"""python -m bench [kernel] [load] [client] [analogies] [relay] [crowd] [latency] [soak]"""
 
 import sys
 import tempfile
 from pathlib import Path
 
-from bench import analogies, client, kernel, loading, measure
+from bench import analogies, client, kernel, loading, measure, relay, soak
 from tests import rig
 from weproxy.demo import downloads
 
-PARTS = {"kernel", "load", "client", "analogies"}
+THROUGH_THE_PROXY = {"client", "analogies", "relay", "crowd", "latency", "soak"}
+PARTS = {"kernel", "load", *THROUGH_THE_PROXY}
 
 
 def main(parts):
@@ -19,16 +20,24 @@ def main(parts):
     if "kernel" in parts:
         kernel.run(vectors)
     # The whole table fits in shared_buffers, which is pgvector's best case.
-    with rig.postgres(shared_buffers="2GB") as cluster, tempfile.TemporaryDirectory() as folder:
+    with rig.postgres(shared_buffers="2GB", max_connections=1100) as cluster, tempfile.TemporaryDirectory() as folder:
         if "load" in parts:
             loading.run(cluster.url(), Path(folder), words, vectors)
-        if parts & {"client", "analogies"}:
+        if parts & THROUGH_THE_PROXY:
             rig.weproxy("load", downloads.word_vectors(), "--space", "english", "--database", cluster.url(), check=True)
             with rig.proxy(cluster.url(), folder) as proxy:
                 if "client" in parts:
                     client.run(cluster.url(), proxy.url, words, vectors)
                 if "analogies" in parts:
                     analogies.run(proxy.url, words, vectors)
+                if "relay" in parts:
+                    relay.throughput(cluster, proxy)
+                if "crowd" in parts:
+                    relay.crowd(cluster, proxy, words)
+                if "latency" in parts:
+                    relay.latency(cluster, proxy, words)
+                if "soak" in parts:
+                    soak.run(cluster, proxy, words, vectors)
     if measure.missed:
         sys.exit(f"missed: {'; '.join(measure.missed)}")
 

@@ -18,7 +18,7 @@ def run(database, proxy_url, words, vectors):
         _lateral_knn(direct, client, words, units, random)
 
 
-def _fill(connection, table, values):
+def fill(connection, table, values):
     connection.execute(f"DROP TABLE IF EXISTS {table}; CREATE TABLE {table} (word text)")
     connection.execute(f"INSERT INTO {table} SELECT unnest(%s::text[])", (values,))
     connection.execute(f"VACUUM ANALYZE {table}")
@@ -45,8 +45,8 @@ def _knn_join(direct, client, words, units, random):
     """Every round has new tables, so that the proxy has not seen the set. The last is then run again."""
     rounds = [(random.choice(len(words), 5000, False), random.choice(len(words), 100_000, False)) for _ in range(3)]
     for turn, (queries, targets) in enumerate(rounds):
-        _fill(direct, f"queries_{turn}", [words[row] for row in queries])
-        _fill(direct, f"targets_{turn}", [words[row] for row in targets])
+        fill(direct, f"queries_{turn}", [words[row] for row in queries])
+        fill(direct, f"targets_{turn}", [words[row] for row in targets])
     matrices = [(units[queries], units[targets]) for queries, targets in rounds]
     results = {}
 
@@ -72,7 +72,7 @@ def _knn_join(direct, client, words, units, random):
 def _lateral_knn(direct, client, words, units, random):
     rounds = [random.choice(len(words), 3000, False) for _ in range(11)]
     for turn, rows in enumerate(rounds):
-        _fill(direct, f"lateral_{turn}", [words[row] for row in rows])
+        fill(direct, f"lateral_{turn}", [words[row] for row in rows])
     index, crew = ExactIndex.of_vectors(units), Crew(lambda: CORES)
     index.search(units[:8], 10, crew)
 

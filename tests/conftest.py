@@ -104,12 +104,22 @@ def as_role(proxy):
     return lambda role: Client(psycopg.conninfo.make_conninfo(proxy.url, user=role))
 
 
+@pytest.fixture(scope="session")
+def load_small(real_vectors, load):
+    """Gives a database the space `small`, of 4,000 words."""
+    return lambda url, readers=(): load(url, "small", real_vectors[0][:4000], real_vectors[1][:4000], readers)
+
+
 @pytest.fixture(scope="module")
-def private(new_database, real_vectors, load, tmp_path_factory):
-    """A database and a proxy that a module may change, with a space `small` of 4,000 words."""
-    url = new_database()
-    load(url, "small", real_vectors[0][:4000], real_vectors[1][:4000], ["reader"])
-    with rig.proxy(url, tmp_path_factory.mktemp("cache")) as running:
-        running.database = url
+def small(new_database, load_small):
+    """A database that a module may change."""
+    load_small(url := new_database(), ["reader"])
+    return url
+
+
+@pytest.fixture(scope="module")
+def private(small, tmp_path_factory):
+    with rig.proxy(small, tmp_path_factory.mktemp("cache")) as running:
+        running.database = small
         yield running
         assert "Traceback" not in running.log.read_text()

@@ -1,20 +1,24 @@
 import socket
-import time
-from contextlib import contextmanager
+import ssl
+from contextlib import contextmanager, suppress
 
 import psycopg
 import pytest
 
 from weproxy.wire import messages
+from weproxy.wire.startup import packet
 
 UNHINTED = "computed without a hint"
+ADD_TWIN = "INSERT INTO weproxy.space_small SELECT %s, embedding, 9999 FROM weproxy.space_small WHERE word = %s"
 
 
 class Client:
     """A psycopg connection that counts the questions which Postgres had to answer without a hint."""
 
     def __init__(self, url, **options):
-        self.connection = psycopg.connect(url, autocommit=True, options="-c client_min_messages=debug1", **options)
+        self.connection = psycopg.connect(
+            url, autocommit=True, **{"options": "-c client_min_messages=debug1"} | options
+        )
         self.notices = []
         self.connection.add_notice_handler(lambda notice: self.notices.append(notice.message_primary))
         self.execute = self.connection.execute
@@ -82,30 +86,52 @@ def assert_same(rows, expected):
     assert rows == [tuple(pytest.approx(x, abs=1e-5) if isinstance(x, float) else x for x in row) for row in expected]
 
 
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.01)
-    return result
+def is_accelerated(url, **options):
+    """Whether a new client's search of the space `small` is hinted. Its answer must be right either way."""
+    with Client(url, **options) as client:
+        assert client.column("SELECT word FROM knn(%s, 2)", ["dog"]) == ["dogs", "pet"]
+        return client.unhinted == 0
+
+
+def refusal(url, **options):
+    with pytest.raises(psycopg.OperationalError) as caught:
+        psycopg.connect(url, **options)
+    return str(caught.value)
+
+
+def startup_packet(version=3 << 16, **parameters):
+    pairs = "".join(f"{name}\0{value}\0" for name, value in parameters.items())
+    return packet(version.to_bytes(4) + pairs.encode() + b"\0")
+
+
+def dial(port):
+    return socket.create_connection(("127.0.0.1", port), timeout=30)
+
+
+def read_to_end(connection):
+    received = b""
+    with suppress(ConnectionResetError, ssl.SSLError):
+        while data := connection.recv(1 << 16):
+            received += data
+    return received
 
 
 class RawClient:
     """Writes protocol messages by hand, on a socket that libpq has logged in. It counts like `Client`."""
 
     def __init__(self, url, **options):
-        self._connection = psycopg.connect(url, autocommit=True, options="-c client_min_messages=debug1", **options)
-        self.pid = self._connection.info.backend_pid
+        self.connection = psycopg.connect(url, autocommit=True, options="-c client_min_messages=debug1", **options)
+        self.pid = self.connection.info.backend_pid
         self.unhinted = 0
-        self._socket = socket.fromfd(self._connection.fileno(), socket.AF_INET, socket.SOCK_STREAM)
-        self._socket.settimeout(30)
-        self._file = self._socket.makefile("rb")
+        self.socket = socket.fromfd(self.connection.fileno(), socket.AF_INET, socket.SOCK_STREAM)
+        self.socket.settimeout(30)
+        self._file = self.socket.makefile("rb")
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        for closable in (self._file, self._socket, self._connection):
+        for closable in (self._file, self.socket, self.connection):
             closable.close()
 
     def talk(self, *sent, readies=1):
@@ -114,7 +140,7 @@ class RawClient:
         return self.read("Z" * readies)
 
     def send(self, *sent):
-        self._socket.sendall(b"".join(map(bytes, sent)))
+        self.socket.sendall(b"".join(map(bytes, sent)))
 
     def read(self, until):
         """The replies as (tag, gist), until the tags of `until` have come in that order, or the connection ends."""

@@ -1,55 +1,159 @@
-"""A real Postgres and a real proxy process, for tests and benchmarks."""
+"""Real servers and proxy processes, for tests and benchmarks."""
 
+import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from psycopg.conninfo import conninfo_to_dict
+import psycopg
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from weproxy.demo import downloads
-from weproxy.demo.cluster import Cluster
+from weproxy.demo.cluster import Cluster, free_port
 
 WEPROXY = Path(sys.executable).with_name("weproxy")
+PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+    return result
+
+
+@contextmanager
+def open_folder():
+    """A temporary one that servers can reach, which under root run as another user."""
+    with tempfile.TemporaryDirectory(prefix="weproxy-") as folder:
+        Path(folder).chmod(0o755)
+        yield Path(folder)
+
+
+@contextmanager
+def stopped_postgres():
+    """WEPROXY_TEST_POSTGRES picks its major version."""
+    programs = downloads.postgres_programs(int(os.environ.get("WEPROXY_TEST_POSTGRES", 0)) or None)
+    with open_folder() as folder:
+        yield Cluster(programs, folder / "cluster")
 
 
 @contextmanager
 def postgres(**settings):
-    """A new server. WEPROXY_TEST_POSTGRES picks its major version."""
-    programs = downloads.postgres_programs(int(os.environ.get("WEPROXY_TEST_POSTGRES", 0)) or None)
-    with tempfile.TemporaryDirectory(prefix="weproxy-") as folder:
-        Path(folder).chmod(0o755)
-        with Cluster(programs, Path(folder, "cluster")).running(**settings) as cluster:
-            yield cluster
+    with stopped_postgres() as cluster, cluster.running(**settings):
+        yield cluster
+
+
+@contextmanager
+def standby(primary):
+    """A streaming replica."""
+    with stopped_postgres() as replica:
+        shutil.copytree(primary.folder, replica.folder, ignore=shutil.ignore_patterns("data"))
+        shutil.chown(replica.folder, primary.folder.stat().st_uid)
+        backup = [primary.programs / "pg_basebackup", "-RN", "-cfast", "-d", primary.url(), "-D", replica.data]
+        subprocess.run(backup, check=True, **replica.process_options)
+        with replica.running(fsync="off"):
+            yield replica
+
+
+@contextmanager
+def pgbouncer(cluster, url, **settings):
+    """In transaction mode, before the server in `url`. Yields that login's URL through it."""
+    login, port = conninfo_to_dict(url), free_port()
+    settings = {
+        "listen_addr": "127.0.0.1",
+        "listen_port": port,
+        "unix_socket_dir": "",
+        "pool_mode": "transaction",
+        "auth_type": "scram-sha-256",
+        "auth_file": "users",
+        "max_client_conn": 2000,
+        **settings,
+    }
+    with open_folder() as folder:
+        (folder / "users").write_text(f'"{login["user"]}" "{login["password"]}"\n')
+        lines = [f"{name} = {value}" for name, value in settings.items()]
+        (folder / "ini").write_text(
+            "\n".join(["[databases]", f"* = host=127.0.0.1 port={login['port']}", "[pgbouncer]", *lines])
+        )
+        with subprocess.Popen([PGBOUNCER, "-q", "ini"], **cluster.process_options | {"cwd": folder}) as process:
+            try:
+                pooled = make_conninfo(url, port=port)
+                wait_until(lambda: psycopg.pq.PGconn.ping(pooled.encode()) == psycopg.pq.Ping.OK)
+                yield pooled
+            finally:
+                process.kill()
 
 
 @dataclass
 class RunningProxy:
     process: subprocess.Popen
-    url: str
-    port: int
     log: Path
+    config: Path
+    url: str = ""
+    port: int = 0
+
+    def configure(self, **settings):
+        lines = (f"{name} = {json.dumps(value, default=str)}\n" for name, value in settings.items())
+        self.config.write_text('log_format = "json"\n' + "".join(lines))
+
+    def events(self, name):
+        whole_lines = self.log.read_text().split("\n")[:-1]
+        return [
+            event for event in (json.loads(line) for line in whole_lines if line[:1] == "{") if event["event"] == name
+        ]
+
+    def await_ready(self):
+        assert "is ready" in self.process.stdout.readline(), self.log.read_text()
+
+    @property
+    def workers(self):
+        tasks = Path(f"/proc/{self.process.pid}/task").iterdir()
+        return [int(pid) for task in tasks for pid in (task / "children").read_text().split()]
+
+    def memory(self, kind="RssAnon"):
+        """In MB, of all its processes."""
+        lines = (
+            line
+            for pid in [self.process.pid, *self.workers]
+            for line in Path(f"/proc/{pid}/status").read_text().splitlines()
+        )
+        return sum(int(line.split()[1]) for line in lines if line.startswith(f"{kind}:")) / 1024
 
 
 @contextmanager
-def proxy(database, cache, *options):
-    """`weproxy serve` on a free port. Its url has the same login as `database`."""
-    with tempfile.NamedTemporaryFile(suffix=".log") as log:
-        command = [WEPROXY, "serve", "--database", database, "--listen", "127.0.0.1:0", "--cache", cache, *options]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
+def proxy(database, cache, *options, is_awaited=True, patch="", **settings):
+    """`weproxy serve` on a free port. Its url has the same login as `database`.
+
+    `patch` is Python that each of its processes runs first, to bring about what a test cannot from outside.
+    """
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+        running = RunningProxy(None, Path(log.name), Path(folder, "weproxy.toml"))
+        running.configure(**settings)
+        Path(folder, "sitecustomize.py").write_text(patch)
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))}
+        command = [WEPROXY, "serve", "--config", running.config, "--cache", cache, *options]
+        command += ["--database", database] + ["--listen", "127.0.0.1:0"] * ("--listen" not in options)
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=variables) as running.process:
             try:
-                greeting = process.stdout.readline()
-                assert "is ready" in greeting, Path(log.name).read_text()
-                port = int(greeting.rpartition(":")[2])
-                login = conninfo_to_dict(database)
-                url = f"postgresql://{login['user']}:{login['password']}@127.0.0.1:{port}/{login['dbname']}"
-                yield RunningProxy(process, url, port, Path(log.name))
+                wait_until(lambda: running.events("listening") or running.process.poll() is not None)
+                if is_awaited:
+                    running.await_ready()
+                (address,), login = running.events("listening"), conninfo_to_dict(database)
+                running.port = address["port"]
+                running.url = "postgresql://{user}:{password}@{address}:{port}/{dbname}".format_map(login | address)
+                yield running
             finally:
-                process.send_signal(signal.SIGTERM)
+                for number in (signal.SIGTERM, signal.SIGINT):  # the second spares the wait for open transactions
+                    running.process.send_signal(number)
 
 
 def weproxy(*arguments, **options):

@@ -8,7 +8,8 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from tests import rig
-from tests.helpers import Client, assert_same, wait_until
+from tests.helpers import Client, assert_same
+from tests.rig import wait_until
 
 SPACE = "weproxy.space_small"
 ADD = f"INSERT INTO {SPACE} SELECT %s, embedding FROM {SPACE} WHERE word = %s"
@@ -128,14 +129,14 @@ def test_a_write_that_commits_after_a_later_one(private, client, writer):
 
 def test_a_few_changes_rebuild_nothing(private, client, writer):
     client.agreed(SEARCHES)
-    builds = private.log.read_text().count("event=mirroring")
+    builds = len(private.events("mirroring"))
     writer.execute(f"UPDATE {SPACE} SET embedding = weproxy.embed('dog ' || word) WHERE position % 2 = 0")
     assert client.agreed(SEARCHES)
     writer.execute(f"BEGIN; GRANT SELECT ON {SPACE} TO outsider")
     assert client.agreed(SEARCHES)
     writer.execute("ROLLBACK")
     assert client.agreed(SEARCHES)
-    assert private.log.read_text().count("event=mirroring") == builds
+    assert len(private.events("mirroring")) == builds
 
 
 def test_an_old_snapshot_sees_a_table_that_has_since_become_a_child(client, writer):
@@ -232,7 +233,7 @@ def test_a_mirror_survives_a_restart_and_damage(private, writer, tmp_path):
     def builds():
         with rig.proxy(private.database, tmp_path) as proxy, Client(proxy.url) as client:
             assert client.agreed(SEARCHES)
-            return proxy.log.read_text().count("event=mirroring")
+            return len(proxy.events("mirroring"))
 
     assert builds() == 1
     writer.execute(WRITES["a new neighbour"])

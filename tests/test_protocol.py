@@ -13,7 +13,8 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from tests import rig
-from tests.helpers import Client, RawClient, wait_until
+from tests.helpers import Client, RawClient
+from tests.rig import wait_until
 from weproxy.wire import messages
 from weproxy.wire.messages import FLUSH, PORTAL, STATEMENT, SYNC, Bind, Parse
 
@@ -251,6 +252,9 @@ CONVERSATIONS = {
         Until("ZZ", extended(COPY_IN) + SYNC + copy_data(b"a\n") + COPY_DONE + SYNC + ASK),
         *simple(b"TABLE t"),
     ],
+    "COPY in, with its only Sync before the data": [
+        Until("DZ", extended(COPY_IN) + SYNC + copy_data(b"a\n") + COPY_DONE + ASK),
+    ],
     "COPY in fails early": [
         Until("ZZ", messages.query(b"COPY x FROM STDIN") + copy_data(b"a\n") + COPY_DONE + ASK),
         Until("ZZZ", extended(b"COPY x FROM STDIN") + SYNC + copy_data(b"a\n") + COPY_DONE + SYNC + ASK),
@@ -262,9 +266,11 @@ CONVERSATIONS = {
         Until("G", extended(COPY_IN) + SYNC),
         Until("ZZ", BAD_ROW + copy_data(b"a\n") + COPY_DONE + SYNC + ASK),
     ],
-    "COPY in fails before a Sync among its data": [
-        Until("G", extended(COPY_IN) + SYNC),
-        Until("DZ", BAD_ROW + SYNC + COPY_DONE + SYNC + ASK),
+    "COPY in fails before it reads the Sync behind it": [
+        *simple(b"CREATE TEMP VIEW v AS SELECT 1"),
+        Until("ZZZ", extended(b"COPY v FROM STDIN") + SYNC + COPY_DONE + SYNC + ASK),
+        Until("GEZ", extended(b"COPY v FROM STDIN") + SYNC),
+        Until("ZZ", COPY_DONE + SYNC + ASK),
     ],
     "COPY in is given up": [
         Until("G", extended(COPY_IN) + SYNC),
@@ -320,16 +326,6 @@ CONVERSATIONS = {
         + SYNC
     ],
 }
-STALE_SETTINGS = "text is read by the settings last reported, though a SET is still under way"
-FAULTS = {
-    "a name keeps its statement when a second Parse of it fails": "the name is forgotten before the Parse succeeds",
-    "COPY in fails before a Sync among its data": "that Sync counts as ignored, so a ReadyForQuery is lost",
-    "errors point into COPY, extended": "positions are not mapped back in replies to Execute",
-    "errors point into a statement that is analysed again": "positions are not mapped back in replies to Bind",
-    "a pipeline sets its encoding": STALE_SETTINGS,
-    "the encoding is set without waiting": STALE_SETTINGS,
-    "a pipeline sets its quoting": STALE_SETTINGS,
-}
 
 
 def converse(url, steps, schema):
@@ -359,15 +355,15 @@ def assert_replies_are_those_of_postgres(proxy, database, steps):
     assert unhinted == 0
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.xfail(strict=True, reason=FAULTS[name])) if name in FAULTS else name
-        for name in CONVERSATIONS
-    ],
-)
+@pytest.mark.parametrize("name", CONVERSATIONS)
 def test_replies_are_those_of_postgres(proxy, database, name):
     assert_replies_are_those_of_postgres(proxy, database, CONVERSATIONS[name])
+
+
+def test_a_sync_among_copy_data_is_ignored_even_if_the_copy_has_just_failed(proxy):
+    steps = [Until("G", extended(COPY_IN) + SYNC), Until("DZ", BAD_ROW + SYNC + COPY_DONE + SYNC + ASK)]
+    replies, unhinted = converse(proxy.url, steps, b"")
+    assert ("".join(reply[0] for reply in replies[1]), unhinted) == ("EZ12DCZ", 0)
 
 
 def test_a_conversation_notices_missing_hints(database):

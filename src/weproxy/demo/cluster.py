@@ -28,12 +28,12 @@ class Cluster:
         self.folder = folder
         self.log = folder / "postgres.log"
         self.port = 0
-        self._data = folder / "data"
+        self.data = folder / "data"
         self._password = folder / "password"
-        self._process_options: dict[str, Any] = {"cwd": "/", "stdin": subprocess.DEVNULL}
+        self.process_options: dict[str, Any] = {"cwd": "/", "stdin": subprocess.DEVNULL}
         if os.geteuid() == 0:
             nobody = pwd.getpwnam("nobody")
-            self._process_options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            self.process_options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
 
     @property
     def password(self) -> str:
@@ -43,22 +43,22 @@ class Cluster:
         return f"postgresql://{user}:{self.password}@127.0.0.1:{self.port}/{database}"
 
     @contextmanager
-    def running(self, **settings: object) -> Iterator["Cluster"]:
-        """Run the server on a free port, creating the data directory if there is none."""
-        if not self._data.exists():
+    def running(self, port: int = 0, **settings: object) -> Iterator["Cluster"]:
+        """Run the server, by default on a free port, creating the data directory if there is none."""
+        if not self.data.exists():
             self._create()
         self._stop_orphan()
-        self.port = free_port()
+        self.port = port or free_port()
         settings = {"listen_addresses": "127.0.0.1", "port": self.port, "unix_socket_directories": "", **settings}
         command: list[str | Path] = [
             self.programs / "postgres",
             "-D",
-            self._data,
+            self.data,
             *(f"--{name}={value}" for name, value in settings.items()),
         ]
         with self.log.open("wb") as log:
             # Its own session keeps Ctrl-C from it, so that the proxy can stop first.
-            server = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True, **self._process_options)
+            server = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True, **self.process_options)
         try:
             self._await_start(server)
             yield self
@@ -70,9 +70,9 @@ class Cluster:
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(mode=0o700, parents=True)
         self._password.write_text(secrets.token_hex(12))
-        if "user" in self._process_options:
+        if "user" in self.process_options:
             for path in (self.folder, self._password):
-                os.chown(path, self._process_options["user"], self._process_options["group"])
+                os.chown(path, self.process_options["user"], self.process_options["group"])
         unfinished = self.folder / "unfinished"
         options = ["--username=postgres", "--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync"]
         try:
@@ -81,17 +81,17 @@ class Cluster:
             raise UserError(f"{error}; set WEPROXY_HOME to a folder that the user nobody can reach") from error
         if result.returncode:
             raise UserError(f"cannot create a database in {self.folder}: {result.stderr.strip()}")
-        unfinished.rename(self._data)
+        unfinished.rename(self.data)
 
     def _stop_orphan(self) -> None:
         """Stop a server that outlived a killed parent. The caller must hold the folder exclusively."""
-        pid_file = self._data / "postmaster.pid"
+        pid_file = self.data / "postmaster.pid"
         if pid_file.exists() and _listens(int(pid_file.read_text().splitlines()[3])):
-            self._run("pg_ctl", "stop", "--mode=fast", "-D", self._data)
+            self._run("pg_ctl", "stop", "--mode=fast", "-D", self.data)
 
     def _run(self, program: str, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
-            [self.programs / program, *arguments], capture_output=True, text=True, **self._process_options
+            [self.programs / program, *arguments], capture_output=True, text=True, **self.process_options
         )
 
     def _await_start(self, server: subprocess.Popen[Any]) -> None:

@@ -79,19 +79,25 @@ class Hinter:
             raise NoHint("no row has a value to search for")
         work = plans.Work(operation is not Operation.SIMILARITY, probed.is_complete)
         rows_before = self._hinted_rows
-        for batch, texts in _portions(probed.batches):
+        for batch, texts, is_first in _portions(probed.batches):
             survey = self._survey(batch, total)
             questions = await self._questions(batch, texts, survey)
             haystack = await survey.haystack(batch) if work.is_search else None
-            work = work.adding(len(texts), batch.k, len(haystack.index) if haystack else 1)
-            if not (plan := plans.choose(work, rows_before)).is_accelerated:
-                return plan
-            self._hinted_rows = rows_before + work.answers  # these stay in the hint even if a later portion is refused
+            if is_first:
+                work = work.adding(len(probed.batches[batch]), batch.k, len(haystack.index) if haystack else 1)
+                if not (plan := plans.choose(work, rows_before)).is_accelerated:
+                    return self._refused(call, plan) if plan.is_too_large else plan
+                self._hinted_rows = rows_before + work.answers  # these stay in the hint if a later batch is refused
             if needs_answers:
                 spare = plans.spare_rows(len(texts), len(survey.suspects))
                 await self._finish_search()
                 search = partial(self._answer, operation, batch, questions, haystack, spare)
                 self._search = asyncio.get_running_loop().run_in_executor(_searchers, search)
+        return plan
+
+    def _refused(self, call: BoundCall, plan: Plan) -> Plan:
+        """A probe may find more values than the statement gets to, so only `weproxy.answer` can tell it to fail."""
+        self._hint["refusal"] = f"{call.function.name} is past weproxy's limits: {plan.reason}"
         return plan
 
     async def _finish_search(self) -> None:
@@ -171,9 +177,9 @@ def _branch(tree: dict[str, Any], path: Sequence[str]) -> dict[str, Any]:
     return tree
 
 
-def _portions(batches: Mapping[Batch, set[tuple[str, ...]]]) -> Iterator[tuple[Batch, list[tuple[str, ...]]]]:
+def _portions(batches: Mapping[Batch, set[tuple[str, ...]]]) -> Iterator[tuple[Batch, list[tuple[str, ...]], bool]]:
     """A large batch starts with a small portion, so that the search need not wait for all of its vectors."""
     for batch, questions in batches.items():
         texts = list(questions)
         cuts = [0, *range(_FIRST_PORTION, len(texts) - _FIRST_PORTION, _PORTION), len(texts)]
-        yield from ((batch, texts[start:stop]) for start, stop in pairwise(cuts))
+        yield from ((batch, texts[start:stop], start == 0) for start, stop in pairwise(cuts))

@@ -6,6 +6,7 @@ MOST_QUESTIONS = 200_000  # distinct arguments of one call
 MOST_HINTED_ROWS = 3_000_000  # for one statement; keeps its hint well within jsonb's 256 MB
 MOST_CHANGED_WORDS = 1_000  # a statement scores each of them for every question
 
+_MOST_LEFT_TO_POSTGRES = 200_000_000  # comparisons, of a call past those limits; they take minutes
 _BUILD_COST_IN_SCANS = 30  # a mirror takes about as long to build as this many searches by Postgres
 _ROWS_BUILT_IN_A_BLINK = 50_000
 
@@ -31,9 +32,11 @@ class Plan:
     reason: str
     detail: str = ""  # it may quote the statement's values
     has_search: bool = True
+    is_too_large: bool = False  # the statement fails, unless Postgres turns out to need only a few of the answers
 
     def summarize(self, function: str) -> str:
         verdict = "accelerated:" if self.is_accelerated else "not accelerated, because"
+        verdict = "refused, because" if self.is_too_large else verdict
         return f"{function}: {verdict} {self.reason}"
 
     def describe(self, function: str) -> str:
@@ -46,8 +49,13 @@ def left_to_postgres(reason: str, detail: str = "") -> Plan:
 
 def choose(work: Work, hinted_rows: int) -> Plan:
     """`hinted_rows` is what the statement's hint holds already."""
+    is_costly = work.is_search and work.questions * work.rows > _MOST_LEFT_TO_POSTGRES
     if hinted_rows + work.answers > MOST_HINTED_ROWS:
-        return left_to_postgres(f"its answers would take the statement past {MOST_HINTED_ROWS:,} rows")
+        return Plan(
+            False, f"its answers would take the statement past {MOST_HINTED_ROWS:,} rows", is_too_large=is_costly
+        )
+    if is_costly and not work.is_complete:
+        return Plan(False, f"it has more than {MOST_QUESTIONS:,} distinct values", is_too_large=True)
     if work.is_search:
         what = f"exact search of {_count(work.rows, 'vector')} for {_count(work.questions, 'value')}"
     else:

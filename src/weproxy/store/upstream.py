@@ -3,7 +3,7 @@
 import random
 import re
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,16 +35,16 @@ def connect(database: str) -> Connection:
 
 
 def _parameters(conninfo: str) -> dict[str, Any]:
-    try:
+    """libpq's own complaints would quote the text, or the part of a password that it took for a host or a port."""
+    with suppress(psycopg.Error):
         parameters = conninfo_to_dict(conninfo)
-    except psycopg.Error:  # its message quotes the text, password and all
-        raise UserError(
-            "cannot read the database's address; write postgresql://USER:PASSWORD@HOST:PORT/NAME with special"
-            " characters percent-encoded, or libpq's KEY=VALUE pairs"
-        ) from None
-    if re.search(r"\S@", f"{parameters.get('host')} {parameters.get('port')}"):  # errors would quote the rest of it
-        raise UserError("the password in the database's URL has an @; write it as %40")
-    return parameters
+        host, port = (str(parameters.get(key, "")) for key in ("host", "port"))
+        if re.fullmatch(r"[\d, ]*", port) and not re.match(r"[^/@,]+@", host):
+            return parameters
+    raise UserError(
+        "cannot read the database's address; write postgresql://USER:PASSWORD@HOST:PORT/NAME with special"
+        " characters percent-encoded, or libpq's KEY=VALUE pairs"
+    )
 
 
 @dataclass(frozen=True)

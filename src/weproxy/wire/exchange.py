@@ -14,6 +14,7 @@ _NAME = b"weproxy"
 CLOSE = (messages.close(PORTAL, _NAME), messages.close(STATEMENT, _NAME))
 _EXECUTE = messages.execute(_NAME)
 _ERROR, _ROW, _PARAMETERS = b"EDt"
+_NO_SUCH_STATEMENT = b"26000"
 _FIELDS_OF_OUR_SQL = (b"P", b"p", b"q", b"W")
 
 
@@ -42,6 +43,7 @@ class Hidden(Awaited):
     """Keeps rows and parameter types, and lets only errors through."""
 
     wants_rows = True
+    tolerated = b""  # the SQLSTATE of an error that is hidden too
 
     def __init__(self, count: int = 1) -> None:
         super().__init__(count)
@@ -55,10 +57,8 @@ class Hidden(Awaited):
             self.types = Reader(data).numbers("I")
         elif tag == _ERROR:
             self.has_failed = True
-            fields = messages.fields(data)
-            return messages.notice(
-                b"E", {code: text for code, text in fields.items() if code not in _FIELDS_OF_OUR_SQL}
-            )
+            fields = {code: text for code, text in messages.fields(data).items() if code not in _FIELDS_OF_OUR_SQL}
+            return b"" if fields[b"C"] == self.tolerated else messages.notice(b"E", fields)
         return b""
 
     async def succeeded(self) -> "Hidden":
@@ -72,6 +72,8 @@ class Exchange:
         """`flush` writes out what the session has to send."""
         self.session = session
         self.flush = flush
+        self._replied = asyncio.Event()
+        session.on_reply_while_held = self._replied.set
 
     def start(self, *sent: bytes) -> Hidden:
         listener = Hidden(len(sent))
@@ -81,6 +83,10 @@ class Exchange:
 
     async def run(self, *sent: bytes) -> Hidden:
         """It ends with Flush: a Sync would commit the client's implicit transaction."""
+        while self.session.awaits_ready:  # on that, a pooler may take the server away, and our replies with it
+            self._replied.clear()
+            self.flush()
+            await self._replied.wait()
         listener = self.start(*sent)
         self.session.send(FLUSH)
         self.flush()
@@ -94,7 +100,8 @@ class Exchange:
         """
         self.start(*CLOSE, bytes(Parse(_NAME, b"", ())))
         self.session.send(query, on_query)
-        self.start(messages.describe(STATEMENT, _NAME), *CLOSE)
+        resumption = self.start(messages.describe(STATEMENT, _NAME), *CLOSE)
+        resumption.tolerated = _NO_SUCH_STATEMENT  # if the Query did end the transaction, a pooler may change servers
         self.session.send(SYNC, on_commit)
 
     async def settle(self, data: bytes) -> bool:

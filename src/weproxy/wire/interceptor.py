@@ -101,8 +101,8 @@ class Interceptor(Filter):
             return await self._attempt(self._fail(error.sqlstate, error.message, error.hint))
         except ProtocolError:
             raise
-        except Exception:
-            self._rewriter.note_bug("failed to rewrite a statement")
+        except Exception as fault:
+            self._rewriter.statistics.note_bug("failed to rewrite a statement", fault)
             return await self._attempt(self._fail("XX000", "weproxy failed on this statement", "Its log says why."))
         return True
 
@@ -170,7 +170,7 @@ class Interceptor(Filter):
         prepared = await self._rewriter.bind(readings[0], parse.types)
         if prepared.bound and not self._session.is_in_pipeline:
             # Postgres takes our queries for the start of a pipeline, and would hold a later Query uncommitted in it.
-            self._exchange.start(SYNC)
+            await self._exchange.settle(SYNC)
         self._session.send(bytes(replace(parse, sql=prepared.spliced.text.encode(self._codec))), self._shown(prepared))
         prepared.types = (await self._exchange.run(messages.describe(STATEMENT, parse.name))).types
         self._just_parsed = self._prepared[parse.name] = prepared

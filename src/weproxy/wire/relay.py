@@ -4,8 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable
 
-import structlog
-
 from weproxy.errors import Refusal
 from weproxy.wire import messages
 from weproxy.wire.dialer import Line
@@ -14,20 +12,19 @@ from weproxy.wire.interceptor import Interceptor, Work
 from weproxy.wire.legs import Leg
 from weproxy.wire.rewriter import Rewriter, Shared
 from weproxy.wire.session import Session
+from weproxy.wire.statistics import Statistics
 
 _MOST_BACKLOG = 1 << 20
 SHUTDOWN = Refusal("57P01", "terminating connection because weproxy is shutting down")
 
-log = structlog.get_logger(__name__)
-
 
 class Relay:
-    def __init__(self, client: Leg, line: Line) -> None:
+    def __init__(self, client: Leg, line: Line, statistics: Statistics) -> None:
         self.session = Session()
         self.line = line
         self.active_at = 0.0
         self.client_bytes = self.server_bytes = 0
-        self._client, self._server = client, line.leg
+        self._client, self._server, self._statistics = client, line.leg, statistics
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._is_draining = False
         self._interceptor: Interceptor | None = None
@@ -100,7 +97,7 @@ class Relay:
 
     def _fail(self, fault: BaseException) -> None:
         if not isinstance(fault, Refusal):
-            log.error("failed to relay a message", exc_info=fault)
+            self._statistics.note_bug("failed to relay a message", fault)
             fault = Refusal("XX000", "weproxy failed on this connection; its log says why")
         self.refuse(fault)
 

@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import structlog
-
 from weproxy.engine.backend import Request
 from weproxy.engine.bound import Bound, any_volatile, bind_statement
 from weproxy.engine.errand import Errand
@@ -28,8 +26,6 @@ _IS_REPLACED = """
     SELECT EXISTS (SELECT FROM pg_catalog.pg_prepared_statements
                    WHERE name = weproxy.decoded($1) AND statement <> weproxy.decoded($2))
 """
-
-log = structlog.get_logger(__name__)
 
 
 @dataclass(frozen=True)
@@ -73,6 +69,7 @@ class Rewriter:
 
     def __init__(self, exchange: Exchange, shared: Shared, threads: Callable[[], int]) -> None:
         self.prepared: dict[bytes, Prepared] = {}
+        self.statistics = shared.statistics
         self._exchange, self._session, self._shared, self._threads = exchange, exchange.session, shared, threads
 
     @property
@@ -82,10 +79,6 @@ class Rewriter:
     def start_errand(self) -> Errand:
         self.errand = Errand(self._exchange, self._threads)
         return self.errand
-
-    def note_bug(self, event: str) -> None:
-        self._shared.statistics.counters["internal_errors"] += 1
-        log.exception(event)
 
     async def read(self, sql: bytes) -> list[Reading]:
         if not self._session.knows_settings and (not sql.isascii() or b"\\" in sql):
@@ -152,8 +145,8 @@ class Rewriter:
             return Hint(await hinter.run(is_executed), hinter.plans)
         except (Aborted, StatementError):
             raise
-        except Exception:
-            self.note_bug("failed to work out a hint, so Postgres does without")
+        except Exception as fault:
+            self.statistics.note_bug("failed to work out a hint, so Postgres does without", fault)
             return Hint(plans=[("statement", left_to_postgres("weproxy failed on it; its log says why"))])
 
     async def _hint_again(self, name: bytes, prepared: Prepared, arguments: Arguments, is_executed: bool) -> Hint:
@@ -196,7 +189,7 @@ class Rewriter:
             return None
         login = self._session.settings.get(b"session_authorization", b"").decode(self.codec, "replace")
         role = prepared.bound.standing.role if prepared.bound else login
-        tally = Tally(self._shared.statistics, role, prepared.statement.tokens, self.errand.started)
+        tally = Tally(self.statistics, role, prepared.statement.tokens, self.errand.started)
         lines = dict.fromkeys(plan.summarize(function) for function, plan in hint.plans)
         searches = [plan.is_accelerated for _, plan in hint.plans if plan.has_search]
         tally.planned("\n".join(lines), bool(searches) and all(searches))

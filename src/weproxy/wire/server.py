@@ -134,7 +134,7 @@ class Proxy:
                 line = await self._log_in(client, peer, startup, deadline)
                 with closing(line.leg):
                     log.debug("client connected", client=str(peer), user=startup.user.decode(errors="replace"))
-                    await self._relay(relay := Relay(client, line), startup, deadline)
+                    await self._relay(relay := Relay(client, line, self._statistics), startup, deadline)
             finally:
                 await self._fleet.leave()
         finally:

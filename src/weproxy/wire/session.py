@@ -6,17 +6,18 @@ after an error in the extended protocol Postgres ignores all up to Sync, and dur
 """
 
 from collections import deque
+from collections.abc import Callable
 
 from weproxy.wire.framing import Framer
 from weproxy.wire.messages import HEADER, ProtocolError
 
-_QUERY, _SYNC, _FUNCTION_CALL, _PASSWORD, _BIND, _COPY_DONE, _COPY_FAIL = b"QSFpBcf"
+_SYNC, _PASSWORD, _COPY_DONE, _COPY_FAIL = b"Spcf"
 _READY, _ERROR, _KEY, _SETTING, _NOTIFICATION, _COMPLETE, _COPY_IN = b"ZEKSACG"
 _ENDS_OF_REPLY = {
     ord(tag): ends
     for tag, ends in {"P": b"1", "B": b"2", "C": b"3", "D": b"Tn", "E": b"CIs", "S": b"Z", "Q": b"Z", "F": b"Z"}.items()
 }
-_PIPELINE_MARKS = b"BES"
+_PIPELINE_MARKS, _ANSWERED_BY_READY = b"BES", b"QSF"
 _RESULTS, _COPY_DATA = b"DdV", b"d"
 
 
@@ -58,6 +59,7 @@ class Session:
         self.is_in_pipeline = False  # the client has sent a Bind or an Execute since its last Sync
         self.is_held = False
         self.filter = Filter()
+        self.on_reply_while_held: Callable[[], None] = lambda: None
         self._due: deque[tuple[int, Listener | None]] = deque()
         self._is_skipping = self._is_copying = False
         self._early: tuple[int, bytes] | None = None  # a message that came before login ended, or during a hold
@@ -72,6 +74,10 @@ class Session:
     @property
     def is_awaiting(self) -> bool:
         return bool(self._due)
+
+    @property
+    def awaits_ready(self) -> bool:
+        return any(sent in _ANSWERED_BY_READY for sent, _ in self._due)
 
     @property
     def listener(self) -> Listener | None:
@@ -107,13 +113,14 @@ class Session:
 
     def send(self, data: bytes, listener: Listener | None = None) -> None:
         """Send one message to the server, and note the reply that is due."""
-        self.to_server.append(data)
-        self._expect(data[0], listener)
+        if data[0] != _SYNC or not self._is_copying:  # Postgres would answer it only if the COPY had just failed
+            self.to_server.append(data)
+            self._expect(data[0], listener)
 
     def _expect(self, tag: int, listener: Listener | None) -> None:
         if tag in (_COPY_DONE, _COPY_FAIL):
             self._end_copy()
-        elif tag in _ENDS_OF_REPLY and not (tag == _SYNC and self._is_copying):
+        elif tag in _ENDS_OF_REPLY:
             self._is_skipping &= tag != _SYNC
             if not self._is_skipping:
                 self._due.append((tag, listener))
@@ -139,7 +146,8 @@ class Session:
             raise ProtocolError("a message is too long for a login")
         if self.is_held or self.filter.needs_whole(tag, head):
             return False
-        self.is_in_pipeline |= tag == _BIND
+        if tag in _PIPELINE_MARKS:
+            self.is_in_pipeline = tag != _SYNC
         self._expect(tag, None)
         return True
 
@@ -162,12 +170,14 @@ class Session:
         if not self._due or tag in (_SETTING, _NOTIFICATION):
             return self.to_client.append(data)
         sent, listener = self._due[0]
+        if tag == _READY and sent not in _ANSWERED_BY_READY:  # a COPY failed before it read a Sync that we forgot
+            return self.to_client.append(data)
         self.to_client.append(listener.receive(tag, data) if listener else data)
         if tag in _ENDS_OF_REPLY[sent]:
             self._finish(True)
         elif tag == _ERROR:
             self._is_copying = False
-            if sent not in (_QUERY, _SYNC, _FUNCTION_CALL):
+            if sent not in _ANSWERED_BY_READY:
                 self._skip_to_sync()
         elif tag == _COPY_IN:
             self._start_copy()
@@ -190,6 +200,8 @@ class Session:
         while self._due and self._due[0][0] == _COPY_DONE:
             self._due.popleft()
         self._watch()
+        if self.is_held:
+            self.on_reply_while_held()
 
     def _watch(self) -> None:
         listener = self.listener

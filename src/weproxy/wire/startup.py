@@ -33,7 +33,8 @@ async def greet(connection: socket.socket, tls: ssl.SSLContext | None) -> tuple[
         is_encrypted = tls is not None and start == TLS_REQUEST
         await loop.sock_sendall(connection, b"S" if is_encrypted else b"N")
     owned = socket.socket(fileno=connection.detach())  # from here on, the leg closes it
-    _, leg = await loop.connect_accepted_socket(Leg, owned, ssl=tls if is_encrypted else None)
+    leg = Leg()
+    await loop.connect_accepted_socket(lambda: leg, owned, ssl=tls if is_encrypted else None)
     try:
         if is_direct and leg.tls and leg.tls.selected_alpn_protocol() != ALPN:
             raise ProtocolError("a direct TLS connection needs ALPN")

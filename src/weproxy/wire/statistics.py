@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+import structlog
 from cachetools import LRUCache
 
 from weproxy.rewrite.lexer import Kind, Token
@@ -25,6 +26,8 @@ COUNTERS = {
     "proxy_seconds": "The part of that time spent binding, probing and searching",
     "internal_errors": "Faults in the proxy's own code; the log has each",
 }
+
+log = structlog.get_logger(__name__)
 
 
 @dataclass
@@ -69,6 +72,10 @@ class Statistics:
     def __init__(self) -> None:
         self.counters = dict.fromkeys(COUNTERS, 0.0)
         self.shapes: LRUCache[tuple[str, str], ShapeRecord] = LRUCache(_MOST_SHAPES)
+
+    def note_bug(self, event: str, fault: BaseException) -> None:
+        self.counters["internal_errors"] += 1
+        log.error(event, exc_info=fault)
 
     def record(self, role: str, shape: str, call: ShapeRecord) -> None:
         self.shapes.setdefault((role, shape), ShapeRecord()).add(call)

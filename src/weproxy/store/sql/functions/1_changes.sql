@@ -115,7 +115,7 @@ END $$;
 -- A digest of the changes that a snapshot had seen. A copy of the database, or one restored to an earlier time, can
 -- have the same shape and reuse transaction ids, so a mirror's files count only if this is still what it was.
 CREATE OR REPLACE FUNCTION weproxy.history(space_id integer, snapshot pg_snapshot) RETURNS text
-LANGUAGE sql STABLE
+LANGUAGE sql STABLE SET row_security = on
 RETURN (SELECT coalesce(sum(hashtextextended(concat(xid, keys, extract(epoch FROM logged_at)), 0)), 0)::text FROM weproxy.changes
         WHERE space = space_id AND pg_visible_in_snapshot(xid, snapshot));
 

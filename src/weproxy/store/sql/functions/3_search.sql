@@ -129,6 +129,9 @@ BEGIN
       RETURN NEXT (words ->> i - 1, similarities[i])::weproxy.neighbour;
     END LOOP;
   ELSIF k > 0 AND texts IS NOT NULL AND array_position(texts COLLATE "C", NULL) IS NULL THEN
+    IF hinted IS NULL AND options ->> 'refusal' IS NOT NULL AND operation <> 'similarity' THEN
+      PERFORM weproxy.count_towards(options ->> 'refusal');
+    END IF;
     IF cardinality(context_names) > cardinality(texts) THEN
       members := coalesce(members, ARRAY(SELECT jsonb_array_elements_text(options -> 'members')));
     END IF;

@@ -2,7 +2,18 @@
 
 CREATE OR REPLACE FUNCTION weproxy.leave_hint(slot integer, hint bytea) RETURNS boolean
 LANGUAGE sql
-RETURN set_config('weproxy.hint_' || slot, convert_from(hint, 'UTF8'), true) IS NOT NULL;
+RETURN set_config('weproxy.hint_' || slot, convert_from(hint, 'UTF8'), true)
+  || set_config('weproxy.unhinted', '0', true) IS NOT NULL;
+
+-- For each question of a statement that is past the proxy's limits. A few may be all that Postgres gets to.
+CREATE OR REPLACE FUNCTION weproxy.count_towards(refusal text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  IF set_config('weproxy.unhinted', (current_setting('weproxy.unhinted')::integer + 1)::text, true)::integer > 5 THEN
+    RAISE program_limit_exceeded USING MESSAGE = refusal,
+      HINT = 'Split the statement, or SET weproxy.accelerate = off to have Postgres do it all, slowly.';
+  END IF;
+END $$;
 
 -- The hint in a slot, if it holds for this statement's snapshot and role. Calls wrap this in a sub-select, so it runs
 -- once a statement. If words have changed since the mirror, it lists them as `suspects`, and by spelling as `changed`.
@@ -53,7 +64,8 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
   sorted text[] := weproxy.distinct_values(members);
   changed jsonb := hint -> 'changed';
-  options jsonb := jsonb_build_object('members', sorted, 'answers', hint #> ARRAY['sets', weproxy.digest(sorted)]);
+  options jsonb := jsonb_build_object(
+    'members', sorted, 'answers', hint #> ARRAY['sets', weproxy.digest(sorted)], 'refusal', hint -> 'refusal');
 BEGIN
   IF changed IS NULL THEN
     RETURN options;
