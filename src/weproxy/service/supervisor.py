@@ -17,7 +17,6 @@ from weproxy.logs import configure_logs
 from weproxy.service.configuration import Configuration
 from weproxy.service.fleet import Fleet
 from weproxy.service.listeners import tcp_listeners, unix_listener
-from weproxy.service.monitoring import monitoring
 from weproxy.service.setup import FirstSetUp, set_up
 from weproxy.settings import FIXED_AT_START, Settings
 
@@ -83,6 +82,8 @@ class Supervisor:
         if settings.socket_folder:
             listeners.append(stack.enter_context(unix_listener(settings.socket_folder, addresses[0][1])))
         if settings.metrics:
+            from weproxy.service.monitoring import monitoring  # slow to import
+
             for_metrics = stack.enter_context(tcp_listeners(settings.metrics, "--metrics"))
             await stack.enter_async_context(monitoring(self._fleet, for_metrics))
             log.info("serving metrics", port=for_metrics[0].getsockname()[1])
