@@ -98,6 +98,8 @@ def test_an_argument_gets_its_columns_context(client, direct, rows, argument, ex
         ("SELECT DISTINCT ON (term) 1 AS term FROM knn('red', 9) ORDER BY term", "SELECT 1"),
         ("SELECT knn('red', 1)::text ~ '^[(]'", "SELECT true"),
         ("SELECT score FROM (SELECT 7 AS score) own, knn('red', 1)", "SELECT 7"),
+        ("SELECT word FROM (SELECT '{tax, red}'::text[] AS w) s, knn(w[1 + 1], 3)", DEFAULT),
+        ("SELECT word FROM (SELECT 'red' AS a\xa0b) s, knn(a\xa0b, 3)", DEFAULT),
     ],
 )
 def test_statements(client, direct, sql, bound):
@@ -220,6 +222,9 @@ def test_other_statements_arrive_byte_for_byte(client, sql):
         ("SELECT * FROM knn('dog', 3) ORDER BY 1 USING <", "42883", "cannot read"),
         ("SELECT * FROM knn('dog', 3) ORDER BY 9 DESC", "42P10", "not in select list"),
         ("SELECT analogy('a', 'b', min(name)) FROM fruit GROUP BY 5", "42P10", "not in select list"),
+        ("SELECT analogy('a', 'b', min(name)) FROM fruit GROUP BY 0", "42P10", "not in select list"),
+        ("SELECT \xa0embed('dog')", "42883", "does not exist"),
+        ("SELECT cosine_similarity('dog', SELECT 1, 2)", "42601", "syntax error"),
         ("SELECT * FROM movies, knn(title, 1 / (id - id))", "22012", "division by zero"),
     ],
 )
@@ -234,3 +239,10 @@ def test_bad_input(client, sql, sqlstate, says, prepare):
 def test_an_error_points_into_the_users_text(client):
     sql = "SELECT 'ü'; SELECT term, 'é' FROM knn_in('dog', 3, (SELECT name FROM fruit)) WHERE nonsense"
     assert int(client.error(sql).statement_position) == sql.index("nonsense") + 1
+
+
+@pytest.mark.parametrize("join", ["CROSS JOIN", "NATURAL JOIN"])
+def test_on_conflict_may_follow_a_join_that_has_no_on(client, direct, join):
+    client.execute("CREATE TEMP TABLE found (word text PRIMARY KEY)")
+    sql = f"INSERT INTO found SELECT term FROM {RED} s {join} knn(colour, 3) ON CONFLICT DO NOTHING RETURNING word"
+    assert client.fast(sql) == direct.rows(NARROW)

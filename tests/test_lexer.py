@@ -61,3 +61,7 @@ def test_new_constants_cost_no_new_parse():
         for q, k, members in (("'a'", 1, "'b'"), ("$$c$$", 500, "'d', 'e'"))
     )
     assert first is second is not None
+
+
+def test_a_parameter_is_never_too_long_to_be_a_number():
+    assert int(tokenize("$" + "9" * 5000)[0].text[1:]) > 65_535

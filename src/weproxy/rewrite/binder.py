@@ -8,11 +8,13 @@ A view gets the same without `options`.
 """
 
 from collections.abc import Sequence
+from itertools import islice
 
 from sqlglot import exp
 
 from weproxy.errors import StatementError
 from weproxy.rewrite.calls import Call
+from weproxy.rewrite.capacity import Allowance
 from weproxy.rewrite.catalog import Catalog
 from weproxy.rewrite.functions import ARRAY_PARAMETERS, COLUMN_SYNONYMS
 from weproxy.rewrite.lexer import bracketed, outermost, quoted
@@ -31,13 +33,16 @@ class Binder:
     def __init__(self, shape: Shape, parsed: Parsed, calls: Sequence[Call], catalog: Catalog, slot: int | None) -> None:
         """`slot` is where the statement will find its hints; None binds it without."""
         self._shape, self._parsed, self._calls, self._slot = shape, parsed, calls, slot
-        self._scopes = Scopes(catalog, calls)
+        self._allowance = Allowance(len(shape))
+        self._scopes = Scopes(catalog, calls, self._allowance)
         self._lineage = Lineage(self._scopes)
         self._edits = Edits()
 
     def bind(self) -> Edits:
         for call in self._calls:
             self._bind_call(call)
+        if all(call.is_qualified for call in self._calls):  # these get neither synonyms nor NULLS LAST
+            return self._edits
         for column in self._parsed.tree.find_all(exp.Column):
             if column.name in COLUMN_SYNONYMS and self._named_output(column) is None:
                 self._bind_synonym(column)
@@ -51,6 +56,7 @@ class Binder:
     def _bind_call(self, call: Call) -> None:
         name_at = self._parsed.position(call.name_node)
         written, closing = bracketed(self._shape, name_at + 1)
+        self._allowance.spend(closing - name_at)
         spans = {
             parameter: span[2:] if self._shape[span[0] + 1] in ("=>", ":=") else span
             for parameter, span in zip(call.arguments, written, strict=True)
@@ -86,7 +92,7 @@ class Binder:
 
     def _is_same_for_all_rows(self, argument: exp.Expr) -> bool:
         """Whether putting the argument in a sub-select, which Postgres may evaluate just once, keeps its meaning."""
-        for node in argument.walk(prune=lambda node: isinstance(node, exp.Query)):
+        for node in self._allowance.walk(argument, prune=lambda node: isinstance(node, exp.Query)):
             is_volatile = isinstance(node, exp.Func) and self._name(node) in self._scopes.catalog.volatile
             if is_volatile or isinstance(node, exp.Column | exp.Star | exp.Window | exp.AggFunc):
                 return False
@@ -131,18 +137,19 @@ class Binder:
         if not isinstance(clause, exp.Order | exp.Group | exp.Distinct) or not isinstance(clause.parent, exp.Query):
             return None
         outputs = self._scopes.outputs(clause.parent)
+        self._allowance.spend(len(outputs) // 4)
         if isinstance(key, exp.Literal) and key.is_int:
             return next(iter(outputs[int(key.name) - 1 :]), None)
-        is_bare = isinstance(key, exp.Column) and not key.table
-        return next((output for output in outputs if is_bare and output.name == key.name), None)
+        name = key.name if isinstance(key, exp.Column) and not key.table else None
+        return next((output for output in outputs if output.name == name), None)
 
     def _put_nulls_last(self, ordered: exp.Ordered) -> None:
         """Or values without a vector would fill every top ten."""
-        first = min(self._parsed.position(node) for node in ordered.walk() if "start" in node.meta)
+        first = min(self._parsed.position(node) for node in self._allowance.walk(ordered) if "start" in node.meta)
         inner = sum(bool(other.args.get("desc")) for other in ordered.this.find_all(exp.Ordered))
-        keywords = [
+        keywords = (
             at for at in range(first, len(self._shape)) if self._shape[at] == "desc" and self._shape[at - 1] != "."
-        ]
-        position = keywords[inner]
+        )
+        position = next(islice(keywords, inner, None))
         if self._shape[position + 1 : position + 2] != ("nulls",):
             self._edits.wrap(range(position, position + 1), after=" NULLS LAST")

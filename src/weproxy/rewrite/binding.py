@@ -4,18 +4,24 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 
+from weproxy.errors import StatementError
 from weproxy.rewrite.binder import Binder
 from weproxy.rewrite.calls import Call, find_calls
+from weproxy.rewrite.capacity import Allowance, Exhausted, Unreadable
 from weproxy.rewrite.catalog import Catalog, Names
-from weproxy.rewrite.functions import Function
-from weproxy.rewrite.lexer import tokenize
-from weproxy.rewrite.probes import Probes, Unprobeable, write_probes
+from weproxy.rewrite.functions import FUNCTIONS, Function
+from weproxy.rewrite.lexer import bracketed, tokenize
+from weproxy.rewrite.printing import Printer
+from weproxy.rewrite.probes import Probes, write_probes
 from weproxy.rewrite.scopes import Scopes
-from weproxy.rewrite.shape import Parsed, Shape, parse
+from weproxy.rewrite.shape import CANNOT_BE_PARSED, Parsed, Shape, parse
 from weproxy.rewrite.splice import Edits
+from weproxy.rewrite.surroundings import Unprobeable
 
 _LONGEST_CACHED = 1000  # tokens; a longer query is rarely repeated, and its trees are large
+_SEARCHES_NOTHING = "it searches nothing"
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +49,16 @@ class Binding:
 
 
 def examine(shape: Shape) -> Examined | None:
-    """None if the query has no call, or sqlglot cannot read it."""
-    return _examine(shape) if len(shape) <= _LONGEST_CACHED else _examine.__wrapped__(shape)
+    """None if the query has no call, is past a limit, or sqlglot cannot read it."""
+    outcome = _examined_or_reason(shape)
+    return outcome if isinstance(outcome, Examined) else None
+
+
+def why_unread(shape: Shape) -> str:
+    """Completes "not accelerated, because" where `examine` gave None. Empty if the query simply has no call."""
+    seems_to_call = any(after == "(" and word.strip('"') in FUNCTIONS for word, after in pairwise(shape))
+    outcome = _examined_or_reason(shape) if seems_to_call else ""
+    return outcome if isinstance(outcome, str) else ""
 
 
 def bind(query: Examined, catalog: Catalog, theirs: frozenset[Call], slot: int | None) -> Binding:
@@ -52,23 +66,52 @@ def bind(query: Examined, catalog: Catalog, theirs: frozenset[Call], slot: int |
     return (_bind if len(query.shape) <= _LONGEST_CACHED else _bind.__wrapped__)(query, catalog, theirs, slot)
 
 
+def _examined_or_reason(shape: Shape) -> Examined | str:
+    return _examine(shape) if len(shape) <= _LONGEST_CACHED else _examine.__wrapped__(shape)
+
+
 @lru_cache(maxsize=512)
-def _examine(shape: Shape) -> Examined | None:
-    parsed = parse(shape)
-    if parsed is None or not (calls := list(find_calls(parsed.tree))):
-        return None
-    return Examined(shape, parsed, calls, Names.of(tokenize(" ".join(shape)), parsed.tree))
+def _examine(shape: Shape) -> Examined | str:
+    try:
+        parsed = Parsed(shape)
+        calls = list(find_calls(parsed.tree))
+        _check_brackets(shape, parsed, calls)
+    except Unreadable as reason:
+        return str(reason)
+    return Examined(shape, parsed, calls, Names.of(tokenize(" ".join(shape)), parsed.tree)) if calls else ""
+
+
+def _check_brackets(shape: Shape, parsed: Parsed, calls: Sequence[Call]) -> None:
+    """sqlglot forgives some of what Postgres does not, such as a missing bracket. Edits would then go astray."""
+    allowance = Allowance(len(shape))
+    for call in calls:
+        opening = parsed.position(call.name_node) + 1
+        written, closing = bracketed(shape, opening)
+        if (shape[opening], shape[closing]) != ("(", ")") or len(written) != len(call.arguments):
+            raise Unreadable(CANNOT_BE_PARSED)
+        try:
+            allowance.spend(closing - opening)
+        except Exhausted:
+            raise Unreadable("it nests too many calls around long arguments") from None
 
 
 @lru_cache(maxsize=512)
 def _bind(query: Examined, catalog: Catalog, theirs: frozenset[Call], slot: int | None) -> Binding:
     calls = [call for call in query.calls if call not in theirs]
-    edits = Binder(query.shape, query.parsed, calls, catalog, slot).bind()
-    bound = parse(edits.on_shape(query.shape)) if slot is not None and calls else None
-    if bound is None:
+    try:
+        edits = Binder(query.shape, query.parsed, calls, catalog, slot).bind()
+    except (Exhausted, RecursionError):
+        hint = "Split it, or write each call as weproxy.name(..., context => 'name')."
+        raise StatementError("54001", "the statement is too complex for weproxy to bind", hint) from None
+    if not any(call.function.operation for call in calls):
+        return Binding(edits, [BoundCall(call.function, reason=_SEARCHES_NOTHING) for call in calls])
+    words = edits.on_shape(query.shape) if slot is not None else ()
+    if not words or (bound := parse(words)) is None:
         return Binding(edits, [BoundCall(call.function, reason="its bound form cannot be read") for call in calls])
-    scopes = Scopes(catalog, (call for call in find_calls(bound.tree) if call.is_qualified))
-    outcomes = {key: _probes_or_reason(call, scopes) for key, call in scopes.calls.items()}
+    allowance = Allowance(len(words))
+    scopes = Scopes(catalog, (call for call in find_calls(bound.tree) if call.is_qualified), allowance)
+    printer = Printer(allowance)
+    outcomes = {key: _probes_or_reason(call, scopes, printer) for key, call in scopes.calls.items()}
     stages = _stages({key: outcome.needs for key, outcome in outcomes.items() if isinstance(outcome, Probes)})
     return Binding(
         edits,
@@ -81,25 +124,30 @@ def _bind(query: Examined, catalog: Catalog, theirs: frozenset[Call], slot: int 
     )
 
 
-def _probes_or_reason(call: Call, scopes: Scopes) -> Probes | str:
+def _probes_or_reason(call: Call, scopes: Scopes, printer: Printer) -> Probes | str:
     if call.function.operation is None:
-        return "it searches nothing"
+        return _SEARCHES_NOTHING
     try:
-        return write_probes(call, scopes)
+        scopes.allowance.spend(1)  # once it is used up, no further call gets to start
+        return write_probes(call, scopes, printer)
     except Unprobeable as reason:
         return str(reason)
+    except (Exhausted, RecursionError):
+        return "the statement is too complex to fetch its arguments ahead"
     except Exception:  # a probe is only for speed, so a fault in writing one must not fail the statement
         logging.getLogger(__name__).exception("failed to write a probe")
         return "weproxy failed to write its probe"
 
 
 def _stages(needs: Mapping[int, frozenset[int]]) -> dict[int, int]:
+    """One more than the latest stage that each call needs. A circle is broken; its probes merely run slower."""
     stages: dict[int, int] = {}
-
-    def stage(key: int) -> int:
-        if key not in stages:
-            stages[key] = 0  # breaks a circle, whose probes then merely run slower
-            stages[key] = max((stage(other) + 1 for other in needs[key] if other in needs), default=0)
-        return stages[key]
-
-    return {key: stage(key) for key in needs}
+    waiting = [(key, False) for key in reversed([*needs])]
+    while waiting:
+        key, is_ready = waiting.pop()
+        if is_ready:
+            stages[key] = max((stages[other] + 1 for other in needs[key] if other in needs), default=0)
+        elif key not in stages:
+            stages[key] = 0
+            waiting += [(key, True), *((other, False) for other in needs[key] if other in needs)]
+    return stages

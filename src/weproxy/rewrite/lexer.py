@@ -42,6 +42,7 @@ class Unterminated(Exception):
 
 _ASCII_LOWER = {code: code + 32 for code in range(ord("A"), ord("Z") + 1)}
 _COMMENT_MARK = re.compile(r"/\*|\*/")
+_LONGEST_OPERATOR = 64  # Postgres refuses one of this length
 _KINDS = {kind.name: kind for kind in Kind}
 
 
@@ -55,6 +56,7 @@ def _pattern(backslash_escapes: bool) -> re.Pattern[str]:
     number = r"(?:0[xXoObB]\w+|(?:\d[\d_]*+(?:\.(?!\.)[\d_]*+)?|\.\d[\d_]*+)(?:[eE][-+]?\d+)?)"
     constants = rf"(?i:array)\s*+\[(?:\s*+(?:{string}|-?{number}|(?i:null))\s*+,?)++\]"
     operator = r"(?:(?!--|/\*)[-+*/<>=~!@#%^&|`?])"
+    most = _LONGEST_OPERATOR  # or each sign of ++++... would scan all the rest
     return re.compile(
         rf"""(?:\s|--[^\n\r]*+)*+(?:
               (?P<COMMENT>/\*)
@@ -62,8 +64,8 @@ def _pattern(backslash_escapes: bool) -> re.Pattern[str]:
             | (?P<QUOTED>"(?:[^"]++|"")*+")
             | (?P<WORD>(?![eE]')[{letter}][{letter}\d$]*+)
             | (?P<NUMBER>{number})
-            | (?P<PARAMETER>\$\d+)
-            | (?P<OPERATOR>(?={operator}*?[~!@\#%^&|`?]){operator}+|{operator}+(?<![-+])|[-+])
+            | (?P<PARAMETER>\$\d{{1,{most}}})
+            | (?P<OPERATOR>(?={operator}{{,{most}}}?[~!@\#%^&|`?]){operator}+|{operator}{{1,{most}}}(?<![-+])|[-+])
             | (?P<SYMBOL>::|:=|[^'"$eE])
             | (?P<END>\Z))""",
         re.VERBOSE | re.DOTALL | re.ASCII,

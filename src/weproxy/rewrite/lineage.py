@@ -1,5 +1,7 @@
 """Follow an expression back to the columns that its values come from."""
 
+from collections.abc import Callable, Iterator, Sequence
+
 from sqlglot import exp
 
 from weproxy.errors import StatementError
@@ -17,6 +19,9 @@ _PASS_NULL_ON = (
     *(exp.Max, exp.Min, exp.Avg, exp.Sum, exp.Filter, exp.Window),
 )
 _ASK_FOR_CONTEXT = "Add context => 'name' to the call."
+_STEPS_PER_ORIGIN = 4
+
+Origin = exp.Expr | Output
 
 
 def _suppliers(node: exp.Expr) -> list[exp.Expr]:
@@ -26,15 +31,26 @@ def _suppliers(node: exp.Expr) -> list[exp.Expr]:
 class Lineage:
     def __init__(self, scopes: Scopes) -> None:
         self._scopes = scopes
-        self._known: dict[int, frozenset[str]] = {}
+        self._known: dict[int, dict[str, str]] = {}
 
     def argument_contexts(self, call: Call) -> dict[str, str]:
         """Each text argument's context: its own column's, else another argument's. Empty if no rule applies."""
+        if id(call) not in self._known:
+            self._known[id(call)] = {}  # what a recursive CTE finds when it comes back here
+            self._known[id(call)] = self._argument_contexts(call)
+        return self._known[id(call)]
+
+    def is_similarity(self, start: Origin) -> bool:
+        """Whether this is a word operation's similarity, or a number computed from one that is NULL when it is."""
+        return any(map(self._is_score, self._reached(start, self._null_sources)))
+
+    def _argument_contexts(self, call: Call) -> dict[str, str]:
         if call.is_qualified or call.arguments.keys() & {"context", "contexts"}:
             return {}
         own = {}
         for parameter in call.function.texts:
-            contexts = sorted(self._contexts(call.arguments[parameter]))
+            origins = self._reached(call.arguments[parameter], self._value_sources)
+            contexts = sorted({context for origin in origins if (context := self._context(origin))})
             if len(contexts) > 1:
                 message = (
                     f'an argument of {call.name} mixes columns of the contexts "{contexts[0]}" and "{contexts[1]}"'
@@ -48,61 +64,60 @@ class Lineage:
             else {}
         )
 
-    def is_similarity(self, origin: exp.Expr | Output, depth: int = 0) -> bool:
-        """Whether this is a word operation's similarity, or a number computed from one that is NULL when it is."""
-        if depth > 50:  # a recursive CTE leads in a circle
-            return False
-        parts: list[exp.Expr | Output] = []
+    def _reached(self, start: Origin, sources: Callable[[Origin], Sequence[Origin]]) -> Iterator[Origin]:
+        """Each origin once: CTEs can lead to one by exponentially many ways, or in a circle."""
+        waiting, seen = [start], dict[int, Origin]()  # holding an origin keeps its id taken
+        while waiting:
+            self._scopes.allowance.spend(_STEPS_PER_ORIGIN)
+            if id(origin := waiting.pop()) not in seen:
+                seen[id(origin)] = origin
+                yield origin
+                waiting += sources(origin)
+
+    def _is_score(self, origin: Origin) -> bool:
         if isinstance(origin, Output):
-            if origin.call:
-                return origin.call_column == "similarity" and not origin.call.is_qualified
-            parts = [*origin.inputs, *origin.branches]
-        elif call := self._scopes.calls.get(id(origin)):
-            return call.function.operation is Operation.SIMILARITY and not call.is_qualified
-        elif isinstance(origin, exp.Column):
-            parts = [reference.output] if (reference := self._scopes.resolve(origin)) else []
-        elif isinstance(origin, exp.Subquery):
-            parts = [*self._scopes.outputs(origin)[:1]]
-        elif isinstance(origin, _PASS_NULL_ON):
-            parts = [*_suppliers(origin)]
-        return any(self.is_similarity(part, depth + 1) for part in parts)
+            return origin.call is not None and origin.call_column == "similarity" and not origin.call.is_qualified
+        call = self._scopes.calls.get(id(origin))
+        return call is not None and call.function.operation is Operation.SIMILARITY and not call.is_qualified
 
-    def _contexts(self, node: exp.Expr) -> frozenset[str]:
-        if id(node) not in self._known:
-            self._known[id(node)] = frozenset()  # what a recursive CTE finds when it comes back here
-            self._known[id(node)] = self._trace(node)
-        return self._known[id(node)]
+    def _null_sources(self, origin: Origin) -> Sequence[Origin]:
+        if isinstance(origin, Output):
+            return [*origin.inputs, *origin.branches]
+        if isinstance(origin, exp.Column):
+            return [reference.output] if (reference := self._scopes.resolve(origin)) else []
+        if isinstance(origin, exp.Subquery):
+            return self._scopes.outputs(origin)[:1]
+        return _suppliers(origin) if isinstance(origin, _PASS_NULL_ON) else []
 
-    def _trace(self, node: exp.Expr) -> frozenset[str]:
-        if call := self._scopes.calls.get(id(node)):
-            is_number = call.function.operation is Operation.SIMILARITY
-            return frozenset() if is_number else self._result_contexts(call, call.function.texts[-1])
-        if isinstance(node, exp.Column):
-            reference = self._scopes.resolve(node)
+    def _value_sources(self, origin: Origin) -> Sequence[Origin]:
+        if isinstance(origin, Output):
+            return [*origin.inputs, *origin.branches]
+        if id(origin) in self._scopes.calls:
+            return []
+        if isinstance(origin, exp.Column):
+            reference = self._scopes.resolve(origin)
             if reference and reference.output is reference.source.unlisted:
-                self._refuse_if_ruled(node.name)
-            return self._output_contexts(reference.output) if reference else frozenset()
-        if isinstance(node, exp.Dot) and isinstance(node.expression, exp.Identifier):  # a field of a row
-            self._refuse_if_ruled(node.expression.name)
-        if isinstance(node, exp.Query | exp.Values):
-            return frozenset().union(*map(self._output_contexts, self._scopes.outputs(node)[:1]))
-        return frozenset().union(*map(self._contexts, _suppliers(node)))
+                self._refuse_if_ruled(origin.name)
+            return [reference.output] if reference else []
+        if isinstance(origin, exp.Dot) and isinstance(origin.expression, exp.Identifier):  # a field of a row
+            self._refuse_if_ruled(origin.expression.name)
+        return self._scopes.outputs(origin)[:1] if isinstance(origin, exp.Query | exp.Values) else _suppliers(origin)
+
+    def _context(self, origin: Origin) -> str | None:
+        """The context that starts here, if any."""
+        if not isinstance(origin, Output):
+            call = self._scopes.calls.get(id(origin))
+            if call is None or call.function.operation is Operation.SIMILARITY:
+                return None
+            return self.argument_contexts(call).get(call.function.texts[-1])
+        if origin.call:
+            return self.argument_contexts(origin.call).get(origin.call.function.columns[origin.call_column] or "")
+        if origin.is_opaque and self._scopes.catalog.ruled:
+            message = f'cannot tell which context column "{origin.name}" has, as weproxy cannot read its view'
+            raise StatementError("42P08", message, _ASK_FOR_CONTEXT)
+        return origin.rule
 
     def _refuse_if_ruled(self, column: str) -> None:
         if column in self._scopes.catalog.ruled:
             message = f'cannot tell which table "{column}" comes from, and so whether its rule applies'
             raise StatementError("42P08", message, _ASK_FOR_CONTEXT)
-
-    def _output_contexts(self, output: Output) -> frozenset[str]:
-        if output.rule:
-            return frozenset({output.rule})
-        if output.call:
-            return self._result_contexts(output.call, output.call.function.columns[output.call_column])
-        if output.is_opaque and self._scopes.catalog.ruled:
-            message = f'cannot tell which context column "{output.name}" has, as weproxy cannot read its view'
-            raise StatementError("42P08", message, _ASK_FOR_CONTEXT)
-        return frozenset().union(*map(self._contexts, output.inputs), *map(self._output_contexts, output.branches))
-
-    def _result_contexts(self, call: Call, parameter: str | None) -> frozenset[str]:
-        context = self.argument_contexts(call).get(parameter or "")
-        return frozenset({context} if context else ())

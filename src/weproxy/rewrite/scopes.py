@@ -8,10 +8,12 @@ from sqlglot import exp
 
 from weproxy.errors import StatementError
 from weproxy.rewrite.calls import Call
+from weproxy.rewrite.capacity import Allowance
 from weproxy.rewrite.catalog import Catalog
 from weproxy.rewrite.functions import COLUMN_SYNONYMS
 
 _STATEMENTS = (exp.Select, exp.Update, exp.Delete, exp.Insert, exp.Merge)
+_STEPS_PER_ITEM = 4  # to list a FROM item or a column
 _TARGET_ALIASES = ("excluded", "old", "new")
 
 
@@ -63,32 +65,66 @@ class Reference:
 
 
 class Scopes:
-    def __init__(self, catalog: Catalog, calls: Iterable[Call]) -> None:
-        self.catalog = catalog
+    def __init__(self, catalog: Catalog, calls: Iterable[Call], allowance: Allowance) -> None:
+        self.catalog, self.allowance = catalog, allowance
         # sqlglot nodes compare by content, so all maps of them go by identity.
         self.calls = {id(call.node): call for call in calls}
         self._calls_by_item = {id(call.item): call for call in self.calls.values()}
         self._sources: dict[int, Source] = {}
         self._expanding: set[int] = set()
+        self._levels: dict[int, Sequence[Level]] = {}
+        self._outputs: dict[int, list[Output]] = {}
+        self._cte_columns: dict[int, tuple[list[Output], Output | None]] = {}
 
-    def levels(self, node: exp.Expr) -> Iterator[Level]:
-        """From the inside out."""
+    def levels(self, node: exp.Expr) -> Sequence[Level]:
+        """From the inside out. All parts of an expression have the same, so a long one is climbed only once."""
+        climbed = []
+        while id(node) not in self._levels and isinstance(node.parent, exp.Condition):
+            climbed.append(id(node))
+            node = node.parent
+        if id(node) not in self._levels:
+            self._levels[id(node)] = list(self._climb(node))
+        self._levels.update(dict.fromkeys(climbed, self._levels[id(node)]))
+        return self._levels[id(node)]
+
+    def _climb(self, node: exp.Expr) -> Iterator[Level]:
         path = [node]
         while (parent := path[-1].parent) is not None:
-            if isinstance(parent, _STATEMENTS) or (parent.alias and _is_bracketed_join(parent)):
-                clause, items = _visible_items(parent, path)
+            if isinstance(parent, _STATEMENTS) or (_is_bracketed_join(parent) and parent.alias):
+                items = from_items(parent)
+                self.allowance.spend(len(path) + _STEPS_PER_ITEM * len(items))
+                clause, items = _visible_items(parent, items, path)
                 yield Level(parent, clause, [self._source(item) for item in items])
             path.append(parent)
+        self.allowance.spend(len(path))
+
+    def cte_of(self, table: exp.Table) -> exp.CTE | None:
+        """The CTE that a table name refers to, if any."""
+        child: exp.Expr = table
+        inside: exp.Expr | None = None
+        name, is_qualified = table.name, bool(table.db)
+        while not is_qualified and (parent := child.parent) is not None:
+            inside = child if isinstance(child, exp.CTE) else inside
+            with_ = parent.args.get("with_")
+            self.allowance.spend(1 + len(with_.expressions) if with_ else 1)
+            for cte in with_.expressions if with_ else ():
+                if cte is inside and with_ and not with_.args.get("recursive"):
+                    break
+                if cte.alias == name:
+                    return cte  # type: ignore[no-any-return]
+            child = parent
+        return None
 
     def resolve(self, column: exp.Column) -> Reference | None:
-        unsure = None
+        unsure, table = None, column.table
         for level in self.levels(column):
-            sources = [source for source in level.sources if column.table in ("", source.name)]
-            if not sources and column.table in _TARGET_ALIASES and not isinstance(level.statement, exp.Select):
+            sources = [source for source in level.sources if table in ("", source.name)]
+            self.allowance.spend(1 + (len(level.sources) + sum(len(source.outputs) for source in sources)) // 4)
+            if not sources and table in _TARGET_ALIASES and not isinstance(level.statement, exp.Select):
                 sources = [*level.sources[:1]]
             if reference := _listed(sources, column.name) or _by_synonym(sources, column.name):
                 return reference
-            if column.table and sources:
+            if table and sources:
                 return Reference(sources[0], sources[0].unlisted or Output(column.name))
             unsure = unsure or next((Reference(s, s.unlisted) for s in sources if s.unlisted), None)
             if whole_row := next((source for source in sources if source.name == column.name), None):
@@ -97,14 +133,25 @@ class Scopes:
 
     def outputs(self, query: exp.Expr) -> list[Output]:
         """The columns that a query gives."""
+        if (outputs := self._outputs.get(id(query))) is None:
+            outputs = self._list_outputs(query)
+            self.allowance.spend(_STEPS_PER_ITEM * len(outputs))
+            if not self._expanding:  # else they may lack those of a recursive CTE
+                self._outputs[id(query)] = outputs
+        return outputs
+
+    def _list_outputs(self, query: exp.Expr) -> list[Output]:
         if _is_bracketed_join(query):
             return self._star([query.this])
         if isinstance(query, exp.Subquery | exp.Lateral | exp.Paren):
             return self.outputs(query.this)
         if isinstance(query, exp.SetOperation):
-            left = self.outputs(query.this)
-            pairs = zip(left, self.outputs(query.expression), strict=False)
-            return [Output(pair[0].name, branches=pair) for pair in pairs] or left
+            sides = [self.outputs(side) for side in _operands(query)]
+            self.allowance.spend(len(sides) * len(sides[0]))
+            return [
+                Output(output.name, branches=tuple(side[i] for side in sides if i < len(side)))
+                for i, output in enumerate(sides[0])
+            ]
         if isinstance(query, exp.Values):
             rows = [row.expressions if isinstance(row, exp.Tuple) else [row] for row in query.expressions]
             return [Output(f"column{i}", values) for i, values in enumerate(zip(*rows, strict=False), 1)]
@@ -116,6 +163,7 @@ class Scopes:
             yield from self._star(top_items(query))
         elif isinstance(item, exp.Column) and isinstance(item.this, exp.Star):
             for source in map(self._source, from_items(query)):
+                self.allowance.spend(_STEPS_PER_ITEM + len(source.outputs))
                 yield from source.outputs if source.name == item.table else ()
         else:
             yield Output(_output_name(item), (item.unalias(),))
@@ -128,13 +176,16 @@ class Scopes:
             item = top.this if isinstance(top, exp.Join) else top
             is_flattened = _is_bracketed_join(item) and not item.alias
             right = self._star([item.this]) if is_flattened else list(self._source(item).outputs)
+            self.allowance.spend(_STEPS_PER_ITEM + len(before_comma) + len(left) + len(right))
             if not isinstance(top, exp.Join) or not any(
                 top.args.get(part) for part in ("on", "using", "method", "kind")
             ):
                 before_comma, left = before_comma + left, right
                 continue
-            common = [output.name for output in left if output.name in {other.name for other in right}]
+            on_the_right = {output.name for output in right}
+            common = [output.name for output in left if output.name in on_the_right]
             shared = common if top.method else [name.name for name in top.args.get("using") or ()]
+            self.allowance.spend(len(shared) * (len(left) + len(right)))
             merged = [Output(name, branches=tuple(o for o in left + right if o.name == name)) for name in shared]
             left = merged + [output for output in left + right if output.name not in shared]
             if _joins(item):  # a JOIN b JOIN c ON ... ON ...
@@ -148,6 +199,7 @@ class Scopes:
             self._expanding.add(id(item))
             name, outputs, unlisted = self._describe(item)
             self._expanding.remove(id(item))
+            self.allowance.spend(len(outputs))
             self._sources[id(item)] = Source(item.alias or name, item, _renamed(outputs, item), unlisted)
         return self._sources[id(item)]
 
@@ -158,14 +210,13 @@ class Scopes:
             outputs = [Output(name, call=call, call_column=name) for name in call.function.columns]
             return call.name, outputs + [Output("ordinality")] * bool(item.args.get("ordinality")), None
         if isinstance(item, exp.Table) and isinstance(item.this, exp.Identifier):
-            if cte := cte_of(item):
-                outputs = _renamed(self.outputs(cte.this), cte)
-                return item.name, outputs, _unlisted(cte.this, outputs)
+            if cte := self.cte_of(item):
+                return item.name, *self._describe_cte(cte)
             return item.name, *self._describe_relation(item)
         body = item.this if isinstance(item, exp.Lateral | exp.Table) else item
         if isinstance(body, exp.Subquery | exp.Values):
             outputs = self.outputs(body)
-            return "", outputs, _unlisted(body, outputs)
+            return "", outputs, self._unlisted(body, outputs)
         # A function: its result derives from its arguments, as in unnest(tags).
         arguments = tuple(body.expressions if isinstance(body, exp.Unnest) else item.args.get("rows_from") or [body])
         name = _output_name(body) if body else ""
@@ -175,6 +226,27 @@ class Scopes:
             Output(column, arguments[i : i + 1] if per_argument else arguments) for i, column in enumerate(names)
         ]
         return name, outputs, Output("", arguments)
+
+    def _describe_cte(self, cte: exp.CTE) -> tuple[list[Output], Output | None]:
+        """The earlier ones come first, so that a long chain of them needs no deep recursion."""
+        if id(cte) not in self._cte_columns:
+            is_recursive = cte.parent is None or cte.parent.args.get("recursive")
+            earlier = cte.parent.expressions[: cte.index] if cte.parent and not is_recursive else []
+            for each in (*earlier, cte):
+                if id(each) not in self._cte_columns:
+                    outputs = _renamed(self.outputs(each.this), each)
+                    self._cte_columns[id(each)] = outputs, self._unlisted(each.this, outputs)
+        return self._cte_columns[id(cte)]
+
+    def _unlisted(self, query: exp.Expr, outputs: Sequence[Output]) -> Output | None:
+        """A name that a sub-select seems to lack may be one of a * over unknown columns, or one that we misnamed."""
+        guessed = tuple(
+            o
+            for o in outputs
+            if any(not isinstance(part.parent, exp.Alias) and not isinstance(part, exp.Column) for part in o.inputs)
+        )
+        is_unsure = guessed or any(isinstance(node, exp.Star) for node in self.allowance.walk(query))
+        return Output("", branches=guessed) if is_unsure else None
 
     def _describe_relation(self, table: exp.Table) -> tuple[list[Output], Output | None]:
         relation = self.catalog.relation(table)
@@ -202,20 +274,13 @@ def top_items(statement: exp.Expr) -> list[exp.Expr]:
     return [top for top in (*tops, *(using if isinstance(using, list) else [using]), *_joins(statement)) if top]
 
 
-def cte_of(table: exp.Table) -> exp.CTE | None:
-    """The CTE that a table name refers to, if any."""
-    child: exp.Expr = table
-    inside: exp.Expr | None = None
-    while not table.db and (parent := child.parent) is not None:
-        inside = child if isinstance(child, exp.CTE) else inside
-        if with_ := parent.args.get("with_"):
-            for cte in with_.expressions:
-                if cte is inside and not with_.args.get("recursive"):
-                    break
-                if cte.alias == table.name:
-                    return cte  # type: ignore[no-any-return]
-        child = parent
-    return None
+def _operands(query: exp.Expr) -> list[exp.Expr]:
+    """The queries of a UNION b UNION ..., in order."""
+    later = []
+    while isinstance(query, exp.SetOperation):
+        later.append(query.expression)
+        query = query.this
+    return [query, *reversed(later)]
 
 
 def _joins(node: exp.Expr) -> list[exp.Expr]:
@@ -237,9 +302,9 @@ def _leaves(node: exp.Expr) -> Iterator[exp.Expr]:
         yield from _leaves(join)
 
 
-def _visible_items(statement: exp.Expr, path: list[exp.Expr]) -> tuple[Clause, list[exp.Expr]]:
+def _visible_items(statement: exp.Expr, items: list[exp.Expr], path: list[exp.Expr]) -> tuple[Clause, list[exp.Expr]]:
     """`path` leads from a place up to a child of `statement`."""
-    items, part = from_items(statement), path[-1].arg_key
+    part = path[-1].arg_key
     positions = {id(item): position for position, item in enumerate(items)}
     if part == "with_" or (part == "expression" and isinstance(statement, exp.Insert)):
         return Clause.FROM, []
@@ -275,16 +340,6 @@ def _by_synonym(sources: Sequence[Source], name: str) -> Reference | None:
 def _renamed(outputs: list[Output], item: exp.Expr) -> list[Output]:
     names = item.alias_column_names
     return [replace(output, name=name) for output, name in zip(outputs, names, strict=False)] + outputs[len(names) :]
-
-
-def _unlisted(query: exp.Expr, outputs: Sequence[Output]) -> Output | None:
-    """A name that a sub-select seems to lack may be one of a * over unknown columns, or one that we guessed wrong."""
-    guessed = tuple(
-        o
-        for o in outputs
-        if any(not isinstance(part.parent, exp.Alias) and not isinstance(part, exp.Column) for part in o.inputs)
-    )
-    return Output("", branches=guessed) if guessed or query.find(exp.Star) else None
 
 
 def _output_name(item: exp.Expr) -> str:

@@ -1,13 +1,15 @@
 """A query with its constants taken out. Parsing and binding are cached by shape, so a new constant costs neither."""
 
 import logging
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import sqlglot
 from sqlglot import exp
+from sqlglot.dialects.postgres import Postgres
 
+from weproxy.rewrite.capacity import Unreadable, check_tree, check_words, most_nodes
 from weproxy.rewrite.lexer import Kind, Token, quoted, tokenize
 
 Shape = tuple[str, ...]
@@ -15,11 +17,22 @@ Shape = tuple[str, ...]
 filled in again."""
 
 GROUPING = "weproxy_grouping"  # in trees; under its own name, sqlglot would not record where it stands
+CANNOT_BE_PARSED = "it cannot be parsed"
 
 _NUMBER_BASE = 900_000_000
+_CLAUSES = frozenset(
+    {"select", "join", "where", "group", "having", "window", "order", "limit", "offset", "fetch", "for"}
+)
 _OPERATORS_FOR_SQLGLOT = frozenset({*"+-*/%^<>=~@", "<=", ">=", "<>", "!=", "||", "=>", "|/", "||/"})
 
 logging.getLogger("sqlglot").setLevel(logging.CRITICAL)  # its warnings quote users' statements
+
+
+class _PlainSubscripts(Postgres):
+    INDEX_OFFSET = 0  # or sqlglot would do sums on the numbers that stand for constants, in quadratic time
+
+
+DIALECT = _PlainSubscripts()
 
 
 def shape_of(tokens: Sequence[Token]) -> Shape:
@@ -35,13 +48,25 @@ def shape_of(tokens: Sequence[Token]) -> Shape:
 
 
 class Parsed:
-    """sqlglot's tree of some words, and the way back from its nodes to their positions."""
+    """sqlglot's tree of some words, and the way back from its nodes to their positions.
+
+    Trees are shared, so nobody may change them.
+    """
 
     def __init__(self, words: Sequence[str]) -> None:
-        spelled = [_for_sqlglot(word, after) for word, after in zip(words, [*words[1:], ""], strict=True)]
+        """Raises Unreadable."""
+        check_words(words)
+        spelled = list(map(_for_sqlglot, ["", *words], words, [*words[1:], ""]))
+        for position in _conflicts_after_joins(words):
+            spelled[position] = "where true on"  # or sqlglot takes it for the ON of a CROSS or NATURAL JOIN
         starts = accumulate((len(word) + 1 for word in spelled), initial=0)
         self._positions = {start: position for position, start in enumerate(starts)}
-        self.tree = sqlglot.parse_one(" ".join(spelled), dialect="postgres")
+        try:
+            self.tree = sqlglot.parse_one(" ".join(spelled), dialect=DIALECT, max_nodes=most_nodes(len(words)))
+        except Exception as error:  # on odd input sqlglot also raises TypeError and others
+            is_costly = isinstance(error, RecursionError) or str(error).startswith("Maximum number of AST nodes")
+            raise Unreadable("it is too intricate to parse" if is_costly else CANNOT_BE_PARSED) from None
+        check_tree(self.tree)
 
     def position(self, node: exp.Expr) -> int:
         """The position of an identifier, a constant or a function's name."""
@@ -49,18 +74,37 @@ class Parsed:
 
 
 def parse(words: Shape) -> Parsed | None:
-    """None if sqlglot cannot read it. Trees are shared, so nobody may change them."""
     try:
         return Parsed(words)
-    except Exception:  # on odd input sqlglot also raises TypeError, RecursionError and others
+    except Unreadable:
         return None
 
 
-def _for_sqlglot(word: str, after: str) -> str:
+def _conflicts_after_joins(words: Sequence[str]) -> Iterator[int]:
+    """The position of each ON CONFLICT that comes straight after a FROM clause with a JOIN."""
+    clauses = [""]  # the latest at each open bracket
+    for position, (word, after) in enumerate(pairwise(words if "conflict" in words else ())):
+        if word == "(":
+            clauses.append("")
+        elif word == ")" and len(clauses) > 1:
+            clauses.pop()
+        elif word in _CLAUSES:
+            clauses[-1] = word
+        elif clauses[-1] == "join" and (words[position - 1], word) == ("on", "conflict") and after in ("(", "on", "do"):
+            yield position - 1
+
+
+def _for_sqlglot(before: str, word: str, after: str) -> str:
     if word[0] in "+-*/<>=~!@#%^&|`?" and word not in _OPERATORS_FOR_SQLGLOT:
         return f"operator({word})"  # the same precedence in Postgres, and sqlglot leaves it as it is
+    if word == "array" and after == "[":
+        return quoted(word)  # sqlglot still makes an array of it, without first trying all of it as a type
+    if after in ("(", "<") and (word in ("struct", "object") or (word == "union" and before in ("(", ","))):
+        return quoted(word)  # as other databases' types, these take exponential time that max_nodes does not count
     if word == "grouping" and after == "(":
         return GROUPING
+    if not word.isascii() and word[0] != '"':
+        return quoted(word)  # every other character is a letter to Postgres, even one that sqlglot takes for a blank
     return quoted(word) if word.isidentifier() and after in ("=>", ":=") else word
 
 
