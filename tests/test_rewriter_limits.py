@@ -83,6 +83,7 @@ NESTS, CHAINS, INTRICATE = "more than 100 deep", "chains more than 5,000 tokens"
         alternatives=(call_of(nested("@ OR a", 6000)), "more than 5,000 levels deep"),
         joins_without_on=(call_of() + " JOIN t" * 60, INTRICATE),
         functions_named_like_types=(call_of(nested("date(@)", 60)), INTRICATE),
+        long_list_read_again=(call_of(nested("date(@)", 60, f"f({listed('{n}', 20_000)})")), INTRICATE),
         limits=(call_of(nested("(SELECT 1 LIMIT @)", 60)), INTRICATE),
         calls_around_a_list=(call_of(nested("embed(@)", 98, f"f({listed('a', 25_000)})")), "too many calls around"),
         syntax_error=(call_of("a a a"), "it cannot be parsed"),
@@ -117,6 +118,8 @@ def test_there_is_no_reason_without_an_unread_call(sql):
         arrays=call_of(nested("ARRAY[@]", 90)),
         subscripts=call_of(nested("a[@]", 90)),
         functions_named_like_foreign_types=call_of(nested("struct(object(@))", 45)),
+        casts=call_of(nested("@::text", 500)),
+        arguments_that_sqlglot_copies=call_of(nested("sort_array(a, @)", 60)),
         concatenations=call_of(nested("@ || a", 2400)),
         alternatives=call_of(rest="FROM t WHERE " + listed("b = {n}", 4500, " OR ")),
         branches=call_of(f"CASE {listed('WHEN b = {n} THEN a', 2000, ' ')} END"),
@@ -144,7 +147,8 @@ def test_a_call_for_each_row_of_a_long_insert_is_bound():
     "sql",
     cases(
         laterals="SELECT FROM t, knn(a, 1) k0, " + listed("knn(k{previous}.word, 1) k{n}", 250),
-        casts=call_of(nested("@::text", 2400)),
+        count_of_two_values=call_of(nested("count(DISTINCT @, a)", 60)),
+        arguments_printed_twice=call_of(nested("strpos(@, a, a)", 60)),
     ),
 )
 def test_a_statement_too_costly_to_probe_is_still_bound(in_thread, caplog, sql):

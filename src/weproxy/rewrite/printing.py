@@ -2,12 +2,14 @@
 
 from sqlglot import exp
 
-from weproxy.rewrite.capacity import Allowance
+from weproxy.rewrite.capacity import Allowance, Exhausted
 from weproxy.rewrite.catalog import Names
 from weproxy.rewrite.lexer import tokenize
 from weproxy.rewrite.shape import DIALECT, Template
 
 _STEPS_PER_NODE = 5  # to copy and print it
+_CALLS_PRINTED_AT_ONCE = 3
+_PRINTED_BY_PARENT = (exp.If, exp.And, exp.Or, exp.Array, exp.Unnest)
 
 
 class Printer:
@@ -29,13 +31,37 @@ class Printer:
                 copy.set("joins", None)
             for select in copy.find_all(exp.Select):
                 select.set("locks", None)
-            self._printed[key] = copy.sql(DIALECT, normalize_functions=False, copy=False), node
+            self._printed[key] = self._print_from_the_inside(copy), node
         sql, _ = self._printed[key]
         self._allowance.spend(1 + len(sql) // 100)
         return sql
 
+    def _print_from_the_inside(self, copy: exp.Expr) -> str:
+        """sqlglot prints the arguments of some functions twice, which takes exponential time where they are nested.
+
+        So deep calls are printed first, and stand in the outer ones as text, whose growth can be counted.
+        """
+        levels, deep = {id(copy): 0}, []
+        for node in copy.bfs():
+            if isinstance(node, exp.Distinct) and isinstance(node.parent, exp.Count) and len(node.expressions) > 1:
+                raise Exhausted  # sqlglot prints these many times over, and Postgres has no such count
+            if node is not copy:
+                is_call = isinstance(node, exp.Func) and not isinstance(node, _PRINTED_BY_PARENT)
+                levels[id(node)] = level = levels[id(node.parent)] + is_call
+                if is_call and level % _CALLS_PRINTED_AT_ONCE == 0:
+                    deep.append(node)
+        for node in reversed(deep):
+            node.replace(exp.Var(this=self._print(node.copy())))
+        return self._print(copy)
+
+    def _print(self, copy: exp.Expr) -> str:
+        sql = copy.sql(DIALECT, normalize_functions=False, copy=False)
+        self._allowance.spend(len(sql) // 2)
+        return sql
+
     def names(self, node: exp.Expr) -> Names:
         if (sql := self.sql(node, with_joins=False)) not in self._names:
+            self._allowance.spend(len(sql))
             self._names[sql] = Names.of(tokenize(sql), node)
         return self._names[sql]
 

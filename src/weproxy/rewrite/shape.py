@@ -27,6 +27,10 @@ _OPERATORS_FOR_SQLGLOT = frozenset({*"+-*/%^<>=~@", "<=", ">=", "<>", "!=", "||"
 
 logging.getLogger("sqlglot").setLevel(logging.CRITICAL)  # its warnings quote users' statements
 
+# max_nodes skips "primitive" nodes, so sqlglot could read a long list of them again and again without reaching it.
+for _leaf in (exp.Literal, exp.Identifier, exp.Boolean, exp.Var):
+    _leaf.is_primitive = False
+
 
 class _PlainSubscripts(Postgres):
     INDEX_OFFSET = 0  # or sqlglot would do sums on the numbers that stand for constants, in quadratic time
@@ -101,6 +105,8 @@ def _for_sqlglot(before: str, word: str, after: str) -> str:
         return quoted(word)  # sqlglot still makes an array of it, without first trying all of it as a type
     if after in ("(", "<") and (word in ("struct", "object") or (word == "union" and before in ("(", ","))):
         return quoted(word)  # as other databases' types, these take exponential time that max_nodes does not count
+    if after == "(" and word.strip('"').lower() == "sort_array":
+        return "weproxy_sort_array"  # sqlglot copies its arguments at each level. A probe with this name merely fails
     if word == "grouping" and after == "(":
         return GROUPING
     if not word.isascii() and word[0] != '"':
