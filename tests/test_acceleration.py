@@ -315,3 +315,11 @@ def test_serializable_transactions_get_no_hints(client):
     assert "SERIALIZABLE" in client.plan("SELECT analogy('man', 'king', 'woman')")[0]
     assert client.value("SELECT analogy('man', 'king', 'woman')") == "queen"
     assert not client.rows("SELECT FROM pg_locks WHERE relation = 'weproxy.changes'::regclass AND mode = 'SIReadLock'")
+
+
+def test_a_set_that_is_read_in_pieces_keeps_every_kind_of_member(client, real_vectors):
+    odd = ['dog",\n "cat', "dog\\", "DOG", "hot dog", "qqzzqq", ",\n", "]]}"]
+    members = [*real_vectors[0][:3000], *(f"{word}{tail}" for word in real_vectors[0][3000:3300] for tail in odd)]
+    sql = "SELECT word FROM knn_in('puppy', 10000, %s) ORDER BY word"
+    found = {word for (word,) in client.agreed(sql, [members + odd])}
+    assert found & set(odd) == set(odd[:4])

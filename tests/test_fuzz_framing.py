@@ -45,6 +45,9 @@ class DoublesExecute(Filter):
     def __init__(self, session):
         self.session = session
 
+    def ignores(self, data):
+        return b"E" not in data
+
     def needs_whole(self, tag, head):
         return tag == ord("E")
 
@@ -91,6 +94,23 @@ def test_any_split_of_a_conversation_gives_the_same_bytes(seed):
     assert b"".join(session.to_server) == to_server
     assert b"".join(session.to_client) == to_client
     assert session.is_idle
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_a_request_that_comes_whole_is_followed_like_one_that_does_not(seed):
+    chance, whole, split = random.Random(seed), logged_in(), logged_in()
+    for _ in range(20):
+        tags = chance.choice([[b"Q"], [b"Q", b"Q"], [*chance.choices([b"P", b"B", b"D", b"C", b"H", b"S"], k=3), b"S"]])
+        request = b"".join(message(tag, b"x" * (tag not in b"SH")) for tag in tags)
+        status = chance.choice([b"I", b"T"])
+        kinds = b"".join(REPLIES[tag].replace(b"Hddc", b"") for tag in tags)
+        reply = b"".join(message(bytes([kind]), status) for kind in kinds)
+        for session, cut in ((whole, lambda data: [data]), (split, lambda data: [data[:1], *pieces(chance, data[1:])])):
+            list(map(session.client_sent, cut(request)))
+            list(map(session.server_sent, cut(reply)))
+            assert (b"".join(session.to_server), b"".join(session.to_client)) == (request, reply)
+            assert (session.status, session.is_awaiting, session.is_in_pipeline) == (status, False, False)
+            del session.to_server[:], session.to_client[:]
 
 
 def damaged(chance, data):

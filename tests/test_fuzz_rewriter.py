@@ -9,7 +9,7 @@ import pytest
 
 from tests.helpers import assert_same
 from weproxy.errors import StatementError
-from weproxy.rewrite.binding import bind, examine
+from weproxy.rewrite.binding import Examined, bind, examine
 from weproxy.rewrite.catalog import Catalog, Relation
 from weproxy.rewrite.functions import COLUMN_SYNONYMS, FUNCTIONS
 from weproxy.rewrite.lexer import Kind, Unterminated, tokenize
@@ -166,7 +166,7 @@ def mutated(chance, sql):
 def rewritten(sql):
     """(statement, binding, spliced text) for each statement that has calls."""
     for statement in read_statements(sql):
-        if statement.query and (query := examine(shape_of(statement.query))):
+        if statement.query and isinstance(query := examine(shape_of(statement.query)), Examined):
             binding = bind(query, CATALOG, frozenset(), 7)
             yield statement, binding, binding.edits.on_text(statement)
 

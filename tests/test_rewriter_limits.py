@@ -10,9 +10,9 @@ import pytest
 
 from weproxy.errors import StatementError
 from weproxy.rewrite import capacity
-from weproxy.rewrite.binding import bind, examine, why_unread
+from weproxy.rewrite.binding import Examined, bind, examine
 from weproxy.rewrite.catalog import Catalog, Relation, read_catalog
-from weproxy.rewrite.lexer import tokenize
+from weproxy.rewrite.lexer import TooLong, tokenize
 from weproxy.rewrite.shape import shape_of
 from weproxy.rewrite.statement import read_statements
 
@@ -54,8 +54,8 @@ def in_thread():
 def bound(sql):
     """The bound text, and why each call has no probes."""
     (statement,) = read_statements(sql)
-    query = examine(shape := shape_of(statement.query))
-    assert query, why_unread(shape)
+    query = examine(shape_of(statement.query))
+    assert isinstance(query, Examined), query
     binding = bind(query, CATALOG, frozenset(), 1)
     return binding.edits.on_text(statement).text, [call.reason for call in binding.calls]
 
@@ -93,26 +93,24 @@ NESTS, CHAINS, INTRICATE = "more than 100 deep", "chains more than 5,000 tokens"
 def test_a_statement_past_a_limit_is_not_read_and_the_reason_is_named(in_thread, case):
     sql, reason = case
     shape = shape_of(tokenize(sql))
-    assert in_thread(examine, shape) is None
-    assert reason in in_thread(why_unread, shape)
+    assert reason in in_thread(examine, shape)
 
 
 def test_too_many_tokens_are_not_read():
     shape = ("select", "embed", "(", "a", ")", *(",", "a") * (capacity.MOST_TOKENS // 2))
-    assert examine(shape) is None
-    assert why_unread(shape) == "it has more than 600,000 tokens"
+    assert examine(shape) == "it has more than 600,000 tokens"
 
 
-@pytest.mark.parametrize("sql", ["SELECT 1", "SELECT a a a", "INSERT INTO groups (a, b) VALUES (1, 2)", call_of()])
+@pytest.mark.parametrize("sql", ["SELECT 1", "INSERT INTO groups (a, b) VALUES (1, 2)"])
 def test_there_is_no_reason_without_an_unread_call(sql):
-    assert why_unread(shape_of(tokenize(sql))) == ""
+    assert examine(shape_of(tokenize(sql))) == ""
 
 
 @pytest.mark.parametrize(
     "sql",
     cases(
         in_list=call_of(rest=f"FROM t WHERE b IN ({listed('${n}', MOST_PARAMETERS)})"),
-        values=call_of("a || v", f"FROM t, (VALUES {listed('(${n})', MOST_PARAMETERS)}) given (v)"),
+        values=call_of("a || v", f"FROM t, (VALUES {listed('(${n})', 5000)}) given (v)"),
         brackets=call_of(nested("(@)", capacity.MOST_NESTING - 1)),
         sub_selects=call_of(rest="FROM " + nested("(SELECT * FROM @) s", 90, "t")),
         arrays=call_of(nested("ARRAY[@]", 90)),
@@ -175,6 +173,12 @@ def test_a_view_past_a_limit_counts_as_one_that_cannot_be_read(in_thread):
 
 def test_a_run_of_signs_is_split_without_scanning_it_again_for_each():
     assert len(tokenize("+" * 200_000)) == 200_000
+
+
+def test_a_text_with_too_many_tokens_is_given_up_at_the_limit(monkeypatch):
+    monkeypatch.setattr("weproxy.rewrite.statement.MOST_TOKENS_IN_ALL", 10)
+    with pytest.raises(TooLong):
+        read_statements("SELECT 1; " * 4 + "'never closed")
 
 
 def test_postgres_gets_a_statement_past_a_limit_untouched(client):

@@ -43,7 +43,9 @@ Question = Sequence[Term]
 @dataclass(frozen=True)
 class Haystack:
     index: KeyedIndex
-    entries: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of a set's values
+    entries: Mapping[str, Sequence[str]] = field(
+        default_factory=dict
+    )  # of a set's values that are not a word as they stand
 
 
 def rounding(width: int) -> float:
@@ -146,7 +148,7 @@ class Search:
             return values.__contains__
         used = {entry for term in question for entry in term.entries}
         if self.operation is Operation.COS_ADD_IN:
-            return lambda member: member in values or _is_made_of(self.haystack.entries[member], used)
+            return lambda member: member in values or _is_made_of(self.haystack.entries.get(member, [member]), used)
         return used.__contains__
 
     def _expected_exclusions(self, question: Question) -> int:

@@ -4,7 +4,6 @@ import asyncio
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import combinations
 from weakref import WeakKeyDictionary
 
@@ -13,7 +12,7 @@ import orjson
 from weproxy.engine.backend import Backend, Request
 from weproxy.engine.errand import Errand
 from weproxy.errors import StatementError
-from weproxy.rewrite.binding import Binding, Examined, bind
+from weproxy.rewrite.binding import Binding, Examined, bind, is_bound
 from weproxy.rewrite.calls import Call
 from weproxy.rewrite.catalog import Catalog, Names, read_catalog
 from weproxy.rewrite.splice import Spliced
@@ -22,7 +21,6 @@ from weproxy.rewrite.statement import Statement, Use
 # A cursor reads its hint at its first FETCH, so statements should not share a slot. But each slot that a session
 # has used stays defined, so there must not be many.
 _SLOTS = 100
-_LONGEST_ON_THE_LOOP = 200  # tokens
 _MOST_TRIALS = 64
 _DOES_NOT_FIT = frozenset({b"42883", b"42725", b"22P02"})  # no such function, several, a constant of another type
 _DESCRIBE = """
@@ -68,13 +66,18 @@ async def bind_statement(
     names = [token.text for token in statement.tokens if token.name]
     slot = None if statement.use is Use.STORE else zlib.crc32(" ".join(names).encode()) % _SLOTS
     theirs = await _users_own_calls(statement, query, catalog, errand, types)
-    work = partial(bind, query, catalog, theirs, slot)
-    binding = work() if len(query.shape) <= _LONGEST_ON_THE_LOOP else await asyncio.to_thread(work)
+    binding = await _bind(query, catalog, theirs, slot)
     return Bound(statement, query, catalog, standing, binding, binding.edits.on_text(statement), slot)
 
 
 async def any_volatile(functions: Collection[str], backend: Backend) -> bool:
     return bool(functions and (await _describe(Names(frozenset(), frozenset(functions)), backend))[0].volatile)
+
+
+async def _bind(query: Examined, catalog: Catalog, theirs: frozenset[Call], slot: int | None) -> Binding:
+    """In a thread, so that other clients do not wait, unless it is cached."""
+    arguments = query, catalog, theirs, slot
+    return bind(*arguments) if is_bound(*arguments) else await asyncio.to_thread(bind, *arguments)
 
 
 async def _describe(names: Names, backend: Backend) -> tuple[Catalog, Standing]:
@@ -105,7 +108,7 @@ async def _users_own_calls(
             message = f"cannot tell which calls of {contested[0].name} mean the database's own function"
             raise StatementError("42725", message, "Put the schema before each of them.")
         try:
-            text = bind(query, catalog, theirs, None).edits.on_text(statement.bare_query()).text
+            text = (await _bind(query, catalog, theirs, None)).edits.on_text(statement.bare_query()).text
         except StatementError:
             continue
         sql = "SELECT weproxy.analysis_fault($1, $2)"

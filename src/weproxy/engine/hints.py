@@ -1,7 +1,7 @@
 """Work out a bound statement's hint: probe, plan, search."""
 
 import asyncio
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -10,20 +10,22 @@ from typing import Any
 
 import orjson
 
-from weproxy.engine.answers import NO_VECTOR, Answer, Haystack, Question, Search, compare
+from weproxy.engine.answers import NO_VECTOR, Answer, Haystack, Question, Search, Term, compare
 from weproxy.engine.backend import Request
 from weproxy.engine.bound import Bound
 from weproxy.engine.errand import Errand
 from weproxy.engine.probing import Arguments, Batch, NoHint, probe
 from weproxy.engine.survey import Survey
-from weproxy.index.crew import SearchCancelled
+from weproxy.index.crew import CORES, SearchCancelled
 from weproxy.planner import plans
 from weproxy.planner.plans import Plan
 from weproxy.rewrite.binding import BoundCall
 from weproxy.rewrite.functions import Operation
 from weproxy.store.mirrors import Mirrors
 
-_FIRST_PORTION, _PORTION = 128, 8192  # questions
+Texts = tuple[str, ...]
+
+_FIRST_PORTION, _PORTION = 128, 1024  # questions
 
 # More threads than cores: the system then shares the cores, and a short search never queues behind long ones.
 _searchers = ThreadPoolExecutor(64, thread_name_prefix="weproxy-search")
@@ -80,8 +82,10 @@ class Hinter:
         work = plans.Work(operation is not Operation.SIMILARITY, probed.is_complete)
         rows_before = self._hinted_rows
         for batch, texts, is_first in _portions(probed.batches):
+            if self._errand.crew.threads() < CORES:  # the last core is for other clients, and not for Postgres
+                await self._finish_search()
             survey = self._survey(batch, total)
-            questions = await self._questions(batch, texts, survey)
+            terms = await self._terms(batch, texts, survey)
             haystack = await survey.haystack(batch) if work.is_search else None
             if is_first:
                 work = work.adding(len(probed.batches[batch]), batch.k, len(haystack.index) if haystack else 1)
@@ -91,7 +95,7 @@ class Hinter:
             if needs_answers:
                 spare = plans.spare_rows(len(texts), len(survey.suspects))
                 await self._finish_search()
-                search = partial(self._answer, operation, batch, questions, haystack, spare)
+                search = partial(self._answer, operation, batch, _questions(texts, terms), haystack, spare)
                 self._search = asyncio.get_running_loop().run_in_executor(_searchers, search)
         return plan
 
@@ -118,30 +122,25 @@ class Hinter:
             self._surveys[space] = Survey(space, follower, self._errand, self._bound.standing.rules, questions)
         return self._surveys[space]
 
-    async def _questions(
-        self, batch: Batch, texts: Sequence[tuple[str, ...]], survey: Survey
-    ) -> dict[tuple[str, ...], Question | None]:
-        """None where a text has no vector."""
+    async def _terms(self, batch: Batch, texts: Sequence[Texts], survey: Survey) -> list[dict[str, Term]]:
+        """For each position in a question, the terms of those of its texts that have a vector."""
         contexts = batch.contexts[: len(texts[0])]
         terms = {}
         for context in set(contexts):
             values = {row[position] for position, other in enumerate(contexts) if other == context for row in texts}
             terms[context] = await survey.terms(values, context, batch.is_vector)
-        by_position = [terms[context] for context in contexts]
-        questions = (
-            [known[text] for known, text in zip(by_position, row, strict=True) if text in known] for row in texts
-        )
-        return {row: found if len(found) == len(row) else None for row, found in zip(texts, questions, strict=True)}
+        return [terms[context] for context in contexts]
 
     def _answer(
         self,
         operation: Operation,
         batch: Batch,
-        questions: dict[tuple[str, ...], Question | None],
+        lazy_questions: Iterable[tuple[Texts, Question | None]],
         haystack: Haystack | None,
         spare: int,
     ) -> None:
         """Search, and file the answers where `weproxy.answer` looks for them. This runs off the event loop."""
+        questions = dict(lazy_questions)
         asked = [question for question in questions.values() if question]
         found: Sequence[Answer | None] = []
         if haystack:
@@ -158,7 +157,7 @@ class Hinter:
         )
         for texts, question in questions.items():
             if answer := next(answers) if question else NO_VECTOR:
-                _branch(branch, texts[:-1])[texts[-1]] = answer
+                _branch(branch, texts[:-1])[texts[-1]] = orjson.Fragment(orjson.dumps(answer))  # a piece at a time
 
     def _delivery(self) -> Request | None:
         surveys = self._surveys.values()
@@ -171,13 +170,20 @@ class Hinter:
         return Request.of(f"SELECT weproxy.leave_hint({self._bound.slot}, $1)", orjson.dumps(self._hint | guards))
 
 
+def _questions(texts: Sequence[Texts], terms: Sequence[dict[str, Term]]) -> Iterator[tuple[Texts, Question | None]]:
+    """None where a text has no vector."""
+    for row in texts:
+        found = [known[text] for known, text in zip(terms, row, strict=True) if text in known]
+        yield row, found if len(found) == len(row) else None
+
+
 def _branch(tree: dict[str, Any], path: Sequence[str]) -> dict[str, Any]:
     for key in path:
         tree = tree.setdefault(key, {})
     return tree
 
 
-def _portions(batches: Mapping[Batch, set[tuple[str, ...]]]) -> Iterator[tuple[Batch, list[tuple[str, ...]], bool]]:
+def _portions(batches: Mapping[Batch, set[Texts]]) -> Iterator[tuple[Batch, list[Texts], bool]]:
     """A large batch starts with a small portion, so that the search need not wait for all of its vectors."""
     for batch, questions in batches.items():
         texts = list(questions)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,8 @@ from weproxy.rewrite.shape import Gap, Template
 
 _TEXTS, _INTEGERS = (25, 1043), (20, 21, 23)  # type OIDs
 _PLAIN_CONSTANT = re.compile(r"'([^'\\]+)'|([0-9]+)")
+_SET = re.compile(rb'\{"result" : \["(?P<digest>[^"]+)", \[(?P<members>.*)\]\]\}', re.DOTALL)
+_PIECE_BYTES = 10_000
 
 Arguments = Sequence[Parameter | str]
 """A prepared statement's values: as the client bound them, or as the SQL of EXECUTE's list."""
@@ -38,7 +40,7 @@ class Batch:
     k: int
     is_vector: bool
     digest: str | None  # of the set
-    members: Sequence[str] = field(compare=False)
+    members: Iterable[str] = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,10 @@ async def probe(call: BoundCall, tokens: Sequence[Token], arguments: Arguments, 
         return _request(template, tokens, arguments, limit)
 
     templates = filter(None, (call.probes.narrow, call.probes.shared_set))
-    replies = await backend.fetch(*(request(template, plans.MOST_QUESTIONS + 1) for template in templates))
-    rows, *shared_set = (_result(reply) for (reply,) in replies)
+    (reply,), *more_replies = await backend.fetch(
+        *(request(template, plans.MOST_QUESTIONS + 1) for template in templates)
+    )
+    rows, shared_set = _result(reply), [_read_set(reply) for (reply,) in more_replies]
     if call.probes.wide and len(rows) <= plans.MOST_QUESTIONS:
         allowance = plans.wide_probe_allowance(len(rows), call.probes.is_filter)
         ((reply,),) = await backend.fetch(request(call.probes.wide, allowance + 1))
@@ -115,6 +119,28 @@ def _request(template: Template, tokens: Sequence[Token], arguments: Arguments, 
     literals = ", ".join(f"weproxy.literal(${number})" for number in range(2, len(passed) + 2))
     query = Parameter.bytea(template.fill(tokens, fillings).encode())
     return Request(f"SELECT weproxy.probe($1, ARRAY[{literals}]::pg_catalog.text[])", [query, *passed])
+
+
+@dataclass(frozen=True)
+class _Lines:
+    """JSON strings, one to a line. They are read piecemeal, as a large set would hold up every other client."""
+
+    text: bytes
+
+    def __iter__(self) -> Iterator[str]:
+        start = 0
+        while start < len(self.text):
+            cut = self.text.find(b",\n", start + _PIECE_BYTES)
+            stop = cut if cut > 0 else len(self.text)
+            yield from orjson.loads(b"[%b]" % self.text[start:stop])
+            start = stop + 1
+
+
+def _read_set(reply: bytes | None) -> Sequence[Any]:
+    """Its members and its digest."""
+    if found := _SET.fullmatch(reply or b""):
+        return _Lines(found["members"]), found["digest"].decode()
+    return [*reversed(_result(reply))]
 
 
 def _result(reply: bytes | None) -> Any:

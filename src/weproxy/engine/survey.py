@@ -1,7 +1,8 @@
 """One statement's view of a space: its values' vectors, and how that view differs from the mirror."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from itertools import islice
 from typing import Any, Literal
 
 import orjson
@@ -14,14 +15,15 @@ from weproxy.engine.probing import Batch, NoHint
 from weproxy.kernels.jit import Floats
 from weproxy.planner import plans
 from weproxy.store.follower import SpaceFollower
-from weproxy.store.mirror import Mirror, decode_vectors
+from weproxy.store.mirror import Mirror, Selection, decode_vectors
 
-_SLICE_BYTES = 16 << 20
+_SLICE_VALUES = 1024
+_TERMS_PER_TURN = 128  # of the event loop, which other clients need too
 _MOST_FETCHED = 256
 _CATCH_UP_SECONDS = 5  # past that, the proxy's own connection is probably dead
 _CACHED_SET_BYTES = 256 << 20
 
-Kind = Literal["queries", "vectors", "members"]
+Kind = Literal["queries", "vectors", "members", "set"]
 Found = tuple[str, Sequence[str], str | None, Floats | None]  # value, entries, fingerprint, vector
 
 
@@ -29,7 +31,7 @@ def _size(haystack: Haystack) -> int:
     indexes = [index for index, _ in haystack.index.parts]
     codes = sum(index.coded.codes.nbytes for index in indexes)
     own_vectors = sum(index.coded.units.nbytes for index in indexes if not index.is_subset)
-    return 1000 + 300 * len(haystack.entries) + codes + own_vectors
+    return 1000 + 100 * len(haystack.index) + 200 * len(haystack.entries) + codes + own_vectors
 
 
 _sets: LRUCache[tuple[object, ...], Haystack] = LRUCache(_CACHED_SET_BYTES, _size)
@@ -64,9 +66,12 @@ class Survey:
         is_large = self._mirror is not None and len(values) > _MOST_FETCHED and not self.suspects
         kind: Kind = "vectors" if are_vectors else "members" if is_large else "queries"
         terms = {}
-        for value, entries, fingerprint, vector in await self._resolve(list(values), context, kind):
-            if (vector := self.mirror.vector(entries[0]) if vector is None else vector) is not None:
-                terms[value] = Term(value, entries, fingerprint or "", vector)
+        async for _, _, found in self._resolve(values, context, kind):
+            for count, (value, entries, fingerprint, vector) in enumerate(found, 1):
+                if (vector := self.mirror.vector(entries[0]) if vector is None else vector) is not None:
+                    terms[value] = Term(value, entries, fingerprint or "", vector)
+                if count % _TERMS_PER_TURN == 0:
+                    await asyncio.sleep(0)
         return terms
 
     async def haystack(self, batch: Batch) -> Haystack:
@@ -75,35 +80,38 @@ class Survey:
         key = (self.mirror.version, self._rules, batch.contexts[-1], batch.digest)
         if haystack := self._last_set.get(key) or _sets.get(key):
             return haystack
-        found = await self._resolve(batch.members, batch.contexts[-1], "members")
-        haystack = await asyncio.to_thread(self._index, found)
+        haystack = await self._index(batch.members, batch.contexts[-1])
         self._last_set = {key: haystack}
         if not self.suspects and _size(haystack) <= _sets.maxsize:  # else this is one transaction's private view
             _sets[key] = haystack
         return haystack
 
-    def _index(self, members: list[Found]) -> Haystack:
-        """Members that are one entry come without their vector, which the mirror has."""
-        index = self.mirror.select(
-            ((value, entries[0]) for value, entries, _, vector in members if vector is None),
-            [(value, vector) for value, _, _, vector in members if vector is not None],
-        )
-        return Haystack(index, {value: entries for value, entries, _, _ in members})
+    async def _index(self, members: Iterable[str], context: str) -> Haystack:
+        selection, made_of = Selection(self.mirror), dict[str, Sequence[str]]()
+        async for some, reply, found in self._resolve(members, context, "set"):
+            for value, entries, _, vector in found:
+                made_of[value] = tuple(entries)
+                selection.add(value, entries[0] if vector is None else vector)
+            others = {*(value for value, *_ in found), *(reply["unmatched"] or ())}
+            selection.add_words([value for value in some if value not in others] if others else some)
+        return Haystack(await asyncio.to_thread(selection.indexed), made_of)
 
-    async def _resolve(self, values: Sequence[str], context: str, kind: Kind) -> list[Found]:
-        found: list[Found] = []
-        start = 0
-        while start < len(values):
-            width = self._mirror.base.width if self._mirror else 1000
-            some = values[start : (start := start + _SLICE_BYTES // (4 * width + 100))]
+    async def _resolve(
+        self, values: Iterable[str], context: str, kind: Kind
+    ) -> AsyncIterator[tuple[Sequence[str], dict[str, Any], list[Found]]]:
+        """In slices, so that none takes much memory, or holds up other clients for long."""
+        remaining = iter(values)
+        while some := list(islice(remaining, _SLICE_VALUES)):
             request = {"space": self._space, "context": context, "kind": kind, "values": some}
             reply, sent = await (self._ask(request, self._mirror) if self._mirror else self._choose_mirror(request))
             self._note_differences(reply)
             vectors = iter(decode_vectors(sent, self.mirror.base.width))
-            found += [
-                (value, entries, mark, next(vectors) if mark else None) for value, entries, mark in reply["terms"] or ()
-            ]
-        return found
+            terms = reply["terms"] or ()
+            yield (
+                some,
+                reply,
+                [(value, entries, mark, next(vectors) if mark else None) for value, entries, mark in terms],
+            )
 
     async def _choose_mirror(self, request: dict[str, Any]) -> tuple[dict[str, Any], bytes]:
         """Ask with the mirror as it is, and again if that shows it to be behind and it can catch up."""

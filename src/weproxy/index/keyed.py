@@ -21,10 +21,24 @@ def keys_array(keys: Sequence[str]) -> Keys:
 
 
 @dataclass(frozen=True)
+class SomeKeys:
+    """Stands for keys[rows], without the time and memory that a copy takes."""
+
+    keys: Keys
+    rows: Rows
+
+    def __getitem__(self, positions: Rows) -> Keys:
+        return self.keys[self.rows[positions]]
+
+
+Part = tuple[ExactIndex, Keys | SomeKeys]
+
+
+@dataclass(frozen=True)
 class KeyedIndex:
     """Rows are numbered through the parts in order. There is at least one part, which may be empty."""
 
-    parts: Sequence[tuple[ExactIndex, Keys]]
+    parts: Sequence[Part]
 
     def __len__(self) -> int:
         return sum(len(index) for index, _ in self.parts)
@@ -38,8 +52,8 @@ class KeyedIndex:
     def keys_of(self, rows: Rows) -> Keys:
         """None for row -1."""
         found = np.full(rows.shape, None, object)
-        for (_, keys), start in zip(self.parts, self._starts(), strict=True):
-            here = (rows >= start) & (rows < start + len(keys))
+        for (index, keys), start in zip(self.parts, self._starts(), strict=True):
+            here = (rows >= start) & (rows < start + len(index))
             found[here] = keys[rows[here] - start]
         return found
 

@@ -3,15 +3,17 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import pairwise
+from threading import Lock
+
+from cachetools import LRUCache, cached
+from cachetools.keys import hashkey
 
 from weproxy.errors import StatementError
 from weproxy.rewrite.binder import Binder
 from weproxy.rewrite.calls import Call, find_calls
 from weproxy.rewrite.capacity import Allowance, Exhausted, Unreadable
 from weproxy.rewrite.catalog import Catalog, Names
-from weproxy.rewrite.functions import FUNCTIONS, Function
+from weproxy.rewrite.functions import Function
 from weproxy.rewrite.lexer import bracketed, tokenize
 from weproxy.rewrite.printing import Printer
 from weproxy.rewrite.probes import Probes, write_probes
@@ -48,17 +50,13 @@ class Binding:
     calls: Sequence[BoundCall]
 
 
-def examine(shape: Shape) -> Examined | None:
-    """None if the query has no call, is past a limit, or sqlglot cannot read it."""
-    outcome = _examined_or_reason(shape)
-    return outcome if isinstance(outcome, Examined) else None
+_examinations: LRUCache[object, Examined | str] = LRUCache(512)
+_bindings: LRUCache[object, Binding] = LRUCache(512)
 
 
-def why_unread(shape: Shape) -> str:
-    """Completes "not accelerated, because" where `examine` gave None. Empty if the query simply has no call."""
-    seems_to_call = any(after == "(" and word.strip('"') in FUNCTIONS for word, after in pairwise(shape))
-    outcome = _examined_or_reason(shape) if seems_to_call else ""
-    return outcome if isinstance(outcome, str) else ""
+def examine(shape: Shape) -> Examined | str:
+    """If it is no Examined, it completes "not accelerated, because", or is empty if the query simply has no call."""
+    return _examine(shape) if len(shape) <= _LONGEST_CACHED else _examine.__wrapped__(shape)
 
 
 def bind(query: Examined, catalog: Catalog, theirs: frozenset[Call], slot: int | None) -> Binding:
@@ -66,11 +64,16 @@ def bind(query: Examined, catalog: Catalog, theirs: frozenset[Call], slot: int |
     return (_bind if len(query.shape) <= _LONGEST_CACHED else _bind.__wrapped__)(query, catalog, theirs, slot)
 
 
-def _examined_or_reason(shape: Shape) -> Examined | str:
-    return _examine(shape) if len(shape) <= _LONGEST_CACHED else _examine.__wrapped__(shape)
+def is_examined(shape: Shape) -> bool:
+    """Whether `examine` would take no time."""
+    return hashkey(shape) in _examinations
 
 
-@lru_cache(maxsize=512)
+def is_bound(query: Examined, catalog: Catalog, theirs: frozenset[Call], slot: int | None) -> bool:
+    return hashkey(query, catalog, theirs, slot) in _bindings
+
+
+@cached(_examinations, lock=Lock())
 def _examine(shape: Shape) -> Examined | str:
     try:
         parsed = Parsed(shape)
@@ -95,7 +98,7 @@ def _check_brackets(shape: Shape, parsed: Parsed, calls: Sequence[Call]) -> None
             raise Unreadable("it nests too many calls around long arguments") from None
 
 
-@lru_cache(maxsize=512)
+@cached(_bindings, lock=Lock())
 def _bind(query: Examined, catalog: Catalog, theirs: frozenset[Call], slot: int | None) -> Binding:
     calls = [call for call in query.calls if call not in theirs]
     try:

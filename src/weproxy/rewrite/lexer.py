@@ -4,6 +4,7 @@ sqlglot's tokenizer is not used on clients' text, because it disagrees with Post
 it takes `$1,$2` for a dollar quote, splits unknown operators, and swallows all that follows PREPARE or DECLARE.
 """
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
@@ -40,6 +41,10 @@ class Unterminated(Exception):
     """A quote or comment never ends. Postgres will say so."""
 
 
+class TooLong(Exception):
+    """The text has more tokens than are worth their memory."""
+
+
 _ASCII_LOWER = {code: code + 32 for code in range(ord("A"), ord("Z") + 1)}
 _COMMENT_MARK = re.compile(r"/\*|\*/")
 _LONGEST_OPERATOR = 64  # Postgres refuses one of this length
@@ -72,7 +77,7 @@ def _pattern(backslash_escapes: bool) -> re.Pattern[str]:
     )
 
 
-def tokenize(text: str, backslash_escapes: bool = False) -> list[Token]:
+def tokenize(text: str, backslash_escapes: bool = False, most: float = math.inf) -> list[Token]:
     """The tokens, without comments. `backslash_escapes` is the opposite of standard_conforming_strings."""
     match, tokens, position = _pattern(backslash_escapes).match, list[Token](), 0
     while found := match(text, position):
@@ -84,6 +89,8 @@ def tokenize(text: str, backslash_escapes: bool = False) -> list[Token]:
         else:
             spelling = found[group].translate(_ASCII_LOWER) if group == "WORD" else found[group]
             tokens.append(Token(_KINDS[group], spelling, found.start(group), position))
+            if len(tokens) > most:
+                raise TooLong
     raise Unterminated
 
 

@@ -87,7 +87,7 @@ def write_probes(call: Call, scopes: Scopes, printer: Printer) -> Probes:
     )
 
 
-_SHARED_SET = "SELECT json_build_array(members, weproxy.digest(members)) FROM ({} OFFSET 0) probe"
+_SHARED_SET = "SELECT json_build_array(weproxy.digest(members), array_to_json(members, true)) FROM ({} OFFSET 0) probe"
 
 
 def _as_rows(query: Query, texts: Sequence[str], has_own_sets: bool) -> str:

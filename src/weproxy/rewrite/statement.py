@@ -6,6 +6,8 @@ from enum import Enum, auto
 
 from weproxy.rewrite.lexer import Token, bracketed, outermost, tokenize
 
+MOST_TOKENS_IN_ALL = 2_000_000
+
 _QUERY_STARTS = frozenset({"select", "with", "values", "table", "insert", "update", "delete", "merge", "("})
 _CREATE_MODIFIERS = frozenset(
     {"or", "replace", "global", "local", "temp", "temporary", "unlogged", "recursive", "materialized"}
@@ -58,7 +60,7 @@ class Statement:
 
 def read_statements(text: str, backslash_escapes: bool = False) -> list[Statement]:
     """The statements of a text. A sole statement keeps all of the text, comments and semicolon included."""
-    groups = list(_split(tokenize(text, backslash_escapes)))
+    groups = list(_split(tokenize(text, backslash_escapes, MOST_TOKENS_IN_ALL)))
     if len(groups) == 1:
         return [_read(text, 0, groups[0])]
     return [_read(text[tokens[0].start : tokens[-1].end], tokens[0].start, tokens) for tokens in groups]

@@ -95,8 +95,8 @@ def _warm_up() -> None:
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # these are for the supervisor, even if sent to all processes
-    sys.setswitchinterval(0.001)  # a search's Python parts must not hold up the relay for the default 5 ms
-    gc.set_threshold(100_000)  # big statements make many short-lived lists, and no cycles
+    sys.setswitchinterval(0.0002)  # a search's Python parts must not hold up the relay for the default 5 ms
+    gc.set_threshold(1000, 2)  # every client waits for a collection, so each must be small
     with threadpool_limits(1):  # searches divide their work themselves
         uvloop.run(_work(*(socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:])))
 

@@ -1,14 +1,15 @@
 """The proxy's copy of a space, as of a known Postgres snapshot."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import repeat
 
 import numpy as np
 
 from weproxy.index.exact import ExactIndex
-from weproxy.index.keyed import KeyedIndex, Keys, keys_array
-from weproxy.kernels.jit import Floats
+from weproxy.index.keyed import KeyedIndex, Keys, Part, SomeKeys, keys_array
+from weproxy.kernels.jit import Floats, Rows
 
 
 @dataclass(frozen=True)
@@ -77,16 +78,42 @@ class Mirror:
         present = [(key, change.vector) for key, change in self.changes.items() if change.vector is not None]
         return KeyedIndex([(self.base.index.without(outdated), self.base.keys), *_loose_part(present)])
 
-    def select(self, entries: Iterable[tuple[str, str]], others: Sequence[tuple[str, Floats]]) -> KeyedIndex:
-        """An index under new keys: of (new key, key here) `entries`, and of `others` that bring their own vector."""
-        names, rows, loose = [], [], list(others)
-        for name, key in entries:
-            if change := self.changes.get(key):
-                loose += [(name, change.vector)] if change.vector is not None else []
-            elif (row := self.base.rows.get(key)) is not None:
-                names.append(name)
-                rows.append(row)
-        return KeyedIndex([(self.base.index.subset(np.array(rows, np.int64)), keys_array(names)), *_loose_part(loose)])
+
+class Selection:
+    """Collects an index of some of a mirror's vectors, and of others, under new keys."""
+
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
+        self._rows: list[Rows] = []
+        self._renamed: dict[str, int] = {}
+        self._loose: list[tuple[str, Floats]] = []
+
+    def add(self, key: str, source: str | Floats) -> None:
+        """`source` is a word of the mirror, or a vector."""
+        if not isinstance(source, str):
+            self._loose.append((key, source))
+        elif change := self._mirror.changes.get(source):
+            self._loose += [(key, change.vector)] if change.vector is not None else []
+        elif (row := self._mirror.base.rows.get(source)) is not None:
+            self._renamed[key] = row
+
+    def add_words(self, words: Sequence[str]) -> None:
+        """Each under its own name. It is much quicker than `add`."""
+        if changed := self._mirror.changes.keys() & words:
+            words = [word for word in words if word not in changed]
+            for word in changed:
+                self.add(word, word)
+        rows = np.fromiter(map(self._mirror.base.rows.get, words, repeat(-1)), np.int64, len(words))
+        self._rows.append(rows[rows >= 0])
+
+    def indexed(self) -> KeyedIndex:
+        base, rows = self._mirror.base, np.concatenate([np.empty(0, np.int64), *self._rows])
+        parts: list[Part] = [(base.index.subset(rows), SomeKeys(base.keys, rows))]
+        if self._renamed:
+            parts.append(
+                (base.index.subset(np.fromiter(self._renamed.values(), np.int64)), keys_array([*self._renamed]))
+            )
+        return KeyedIndex([*parts, *_loose_part(self._loose)])
 
 
 def decode_vectors(sent: bytes, width: int) -> Floats:
@@ -94,7 +121,7 @@ def decode_vectors(sent: bytes, width: int) -> Floats:
     return np.frombuffer(sent, ">f4").reshape(-1, 1 + width)[:, 1:].astype(np.float32, order="C")
 
 
-def _loose_part(rows: Sequence[tuple[str, Floats]]) -> list[tuple[ExactIndex, Keys]]:
+def _loose_part(rows: Sequence[tuple[str, Floats]]) -> list[Part]:
     if not rows:
         return []
     return [(ExactIndex.of_vectors(np.stack([vector for _, vector in rows])), keys_array([key for key, _ in rows]))]

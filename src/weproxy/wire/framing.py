@@ -39,6 +39,22 @@ class Framer:
     def is_streaming(self) -> bool:
         return self._unstreamed > 0
 
+    @property
+    def is_between_messages(self) -> bool:
+        return not (self._buffer or self._unstreamed or self.is_paused)
+
+    def is_whole(self, data: bytes, tags: Container[int], tail: int = 0) -> bool:
+        """Whether `data`, less its last `tail` bytes, would be read as nothing but whole messages with those tags."""
+        if not self.is_between_messages:
+            return False
+        position, end = 0, len(data) - tail
+        while position + HEADER <= end:
+            tag, length = _header(data, position)
+            if tag not in tags or length < 4:
+                return False
+            position += 1 + length
+        return position == end
+
     def feed(self, data: bytes = b"") -> None:
         if self._buffer or self.is_paused:
             self._buffer += data
@@ -51,17 +67,13 @@ class Framer:
         while position + HEADER <= size:
             tag, length = _header(data, position)
             end = position + 1 + length
-            if not 4 <= length < HEAD and tag not in self.streamed and 4 <= length <= _LONGEST:
-                if position + HEAD > size:
-                    self._awaited = HEAD
-                    break
-                if self._may_stream(tag, data[position : position + HEAD]):
-                    position = end
-                    continue
-            elif not 4 <= length <= _LONGEST:
+            if not 4 <= length <= _LONGEST:
                 self._stream(data[start:position])
                 raise ProtocolError(f"invalid message length {length}")
-            if tag in self.streamed:
+            if length >= HEAD and tag not in self.streamed and position + HEAD > size:
+                self._awaited = HEAD
+                break
+            if tag in self.streamed or (length >= HEAD and self._may_stream(tag, data[position : position + HEAD])):
                 position = end
                 continue
             if end > size:

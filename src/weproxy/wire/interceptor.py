@@ -16,6 +16,7 @@ from weproxy.wire.exchange import Aborted, Exchange, encode
 from weproxy.wire.framing import HEAD
 from weproxy.wire.messages import FLUSH, HEADER, STATEMENT, SYNC, Bind, Parse, ProtocolError, Reader
 from weproxy.wire.reading import LONGEST_READ, Reading
+from weproxy.wire.reports import may_ask_for_report
 from weproxy.wire.rewriter import Hint, Prepared, Rewriter
 from weproxy.wire.script import run_script
 from weproxy.wire.session import Filter
@@ -55,6 +56,9 @@ class Interceptor(Filter):
             named.pop(data[HEADER + 1 : -1], None)
         return False
 
+    def ignores(self, data: bytes) -> bool:
+        return not self._prepared and not self._portals and not self._may_concern_us(data)
+
     def needs_whole(self, tag: int, head: bytes) -> bool:
         if tag in (_QUERY, _PARSE):
             self._forget_replaced(tag, head)
@@ -75,7 +79,7 @@ class Interceptor(Filter):
 
     def _may_concern_us(self, data: bytes) -> bool:
         lower = data.lower()
-        return may_call(lower) or b"weproxy" in lower or bool(self._prepared and _NAMES_A_STATEMENT.search(lower))
+        return may_call(lower) or may_ask_for_report(lower) or bool(self._prepared and _NAMES_A_STATEMENT.search(lower))
 
     def _hold(self, work: Work, tag: int) -> bool:
         self._session.hold()
@@ -129,11 +133,11 @@ class Interceptor(Filter):
             self._session.send(data)
 
     async def _run_alone(self, reading: Reading, data: bytes) -> None:
-        if not self._rewriter.concerns_us(reading):
-            return self._session.send(data, self._shown(Prepared(reading, None)))
         prepared = await self._rewriter.bind(reading)
         hint = await self._rewriter.hint(prepared)
         shown = self._shown(prepared, hint)
+        if not self._rewriter.concerns_us(reading):
+            return self._session.send(data, shown)
         shown.hides_ready, shown.commit = True, Commit()
         if hint.delivery:
             self._exchange.start(*encode(hint.delivery))
@@ -163,7 +167,7 @@ class Interceptor(Filter):
 
     async def _parse(self, data: bytes, parse: Parse) -> None:
         readings = await self._read(parse.sql)
-        is_ours = len(readings) == 1 and self._rewriter.concerns_us(readings[0])
+        is_ours = len(readings) == 1 and (readings[0].obstacle or self._rewriter.concerns_us(readings[0]))
         if not is_ours:
             self._prepared.pop(parse.name, None)
             return self._session.send(data, self._shown(Prepared(readings[0], None)) if len(readings) == 1 else None)

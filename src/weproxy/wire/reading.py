@@ -5,18 +5,19 @@ import codecs
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import starmap
 
-from weproxy.rewrite.binding import Examined, examine
+from weproxy.rewrite.binding import Examined, examine, is_examined
 from weproxy.rewrite.functions import FUNCTIONS
-from weproxy.rewrite.lexer import Unterminated, called_names
-from weproxy.rewrite.shape import shape_of
+from weproxy.rewrite.lexer import TooLong, Unterminated, called_names
+from weproxy.rewrite.shape import Shape, shape_of
 from weproxy.rewrite.statement import Statement, Use, read_statements
 from weproxy.wire.reports import report_in
 
 LONGEST_READ = 16 << 20  # bytes of SQL; a longer text is forwarded as it is
-LONGEST_ON_THE_LOOP = 4096  # a longer one is read in a thread, so that other clients do not wait
 LEXICAL_SETTINGS = (b"client_encoding", b"standard_conforming_strings")
 
+_LONGEST_ON_THE_LOOP = 4096
 _PYTHON_CODECS = {"SQL_ASCII": "utf-8", "KOI8R": "koi8-r", "KOI8U": "koi8-u", "SJIS": "cp932", "EUC_CN": "gb2312"}
 
 
@@ -29,28 +30,34 @@ class Reading:
 
 
 async def read(sql: bytes, settings: Mapping[bytes, bytes]) -> list[Reading]:
-    """Empty if it is for Postgres to say what is wrong with the text."""
+    """Empty if it is too long, or for Postgres to say what is wrong with the text."""
     arguments = sql, codec_of(settings), settings.get(b"standard_conforming_strings") == b"off"
-    return _read(*arguments) if len(sql) <= LONGEST_ON_THE_LOOP else await asyncio.to_thread(_read, *arguments)
+    if len(sql) <= _LONGEST_ON_THE_LOOP:
+        shaped = _shaped(*arguments)
+        if all(shape is None or is_examined(shape) for _, shape in shaped):
+            return list(starmap(_reading, shaped))
+    return await asyncio.to_thread(lambda: list(starmap(_reading, _shaped(*arguments))))  # or other clients would wait
 
 
 def codec_of(settings: Mapping[bytes, bytes]) -> str:
     return _codec(settings.get(b"client_encoding", b"UTF8"))
 
 
-def _read(sql: bytes, codec: str, backslash_escapes: bool) -> list[Reading]:
+def _shaped(sql: bytes, codec: str, backslash_escapes: bool) -> list[tuple[Statement, Shape | None]]:
+    """Each statement, with its shape if it seems to have word operations."""
     try:
         statements = read_statements(sql.decode(codec), backslash_escapes)
-    except (UnicodeDecodeError, Unterminated):
+    except (UnicodeDecodeError, Unterminated, TooLong):
         return []
-    return [_reading(statement) for statement in statements]
+    return [(one, shape_of(one.query) if called_names(one.query) & FUNCTIONS.keys() else None) for one in statements]
 
 
-def _reading(statement: Statement) -> Reading:
-    if not called_names(statement.query) & FUNCTIONS.keys():
+def _reading(statement: Statement, shape: Shape | None) -> Reading:
+    if shape is None:
         return Reading(statement, report=report_in(statement))
-    query = examine(shape_of(statement.query))
-    is_bound_already = query and statement.use is Use.STORE and all(call.is_qualified for call in query.calls)
+    if isinstance(query := examine(shape), str):
+        return Reading(statement, obstacle=query)
+    is_bound_already = statement.use is Use.STORE and all(call.is_qualified for call in query.calls)
     return Reading(statement, None if is_bound_already else query)
 
 

@@ -31,6 +31,10 @@ _ROLES_HELD = """
 """
 
 
+def may_ask_for_report(lower_case: bytes) -> bool:
+    return b"weproxy" in lower_case and b"show" in lower_case
+
+
 def report_in(statement: Statement) -> str | None:
     if len(statement.tokens) > 4 or statement.tokens[0].text != "show":
         return None

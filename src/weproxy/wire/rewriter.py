@@ -89,9 +89,7 @@ class Rewriter:
         return readings
 
     def concerns_us(self, reading: Reading) -> bool:
-        return (
-            bool(reading.query or reading.report or reading.obstacle) or self._key(reading.statement) in self.prepared
-        )
+        return bool(reading.query or reading.report) or self._key(reading.statement) in self.prepared
 
     async def bind(self, reading: Reading, declared: Sequence[int] = ()) -> Prepared:
         statement, query = reading.statement, reading.query

@@ -8,10 +8,10 @@ after an error in the extended protocol Postgres ignores all up to Sync, and dur
 from collections import deque
 from collections.abc import Callable
 
-from weproxy.wire.framing import Framer
-from weproxy.wire.messages import HEADER, ProtocolError
+from weproxy.wire.framing import HEAD, Framer
+from weproxy.wire.messages import HEADER, SYNC, ProtocolError
 
-_SYNC, _PASSWORD, _COPY_DONE, _COPY_FAIL = b"Spcf"
+_QUERY, _SYNC, _EXECUTE, _PASSWORD, _COPY_DONE, _COPY_FAIL = b"QSEpcf"
 _READY, _ERROR, _KEY, _SETTING, _NOTIFICATION, _COMPLETE, _COPY_IN = b"ZEKSACG"
 _ENDS_OF_REPLY = {
     ord(tag): ends
@@ -19,6 +19,8 @@ _ENDS_OF_REPLY = {
 }
 _PIPELINE_MARKS, _ANSWERED_BY_READY = b"BES", b"QSF"
 _RESULTS, _COPY_DATA = b"DdV", b"d"
+_READY_HEADER = b"Z\0\0\0\5"
+_PLAIN_QUERY, _PLAIN_BATCH = (_QUERY, None), (_SYNC, None)  # all replies up to ReadyForQuery are the client's
 
 
 class Filter:
@@ -26,6 +28,10 @@ class Filter:
 
     def takes(self, tag: int, data: bytes) -> bool:
         """If so, it sends what it likes in the message's place, and may `hold` the client meanwhile."""
+        return False
+
+    def ignores(self, data: bytes) -> bool:
+        """Whether it need not see any of these messages."""
         return False
 
     def needs_whole(self, tag: int, head: bytes) -> bool:
@@ -99,10 +105,40 @@ class Session:
         return is_quiet and self.status == b"I"
 
     def client_sent(self, data: bytes) -> None:
-        self._client.feed(data)
+        if self._is_plain_request(data):
+            self.to_server.append(data)
+            self._due.append(_PLAIN_QUERY if data[0] == _QUERY else _PLAIN_BATCH)
+            self.is_in_pipeline &= data[0] == _QUERY
+        else:
+            self._client.feed(data)
 
     def server_sent(self, data: bytes) -> None:
-        self._server.feed(data)
+        if self._is_plain_reply(data):
+            self.to_client.append(data)
+            self._due.clear()
+            self.status = data[-1:]
+        else:
+            self._server.feed(data)
+
+    def _is_plain_request(self, data: bytes) -> bool:
+        """Most reads are one whole Query, or one batch with its Sync. Such a one need not be taken apart."""
+        if self._due or self._is_skipping or not self.status or not HEADER < len(data) < HEAD:
+            return False
+        if data[0] == _QUERY:
+            is_whole = int.from_bytes(data[1:HEADER]) == len(data) - 1 and self._client.is_between_messages
+        else:
+            is_whole = data.endswith(SYNC) and self._client.is_whole(data, b"PBDEC", tail=len(SYNC))
+        return is_whole and self.filter.ignores(data)
+
+    def _is_plain_reply(self, data: bytes) -> bool:
+        """Whether it is all that remains of the reply to a plain request, with nothing in it to take note of."""
+        return (
+            len(self._due) == 1
+            and self._due[0] in (_PLAIN_QUERY, _PLAIN_BATCH)
+            and data[-6:-1] == _READY_HEADER
+            and self._server.is_whole(data, b"123tTnDCs", tail=6)
+            and b" ALL\0" not in data
+        )
 
     def hold(self) -> None:
         self.is_held = self._client.is_paused = True
@@ -214,7 +250,7 @@ class Session:
 
     def _start_copy(self) -> None:
         """Forget the Syncs that the client sent before it knew of the COPY, up to where it ended its data."""
-        command = self._due.popleft()
+        command = (_EXECUTE, None) if self._due[0] == _PLAIN_BATCH else self._due.popleft()
         while self._due and self._due[0][0] == _SYNC:
             self._due.popleft()
         self._is_copying = not self._due

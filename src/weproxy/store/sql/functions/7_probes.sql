@@ -67,6 +67,7 @@ CREATE OR REPLACE FUNCTION weproxy.is_vector(@vector@) RETURNS boolean LANGUAGE 
 
 -- In one snapshot: how the client's view of a space differs from a mirror, and the terms of some values.
 -- `vectors` holds, in order and in pgvector's binary form, the vectors of the terms that have a fingerprint.
+-- Most members of a set are a word of the space as they stand, so for a set it lists only the others.
 CREATE OR REPLACE FUNCTION weproxy.survey(request bytea, OUT reply bytea, OUT vectors bytea)
 LANGUAGE plpgsql STABLE @search_path@ SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 DECLARE
@@ -76,21 +77,27 @@ DECLARE
   tick bigint := (SELECT s.tick FROM weproxy.readable_spaces s WHERE s.id = (asked ->> 'space')::integer);
   unseen text[];
   terms json;
+  matched_values text[];
+  is_brief boolean := asked ->> 'kind' = 'set';
 BEGIN
   IF tick IS NOT NULL AND weproxy.takes_hints() THEN
     unseen := weproxy.unseen((asked ->> 'space')::integer, (mirror ->> 'snapshot')::pg_snapshot, 0,
                              mirror ->> 'shape', (mirror ->> 'most')::integer);
   END IF;
   IF unseen IS NOT NULL THEN
-    SELECT json_agg(json_build_array(t.value, t.entries, CASE WHEN t.embedding IS NOT NULL THEN weproxy.fingerprint(t) END)),
-           string_agg(vector_send(t.embedding), '')
-    INTO terms, vectors
+    SELECT json_agg(json_build_array(t.value, t.entries, CASE WHEN t.embedding IS NOT NULL THEN weproxy.fingerprint(t) END))
+             FILTER (WHERE NOT (is_brief AND t.embedding IS NULL AND t.entries[1] = t.value COLLATE "C")),
+           string_agg(vector_send(t.embedding), ''),
+           CASE WHEN count(*) < cardinality(texts) THEN coalesce(array_agg(t.value) FILTER (WHERE is_brief), '{}') END
+    INTO terms, vectors, matched_values
     FROM (SELECT given FROM weproxy.given_terms(texts, asked ->> 'context') given WHERE asked ->> 'kind' = 'vectors'
           UNION ALL
           SELECT matched FROM weproxy.terms(texts, asked ->> 'context', asked ->> 'kind' = 'queries') matched
           WHERE asked ->> 'kind' <> 'vectors') found (term), LATERAL (SELECT (term).*) t;
   END IF;
-  reply := weproxy.encoded(json_build_object('tick', tick, 'unseen', unseen, 'terms', terms));
+  reply := weproxy.encoded(json_build_object('tick', tick, 'unseen', unseen, 'terms', terms, 'unmatched',
+    CASE WHEN is_brief AND matched_values IS NOT NULL
+      THEN ARRAY(SELECT unnest(texts) COLLATE "C" EXCEPT SELECT unnest(matched_values) COLLATE "C") END));
 EXCEPTION WHEN OTHERS THEN
   reply := weproxy.encoded(json_build_object('error', SQLERRM));
 END $$;
