@@ -134,6 +134,7 @@ class Session:
         """Whether it is all that remains of the reply to a plain request, with nothing in it to take note of."""
         return (
             len(self._due) == 1
+            and not self.is_held
             and self._due[0] in (_PLAIN_QUERY, _PLAIN_BATCH)
             and data[-6:-1] == _READY_HEADER
             and self._server.is_whole(data, b"123tTnDCs", tail=6)
