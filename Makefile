@@ -8,7 +8,7 @@ demo: $(VENV)/.has-weproxy
 	@exec $(BIN)/weproxy demo $(ARGS)
 
 test: $(VENV)/.has-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -206,11 +206,10 @@ def test_large_k(client, real_vectors):
     assert client.fast("SELECT count(*) FROM knn('dog', 9223372036854775807)") == [(len(real_vectors[0]) - 1,)]
 
 
-def test_a_refused_calls_first_answers_count_towards_the_statements_limit(client):
-    """The first call's first portion, 128 x 15,000 answers, fits, and leaves no room for the second's 100 x 15,000."""
+def test_the_limit_on_answers_is_for_all_calls_together(client):
     words = "(SELECT word FROM weproxy.space_english ORDER BY position LIMIT {})".format
-    plan = client.plan(f"SELECT * FROM knn_batch({words(300)}, 15000) a, knn_batch({words(100)}, 15000) b")
-    assert ["past 3,000,000 rows" in line for line in plan] == [True, True]
+    plan = client.plan(f"SELECT * FROM knn_batch({words(150)}, 15000) a, knn_batch({words(100)}, 15000) b")
+    assert sorted("past 3,000,000 rows" in line for line in plan) == [False, True]
 
 
 def test_a_call_for_each_row_is_one_batch(client):

@@ -3,10 +3,12 @@
 import os
 import shutil
 import signal
+import socket
 from pathlib import Path
 
 import psycopg
 import pytest
+import trustme
 from numba.core.caching import IndexDataCacheFile
 from psycopg.conninfo import make_conninfo
 
@@ -30,7 +32,7 @@ def failing(real, trigger):
 
 reading.examine = failing(reading.examine, lambda shape: "in_rewriter" in shape)
 Hinter.run = failing(Hinter.run, lambda hinter, _: "in_search" in hinter._bound.statement.text)
-Interceptor.takes = failing(Interceptor.takes, lambda _, tag, data: b"in_relay" in data)
+Interceptor.ignores = failing(Interceptor.ignores, lambda _, data: b"in_relay" in data)
 """
 
 
@@ -79,6 +81,37 @@ def test_the_proxys_own_connections_drop_and_cannot_be_made_for_a_while(cluster,
                 wait_until(lambda: "4,001 vectors" in client.plan("SELECT word FROM knn('king', 1)")[0])
 
 
+def test_a_silent_primary_does_not_hold_up_the_clients_of_a_replica(cluster, small, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        database = make_conninfo(small, port=silent.getsockname()[1], connect_timeout=2)
+        with rig.proxy(database, tmp_path, is_awaited=False, backend=f"port={cluster.port}") as running:
+            wait_until(lambda: running.events("waiting for Postgres"))
+            assert not is_accelerated(running.url)
+
+
+def test_a_lock_at_the_start_gives_clients_an_error_and_does_not_prevent_a_stop(small, tmp_path):
+    (tmp_path / "rules.toml").write_text('[context.pets]\nspace = "small"\n')
+    with Client(small) as locker, locker.connection.transaction():
+        locker.execute("LOCK weproxy.contexts IN SHARE MODE")
+        with rig.proxy(small, tmp_path / "cache", is_awaited=False, rules=tmp_path) as running:
+            assert "weproxy is starting up" in refusal(running.url)
+            running.process.terminate()
+            assert running.process.wait(20) == 0
+            assert locker.rows("SELECT FROM pg_locks WHERE NOT granted")
+
+
+def test_a_users_own_function_stays_theirs_while_the_proxy_cannot_look(cluster, new_database, tmp_path):
+    with Client(cluster.url()) as admin, Client(url := new_database()) as owner:
+        owner.execute("CREATE FUNCTION knn(text, int) RETURNS int RETURN 7")
+        admin.execute(f"CREATE ROLE onlooker LOGIN PASSWORD '{cluster.password}'")
+        with rig.proxy(make_conninfo(url, user="onlooker"), tmp_path) as running:
+            admin.execute("ALTER ROLE onlooker NOLOGIN")
+            admin.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'onlooker'")
+            wait_until(lambda: running.events("cannot follow the database"))
+            with Client(make_conninfo(running.url, user="owner")) as client:
+                assert client.value("SELECT knn('dog', 1)") == 7
+
+
 def test_a_proxy_is_killed_while_it_writes_a_mirror(small, tmp_path):
     with rig.proxy(small, tmp_path, is_awaited=False, patch=_SLOW_WRITER) as running:
         wait_until(lambda: list(tmp_path.glob("*.draft/units")))
@@ -97,13 +130,15 @@ def is_alive(pid):
         return False
 
 
-def test_a_killed_worker_is_replaced(small, tmp_path):
-    with rig.proxy(small, tmp_path, max_clients=1) as running, Client(running.url) as client:
+def test_a_killed_worker_is_replaced_by_one_with_the_same_certificate(small, tmp_path):
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "pem")
+    with rig.proxy(small, tmp_path, max_clients=1, tls_certificate=pem) as running, Client(running.url) as client:
+        pem.write_text("half renewed")
         os.kill(running.workers[0], signal.SIGKILL)
         with pytest.raises(psycopg.OperationalError):
             client.execute("SELECT 1")
         wait_until(lambda: running.events("a worker ended, and with it its clients' connections"))
-        assert is_accelerated(running.url)
+        assert is_accelerated(running.url, sslmode="require")
 
 
 def overwrite(path):

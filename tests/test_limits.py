@@ -51,6 +51,14 @@ def test_oversized_packets_before_login_are_not_waited_for(proxy):
             assert b"SCRAM" in (reply := read_to_end(connection)) or reply == b""
 
 
+def test_a_client_that_has_not_logged_in_cannot_pile_up_bytes(private):
+    with dial(private.port) as connection, pytest.raises(TimeoutError):
+        connection.settimeout(1)
+        connection.sendall(startup_packet(user="owner") + SYNC)
+        for _ in range(100):
+            connection.sendall(bytes(MB))
+
+
 @pytest.mark.parametrize(
     ("sql", "limit"),
     [

@@ -1,9 +1,11 @@
 """What an operator does with a running proxy: watch it, reload it, scale it and stop it."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
+import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +13,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
+import trustme
 from prometheus_client.parser import text_string_to_metric_families
 from psycopg.conninfo import make_conninfo
 from psycopg.rows import dict_row
@@ -153,6 +156,8 @@ def test_a_reload_applies_settings_and_rules_and_a_bad_one_changes_nothing(small
         failure = "reload failed, so the old settings stay"
         assert "max_client: unknown key" in reload(failure, max_client=5)["reason"]
         assert "nowhere.pem" in reload(failure, max_clients=5, tls_certificate="nowhere.pem")["reason"]
+        for typo in ("connect_timeout=5s", "sslmode=verify_full", "channel_binding=required"):
+            assert typo.partition("=")[0] in reload(failure, backend=typo)["reason"]
         rule.write_text('[context.pets]\nspace = "missing"\n')
         assert "missing" in reload(failure, max_clients=5)["reason"]
         assert "max_clients is 1" in refusal(running.url)
@@ -180,6 +185,35 @@ def test_sigterm_lets_transactions_finish_and_still_takes_cancels(small, cache):
         writer.execute("COMMIT")
         assert running.process.wait(20) == 0
         assert direct.column("TABLE drained") == ["dogs"]
+
+
+@pytest.mark.parametrize("uses_tls", [False, True])
+def test_a_drain_waits_for_a_slow_reader_to_get_its_reply(small, cache, tmp_path, uses_tls):
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "pem")
+    with rig.proxy(small, cache, tls_certificate=pem) as running, Client(running.url, sslmode="require") as idle:
+        with Client(running.url, sslmode="require" if uses_tls else "disable") as slow:
+            libpq = slow.connection.pgconn
+            libpq.send_query(b"SELECT repeat('x', 1000) FROM generate_series(1, 12000)")
+            libpq.set_single_row_mode()
+            rows = 0
+            while (result := libpq.get_result()).ntuples:
+                rows += 1
+                if rows == 1:
+                    running.process.terminate()
+                time.sleep(0.0002)
+            assert (rows, result.command_status) == (12_000, b"SELECT 12000")
+        assert running.process.wait(20) == 0
+        assert idle.error("SELECT 1").sqlstate == "57P01"
+
+
+def test_a_stuck_worker_shows_in_the_health_check_and_does_not_prevent_a_stop(small, cache):
+    impatient = "from weproxy.service import fleet\nfleet._ANSWER_SECONDS = 1"
+    with rig.proxy(small, cache, workers=2, metrics="127.0.0.1:0", patch=impatient) as running:
+        os.kill(running.workers[0], signal.SIGSTOP)
+        assert get(running, "/health") == (503, '{"status": "a worker is missing"}')
+        assert metric(running, "weproxy_workers") == [1]
+        running.process.terminate()
+        assert running.process.wait(20) == 0
 
 
 @pytest.mark.parametrize("ending", ["deadline", "second signal"])

@@ -366,6 +366,16 @@ def test_a_sync_among_copy_data_is_ignored_even_if_the_copy_has_just_failed(prox
     assert ("".join(reply[0] for reply in replies[1]), unhinted) == ("EZ12DCZ", 0)
 
 
+def test_a_scripts_copy_fails_while_a_message_of_its_data_is_half_sent(proxy):
+    row = copy_data(b"a" * 50 + b"\n")
+    with RawClient(proxy.url) as raw:
+        raw.talk(messages.query(b"CREATE TEMP TABLE t (w text)"))
+        raw.send(messages.query(b"SELECT knn('dog', 1); " + COPY_IN))
+        raw.read("G")
+        assert raw.talk(BAD_ROW, row[:20]) == [("E", "22P04", None), ("Z", b"I")]
+        assert ("D", [b"0"]) in raw.talk(row[20:], COPY_DONE, messages.query(b"SELECT count(*) FROM t"))
+
+
 def test_a_conversation_notices_missing_hints(database):
     assert converse(database, [ASK], b"weproxy.")[1] == 1
 

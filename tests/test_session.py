@@ -97,6 +97,16 @@ def test_a_held_message_holds_those_behind_it(session):
     assert session.to_server == [EXECUTE, SYNC]
 
 
+def test_a_held_message_hears_when_the_plain_request_before_it_is_answered(session):
+    wakings = []
+    session.filter.ignores = lambda data: True
+    session.on_reply_while_held = lambda: wakings.append(session.awaits_ready)
+    session.client_sent(messages.query(b"BEGIN"))
+    session.hold()
+    session.server_sent(COMPLETE + READY)
+    assert wakings == [False]
+
+
 def test_a_query_sent_during_login_waits_for_its_end():
     session, password, query = Session(), message(b"p", b"secret\0"), messages.query(b"SELECT 1")
     session.server_sent(CHALLENGE)

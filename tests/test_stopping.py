@@ -12,7 +12,7 @@ from tests.helpers import Client, RawClient
 from tests.rig import wait_until
 from weproxy.wire import messages
 
-# Left alone, each would run for longer than a test may.
+# Left alone, each would run for longer than a test may, the search once it is patched.
 SEARCH = (
     "SELECT count(analogy_3cosmul(word, 'king', n)) FROM weproxy.space_english, unnest('{a,b,c,d,e,f,g,h,i}'::text[]) n"
 )
@@ -21,15 +21,28 @@ PHASES = {
     SEARCH: "query LIKE '%%weproxy.survey%%' AND wait_event = 'ClientRead'",
     PROBE: "query LIKE '%%weproxy.probe%%' AND wait_event IS NULL",
 }
+_ENDLESS_SEARCH_AND_SLOW_CANCEL = """
+import asyncio
+from weproxy.engine.answers import Search
+from weproxy.wire.dialer import Dialer
+answer, cancel = Search.answer, Dialer.cancel
+Search.answer = lambda self, asked: [answer(self, asked) for _ in range(10_000 if asked[1:] else 1)][0]
+
+async def slow_cancel(*arguments):
+    await asyncio.sleep(0.3)
+    await cancel(*arguments)
+
+Dialer.cancel = slow_cancel
+"""
 each_phase = pytest.mark.parametrize("sql", PHASES, ids=["search", "probe"])
 
 
 @pytest.fixture(scope="module")
 def pair(database, proxy, tmp_path_factory):
     """With two workers, a cancel request reaches the one that does not have the client."""
-    endless = "from weproxy.engine.answers import Search\nreal = Search.answer\n"
-    endless += "Search.answer = lambda self, asked: [real(self, asked) for _ in range(10_000 if asked[1:] else 1)][0]"
-    with rig.proxy(database, tmp_path_factory.mktemp("cache"), "--workers", "2", patch=endless) as running:
+    with rig.proxy(
+        database, tmp_path_factory.mktemp("cache"), "--workers", "2", patch=_ENDLESS_SEARCH_AND_SLOW_CANCEL
+    ) as running:
         yield running
         assert "Traceback" not in running.log.read_text()
 
@@ -60,6 +73,14 @@ def test_a_cancel_request(pair, direct, sql):
         assert running.result().message_primary == "canceling statement due to user request"
         assert client.fast("SELECT word FROM knn('dog', 1)") == [("dogs",)]
         wait_until(lambda: is_resting(pair))
+
+
+def test_a_cancel_request_that_is_slow_to_reach_postgres_spares_the_next_statement(pair, direct):
+    with Client(pair.url) as client, ThreadPoolExecutor() as pool:
+        running = pool.submit(lambda: (client.error(SEARCH).sqlstate, client.value("SELECT 1 FROM pg_sleep(0.6)")))
+        await_phase(direct, client.connection.info.backend_pid, SEARCH)
+        client.connection.cancel_safe()
+        assert running.result() == ("57014", 1)
 
 
 @each_phase

@@ -1,5 +1,6 @@
 """The proxy's settings. conf/weproxy.toml explains each."""
 
+import os
 import tomllib
 from ipaddress import ip_network
 from pathlib import Path
@@ -73,7 +74,7 @@ def read_settings(file: Path | None, **options: object) -> Settings:
     values = read_toml(file) if file else {}
     for key in _PATHS:
         if file and isinstance(values.get(key), str):
-            values[key] = file.parent / Path(values[key]).expanduser()
+            values[key] = file.parent / os.path.expanduser(values[key])  # noqa: PTH111  (Path's may raise)
     given = {key: value for key, value in options.items() if value is not None}
     return validated(Settings, values | given, str(file or "options"))
 

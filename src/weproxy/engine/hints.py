@@ -88,7 +88,7 @@ class Hinter:
             terms = await self._terms(batch, texts, survey)
             haystack = await survey.haystack(batch) if work.is_search else None
             if is_first:
-                work = work.adding(len(probed.batches[batch]), batch.k, len(haystack.index) if haystack else 1)
+                work = work.adding(len(probed.batches[batch]), batch.k, haystack.index.size if haystack else 1)
                 if not (plan := plans.choose(work, rows_before)).is_accelerated:
                     return self._refused(call, plan) if plan.is_too_large else plan
                 self._hinted_rows = rows_before + work.answers  # these stay in the hint if a later batch is refused

@@ -21,6 +21,7 @@ _SLICE_VALUES = 1024
 _TERMS_PER_TURN = 128  # of the event loop, which other clients need too
 _MOST_FETCHED = 256
 _CATCH_UP_SECONDS = 5  # past that, the proxy's own connection is probably dead
+_RECOVERY_SECONDS = 0.1
 _CACHED_SET_BYTES = 256 << 20
 
 Kind = Literal["queries", "vectors", "members", "set"]
@@ -118,7 +119,7 @@ class Survey:
         follower, mirror = self._follower, self._follower.mirror
         reply, sent = await self._ask(request, mirror)
         if reply["unseen"] != []:
-            await self._errand.wait(follower.catch_up(), _CATCH_UP_SECONDS)
+            await self._errand.wait(follower.catch_up(), _RECOVERY_SECONDS if follower.fault else _CATCH_UP_SECONDS)
             if plans.waits_for_mirror(self._questions, follower.estimated_rows):
                 await self._errand.wait(follower.built())
             if follower.mirror is not mirror:

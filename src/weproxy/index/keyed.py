@@ -39,6 +39,11 @@ class KeyedIndex:
     """Rows are numbered through the parts in order. There is at least one part, which may be empty."""
 
     parts: Sequence[Part]
+    masked: int = 0  # rows that no search returns
+
+    @property
+    def size(self) -> int:
+        return len(self) - self.masked
 
     def __len__(self) -> int:
         return sum(len(index) for index, _ in self.parts)

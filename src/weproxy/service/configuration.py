@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from weproxy.settings import Settings
 from weproxy.store.upstream import Upstream
-from weproxy.wire.dialer import Dialer
 from weproxy.wire.login import Gate
+from weproxy.wire.tls import PemFiles
 
 
 @dataclass(frozen=True)
@@ -13,15 +13,16 @@ class Configuration:
     settings: Settings
     database: Upstream  # which the mirrors follow
     backend: Upstream  # where clients go
+    files: PemFiles
 
     @classmethod
     def of(cls, settings: Settings) -> "Configuration":
         """Raises a UserError for whatever a worker could not use. It may block on looking up a host."""
         database = Upstream.of(settings.database)
         backend = Upstream.of(settings.database, settings.backend) if settings.backend else database
-        configuration = cls(settings, database, backend)
+        configuration = cls(settings, database, backend, PemFiles())
         configuration.gate()
         return configuration
 
     def gate(self) -> Gate:
-        return Gate.of(self.settings, Dialer(self.backend))
+        return Gate.of(self.settings, self.backend, self.files)

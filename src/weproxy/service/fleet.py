@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import socket
 import sys
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -14,6 +15,7 @@ import structlog
 from weproxy.errors import Refusal, UserError
 from weproxy.service.channel import Channel
 from weproxy.service.configuration import Configuration
+from weproxy.wire import messages
 from weproxy.wire.statistics import Snapshot
 
 if TYPE_CHECKING:
@@ -23,6 +25,8 @@ Result = TypeVar("Result")
 
 _RESTART_SECONDS = 0.5
 _MOST_FALSE_STARTS = 4
+_PATIENCE_SECONDS = 20  # for a worker to start
+_ANSWER_SECONDS = 5  # for one to answer a call, or to exit
 
 log = structlog.get_logger(__name__)
 
@@ -46,13 +50,15 @@ class Member:
 
 
 class Fleet:
-    def __init__(self, configuration: Configuration, try_set_up: Callable[[], Awaitable[None]]) -> None:
+    def __init__(
+        self, configuration: Configuration, precede_client: Callable[[Configuration], Awaitable[None]]
+    ) -> None:
         self.configuration = configuration
         self.may_follow = asyncio.Event()
         self.changed = asyncio.Event()
         self.is_draining = False
         self.restarts = 0
-        self._try_set_up = try_set_up
+        self._precede_client = precede_client
         self._members: deque[Member] = deque()
         self._ready: set[int] = set()
 
@@ -82,17 +88,19 @@ class Fleet:
 
     async def hand_over(self, connection: socket.socket) -> None:
         """To each worker in turn, passing over any that is too busy to take it."""
-        while True:
-            await self.until(lambda: self._members)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while time.monotonic() < deadline:
             for _ in range(len(self._members)):
                 self._members.rotate()
                 with suppress(OSError):
                     socket.send_fds(self._members[0].inbox, [b"c"], [connection.fileno()])
                     return
             await asyncio.sleep(0.01)
+        with suppress(OSError):
+            connection.send(messages.fatal(Refusal("57P03", "none of weproxy's workers takes connections")))
 
     async def make_room(self) -> None:
-        await self._try_set_up()
+        await self._precede_client(self.configuration)
         if self.is_draining:
             raise Refusal("57P03", "weproxy is shutting down")
         if self.clients >= (most := self.configuration.settings.max_clients):
@@ -108,7 +116,8 @@ class Fleet:
         await self.until(lambda: not self.clients)
 
     async def cancel(self, key: bytes) -> bool:
-        return any((await self._ask_all(lambda worker: worker.cancel(key))).values())
+        owners = await self._ask_all(lambda worker: worker.cancel(key), suffices=bool)
+        return any(owners.values())
 
     async def gather(self, with_shapes: bool) -> Sequence[Snapshot]:
         return list((await self.snapshots(with_shapes)).values())
@@ -116,15 +125,26 @@ class Fleet:
     async def snapshots(self, with_shapes: bool = False) -> dict[int, Snapshot]:
         return await self._ask_all(lambda worker: worker.snapshot(with_shapes))
 
-    async def _ask_all(self, question: Callable[["Worker"], Awaitable[Result]]) -> dict[int, Result]:
-        """By worker number, without any that died meanwhile."""
-        answers = {}
+    async def _ask_all(
+        self, question: Callable[["Worker"], Awaitable[Result]], suffices: Callable[[Result], bool] = lambda _: False
+    ) -> dict[int, Result]:
+        """By worker number, without any that are dead or stuck, or that had not answered when an answer sufficed."""
+        answers: dict[int, Result] = {}
 
         async def ask(member: Member) -> None:
             with suppress(ConnectionError):
                 answers[member.number] = await question(member.worker)
 
-        await asyncio.gather(*map(ask, self._members))
+        waiting = {asyncio.create_task(ask(member)) for member in self._members}
+        try:
+            with suppress(TimeoutError):
+                for answered in asyncio.as_completed(waiting, timeout=_ANSWER_SECONDS):
+                    await answered
+                    if any(map(suffices, answers.values())):
+                        break
+        finally:
+            for task in waiting:
+                task.cancel()
         return answers
 
     async def _run(self, number: int) -> int:
@@ -146,7 +166,10 @@ class Fleet:
                 self._members.remove(member)
             self.changed.set()
             inbox.close()
-            await process.wait()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(process.wait(), _ANSWER_SECONDS)
+            with suppress(ProcessLookupError):
+                process.kill()
         return await process.wait()
 
     async def _enlist(self, member: Member, channel: Channel) -> None:

@@ -1,6 +1,5 @@
 """Prometheus metrics and a health check, over HTTP."""
 
-import asyncio
 import socket
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -11,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from weproxy.service.background import in_background
 from weproxy.service.fleet import Fleet
 from weproxy.wire.statistics import COUNTERS, Snapshot
 
@@ -40,9 +40,11 @@ async def monitoring(fleet: Fleet, listeners: Sequence[socket.socket]) -> AsyncI
 async def _status(fleet: Fleet) -> str:
     if fleet.is_draining:
         return "draining"
-    if await asyncio.to_thread(fleet.configuration.backend.is_down):
+    if await in_background(fleet.configuration.backend.is_down):
         return "postgres is down"
-    return "ok" if fleet.is_ready else "starting"
+    if not fleet.is_ready:
+        return "starting"
+    return "ok" if len(await fleet.snapshots()) == fleet.configuration.settings.workers else "a worker is missing"
 
 
 @dataclass

@@ -2,17 +2,21 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 
 import psycopg
 import structlog
+from psycopg.errors import LockNotAvailable
 
 from weproxy.context.rules import apply_rules, read_rules
-from weproxy.errors import UserError
+from weproxy.errors import Refusal, UserError
+from weproxy.service.background import in_background
 from weproxy.service.configuration import Configuration
 from weproxy.store import schema
 from weproxy.store.upstream import connect
 
 _RETRY_SECONDS = 1.0
+_PING_SECONDS, _SET_UP_SECONDS = 0.5, 3.0  # that a client waits
 
 log = structlog.get_logger(__name__)
 
@@ -20,7 +24,8 @@ log = structlog.get_logger(__name__)
 def set_up(configuration: Configuration) -> None:
     folder = configuration.settings.rules
     rules = read_rules(folder) if folder else None
-    with connect(configuration.database.own_conninfo) as connection:
+    with connect(configuration.database.own_conninfo) as connection, connection.transaction():
+        connection.execute("SET LOCAL lock_timeout = '10s'")
         if schema.installed_version(connection):
             schema.install(connection)
         if rules is not None:
@@ -29,41 +34,42 @@ def set_up(configuration: Configuration) -> None:
 
 class FirstSetUp:
     def __init__(self) -> None:
-        self._is_done = False
+        self._is_done = self._is_down = False
         self._attempt: asyncio.Future[None] | None = None
-        self._has_warned = False
 
     async def insist(self, configuration: Callable[[], Configuration]) -> None:
-        """Only a server that is down is waited for. A wrong password or a bad rule is an error."""
-        while not await self.attempt(configuration()):
-            await asyncio.sleep(_RETRY_SECONDS)
+        """Only a server that is down, or a lock, is waited for. A wrong password or a bad rule is an error."""
+        while not self._is_done:
+            await asyncio.shield(self._current_attempt(configuration()))
+            await asyncio.sleep(0 if self._is_done else _RETRY_SECONDS)
 
-    async def attempt(self, configuration: Configuration) -> bool:
-        """Each client asks for one, so that none is served under old rules just because it found Postgres up first."""
+    async def precede_client(self, configuration: Configuration) -> None:
+        """No client is served under old rules just because it found Postgres up first.
+
+        While the database is down, clients go ahead: either their server is another, or they will find that out.
+        """
         if not self._is_done:
-            if self._attempt is None or self._attempt.done():
-                self._attempt = asyncio.ensure_future(asyncio.to_thread(self._try, configuration))
-            await asyncio.shield(self._attempt)
-        return self._is_done
+            attempt = self._current_attempt(configuration)
+            await asyncio.wait([attempt], timeout=_PING_SECONDS)
+            if not self._is_down:
+                await asyncio.wait([attempt], timeout=_SET_UP_SECONDS)
+            if not self._is_done and not self._is_down:
+                raise Refusal("57P03", "weproxy is starting up")
+
+    def _current_attempt(self, configuration: Configuration) -> "asyncio.Future[None]":
+        if self._attempt is None or self._attempt.done():
+            self._attempt = in_background(partial(self._try, configuration))
+        return self._attempt
 
     def _try(self, configuration: Configuration) -> None:
-        if configuration.database.is_down():
-            if not self._has_warned:
-                log.warning("waiting for Postgres", reason=_complaint(configuration))
-            self._has_warned = True
+        was_down, self._is_down = self._is_down, configuration.database.is_down()
+        if self._is_down and was_down:
             return
         try:
             set_up(configuration)
-        except (UserError, psycopg.OperationalError):
-            if configuration.database.is_down():
-                return
-            raise
-        self._is_done = True
-
-
-def _complaint(configuration: Configuration) -> str:
-    try:
-        connect(configuration.database.own_conninfo).close()
-    except UserError as error:
-        return str(error)
-    return "it is starting"
+        except (UserError, psycopg.OperationalError) as fault:
+            if not (self._is_down or isinstance(fault, LockNotAvailable) or configuration.database.is_down()):
+                raise
+            log.warning("waiting for Postgres", reason=str(fault).strip())
+        else:
+            self._is_done = True

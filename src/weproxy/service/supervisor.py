@@ -12,8 +12,9 @@ import psycopg
 import structlog
 
 from weproxy.context.rules import read_rules
-from weproxy.errors import Refusal, UserError
+from weproxy.errors import UserError
 from weproxy.logs import configure_logs
+from weproxy.service.background import in_background
 from weproxy.service.configuration import Configuration
 from weproxy.service.fleet import Fleet
 from weproxy.service.listeners import tcp_listeners, unix_listener
@@ -42,7 +43,7 @@ class Supervisor:
     def __init__(self, configuration: Configuration, read_settings: Callable[[], Settings]) -> None:
         self._read_settings = read_settings
         self._first_set_up = FirstSetUp()
-        self._fleet = Fleet(configuration, self._set_up_for_client)
+        self._fleet = Fleet(configuration, self._first_set_up.precede_client)
         self._stop_requests: asyncio.Queue[None] = asyncio.Queue()
         self._reload_requests: asyncio.Queue[None] = asyncio.Queue()
 
@@ -109,20 +110,15 @@ class Supervisor:
         await self._fleet.until(lambda: self._fleet.is_ready)
         announce()
 
-    async def _set_up_for_client(self) -> None:
-        try:
-            await self._first_set_up.attempt(self._fleet.configuration)
-        except _USER_FAULTS:
-            raise Refusal("57P03", "weproxy cannot start; its log says why") from None
-
     async def _reload_on_request(self) -> None:
         while True:
             await self._reload_requests.get()
             try:
-                configuration = await asyncio.to_thread(self._reconfigured)
+                configuration = await in_background(self._reconfigured)
                 await self._fleet.reconfigure(configuration)
-            except _USER_FAULTS as fault:
-                log.error("reload failed, so the old settings stay", reason=str(fault).strip())
+            except Exception as fault:
+                is_bug = not isinstance(fault, _USER_FAULTS)
+                log.error("reload failed, so the old settings stay", reason=str(fault).strip(), exc_info=is_bug)
             else:
                 configure_logs(configuration.settings.log_format, configuration.settings.log_level)
                 log.info("reloaded")

@@ -79,7 +79,7 @@ async def _work(calls: socket.socket, inbox: socket.socket) -> None:
     channel = Channel(*await asyncio.open_connection(sock=calls))
     async with asyncio.TaskGroup() as tasks:
         await channel.serve(worker := Worker(channel.other, inbox, tasks))
-        signal.alarm(_CLOSING_SECONDS)  # in case a dead server or a thread holds things up
+        signal.alarm(_CLOSING_SECONDS)  # in case a dead server holds things up, and no supervisor is left to act
         await worker.close()
     os._exit(0)  # without waiting for threads, whose work nobody wants now
 

@@ -76,7 +76,7 @@ class Mirror:
             return KeyedIndex([(self.base.index, self.base.keys)])
         outdated = np.array([self.base.rows[key] for key in self.changes if key in self.base.rows], np.int64)
         present = [(key, change.vector) for key, change in self.changes.items() if change.vector is not None]
-        return KeyedIndex([(self.base.index.without(outdated), self.base.keys), *_loose_part(present)])
+        return KeyedIndex([(self.base.index.without(outdated), self.base.keys), *_loose_part(present)], len(outdated))
 
 
 class Selection:

@@ -20,7 +20,7 @@ class Mirrors:
     def __init__(self, upstream: Upstream, cache: Path) -> None:
         self.upstream = upstream
         self.is_connected: bool | None = None
-        self._is_installed = False
+        self._is_installed: bool | None = None
         self._cache = cache
         self._followers: dict[int, SpaceFollower] = {}
         self._link = Link(lambda: self.upstream)
@@ -37,10 +37,10 @@ class Mirrors:
         return self._followers[space]
 
     async def is_installed(self) -> bool:
-        """Whether the database has the schema. It is taken to while the proxy cannot look, as clients may still."""
+        """Whether the database has the schema. It is taken to if the proxy could never look, as clients may."""
         if not self._is_installed and self.is_connected is not False:
             await self._discover()
-        return self._is_installed or not self.is_connected
+        return self._is_installed is not False
 
     async def update(self) -> None:
         await self._discover()

@@ -77,8 +77,16 @@ class Upstream:
         conninfo = make_conninfo(**given | changed)
         attempt = pq.PGconn.connect_start(conninfo.encode())
         options = {option.keyword.decode(): option.val.decode() for option in attempt.info if option.val}
-        default_host, complaint = attempt.host.decode(), attempt.get_error_message()
+        default_host, complaint, has_failed = (
+            attempt.host.decode(),
+            attempt.get_error_message(),
+            attempt.status == pq.ConnStatus.BAD,
+        )
         attempt.finish()
+        if has_failed and pq.PGconn.ping(conninfo.encode()) == pq.Ping.NO_ATTEMPT:  # such as a misspelt sslmode
+            raise UserError(f"cannot use the database's address: {complaint}")
+        if not re.fullmatch(r"-?\d+", options.get("connect_timeout", "0")):
+            raise UserError("connect_timeout in the database's address must be a whole number of seconds")
         names, addresses, ports = (options.get(key, "").split(",") for key in ("host", "hostaddr", "port"))
         count = max(len(names), len(addresses))
         names, addresses, ports = (some * count if len(some) == 1 else some for some in (names, addresses, ports))
@@ -89,8 +97,6 @@ class Upstream:
             )
         except ValueError:
             raise UserError("the database's address needs one numeric port, or one for each host") from None
-        if "dbname" not in options:  # libpq gave up before it got to the defaults
-            raise UserError(f"cannot use the database's address: {complaint}")
         return cls(conninfo, options, hosts)
 
     @property

@@ -19,7 +19,7 @@ from weproxy.wire.legs import Leg, prepare_socket
 from weproxy.wire.messages import ProtocolError
 from weproxy.wire.peers import Peer
 from weproxy.wire.startup import CANCEL, TLS_REQUEST, packet
-from weproxy.wire.tls import UpstreamTls
+from weproxy.wire.tls import PemFiles, UpstreamTls
 
 _NO_RULE_ADMITS, _NOT_NOW = b"28000", b"57P03"
 _CONNECT_SECONDS = 10
@@ -50,9 +50,9 @@ class Answered:
 
 
 class Dialer:
-    def __init__(self, upstream: Upstream) -> None:
+    def __init__(self, upstream: Upstream, files: PemFiles) -> None:
         self.upstream = upstream
-        self.tls = UpstreamTls.of(upstream.options)
+        self.tls = UpstreamTls.of(upstream.options, files)
         self._seconds = max(int(upstream.options.get("connect_timeout", _CONNECT_SECONDS)), 0) or None
 
     async def start(self, startup: bytes) -> Answered:

@@ -151,6 +151,7 @@ class Interceptor(Filter):
 
         async def run() -> None:
             nonlocal is_done
+            self._rewriter.errand.check()
             self._rewriter.errand.started = time.monotonic()
             prepared = await self._rewriter.bind(reading)
             hint = await self._rewriter.hint(prepared)

@@ -1,8 +1,10 @@
 """A connection to a client or to Postgres."""
 
 import asyncio
+import select
 import socket
 import ssl
+import time
 from collections.abc import Callable
 from typing import cast
 
@@ -18,7 +20,7 @@ class Leg(asyncio.Protocol):
     def __init__(self) -> None:
         self.transport: asyncio.Transport
         self.is_full = False  # its peer reads too slowly
-        self.is_reading = True
+        self._is_reading = True
         self._unread = bytearray()
         self._changed = asyncio.Event()
         self._is_lost = False
@@ -81,8 +83,8 @@ class Leg(asyncio.Protocol):
             self.transport.write(data)
 
     def set_reading(self, is_wanted: bool) -> None:
-        if is_wanted != self.is_reading and not self.transport.is_closing():
-            self.is_reading = is_wanted
+        if is_wanted != self._is_reading and not self.transport.is_closing():
+            self._is_reading = is_wanted
             (self.transport.resume_reading if is_wanted else self.transport.pause_reading)()
 
     def close(self) -> None:
@@ -90,6 +92,18 @@ class Leg(asyncio.Protocol):
             if self.transport.get_write_buffer_size():
                 asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.transport.abort)
             self.transport.close()
+
+    async def flushed(self) -> None:
+        """Wait until the system has taken all that was written.
+
+        A TLS transport does not tell of the buffer beneath it. But that is empty if the socket still has room after
+        the event loop has had a turn.
+        """
+        deadline, clear_looks = time.monotonic() + _LINGER_SECONDS, 0
+        while clear_looks < 2 and not self.transport.is_closing() and time.monotonic() < deadline:
+            (room := select.poll()).register(self.transport.get_extra_info("socket"), select.POLLOUT)
+            clear_looks = clear_looks + 1 if room.poll(0) and not self.transport.get_write_buffer_size() else 0
+            await asyncio.sleep(0.01)
 
     async def closed(self) -> None:
         """Wait for that, before any hand-over."""

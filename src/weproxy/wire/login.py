@@ -10,13 +10,14 @@ import scramp
 
 from weproxy.errors import Refusal
 from weproxy.settings import Settings
+from weproxy.store.upstream import Upstream
 from weproxy.wire import messages
 from weproxy.wire.dialer import Dialer, Line
 from weproxy.wire.legs import Leg
 from weproxy.wire.messages import HEADER, ProtocolError
 from weproxy.wire.peers import Peer
 from weproxy.wire.startup import Startup
-from weproxy.wire.tls import OwnCertificate
+from weproxy.wire.tls import OwnCertificate, PemFiles
 
 _OK, _CLEAR_PASSWORD, _SASL, _SASL_CONTINUE, _SASL_FINAL = (code.to_bytes(4) for code in (0, 3, 10, 11, 12))
 _SCRAM, _SCRAM_PLUS, _BEARER_TOKEN = b"SCRAM-SHA-256", b"SCRAM-SHA-256-PLUS", b"OAUTHBEARER"
@@ -32,9 +33,11 @@ class Gate:
     certificate: OwnCertificate | None
 
     @classmethod
-    def of(cls, settings: Settings, dialer: Dialer) -> "Gate":
+    def of(cls, settings: Settings, backend: Upstream, files: PemFiles) -> "Gate":
         path = settings.tls_certificate
-        return cls(settings, dialer, OwnCertificate.read(path, settings.tls_key) if path else None)
+        return cls(
+            settings, Dialer(backend, files), OwnCertificate.read(path, settings.tls_key, files) if path else None
+        )
 
     def check_address(self, peer: Peer) -> None:
         if peer.address and not any(peer.address in network for network in self.settings.allowed_networks):

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from weproxy.errors import Refusal
 from weproxy.wire import messages
@@ -27,6 +27,7 @@ class Relay:
         self._client, self._server, self._statistics = client, line.leg, statistics
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._is_draining = False
+        self._cancels = 0  # on their way to Postgres
         self._interceptor: Interceptor | None = None
         self._work: asyncio.Task[None] | None = None
 
@@ -47,15 +48,20 @@ class Relay:
             return bool(errand and errand.fetches and isinstance(self.session.listener, Hidden))
         finally:
             self._end()
-            self.cancel_search()
+            self._stop_errand()
             if self._work:
                 self._work.cancel()
 
-    def cancel_search(self) -> None:
-        """A cancel request is for the statement that runs now, which may be an earlier one of the same pipeline."""
-        is_earlier = self.session.is_awaiting and not isinstance(self.session.listener, Hidden)
-        if self._interceptor and self._interceptor.errand and (self._ended.done() or not is_earlier):
-            self._interceptor.errand.stop("user request")
+    async def cancel(self, tell_postgres: Awaitable[None]) -> None:
+        """It is for the statement that runs now, which may be an earlier one than that on which the proxy works."""
+        if not self.session.is_awaiting or isinstance(self.session.listener, Hidden):
+            self._stop_errand()
+        self._cancels += 1
+        try:
+            await tell_postgres
+        finally:
+            self._cancels -= 1
+            self._release()
 
     def drain(self) -> None:
         """End as soon as no transaction is open."""
@@ -112,21 +118,27 @@ class Relay:
         if pieces := session.to_client:
             client.write(b"".join(pieces))
             pieces.clear()
-        if server.is_reading == client.is_full:
-            server.set_reading(not client.is_full)
-        if session.is_held or client.is_reading == server.is_full:
-            client.set_reading(not server.is_full and session.backlog < _MOST_BACKLOG)
+        server.set_reading(not client.is_full)
+        client.set_reading(not server.is_full and session.backlog < _MOST_BACKLOG)
         if self._is_draining and session.is_idle:
             self.refuse(SHUTDOWN)
 
+    def _stop_errand(self) -> None:
+        if self._interceptor and self._interceptor.errand:
+            self._interceptor.errand.stop("user request")
+
     def _spawn(self, work: Work) -> None:
         self._work = asyncio.create_task(work)
-        self._work.add_done_callback(self._release)
+        self._work.add_done_callback(lambda _: self._release())
 
-    def _release(self, work: asyncio.Task[None]) -> None:
-        if work.cancelled():
+    def _release(self) -> None:
+        """Not while a cancel request is on its way to Postgres, where it would hit the client's next statement."""
+        if not (work := self._work) or not work.done() or work.cancelled():
             return
         if fault := work.exception():
             self._fail(fault)
+        elif self._cancels:
+            self._flush()
         elif not self._ended.done():
+            self._work = None
             self._step(lambda _: self.session.release(), b"")

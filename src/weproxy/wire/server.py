@@ -76,8 +76,7 @@ class Proxy:
     async def cancel(self, key: bytes) -> bool:
         for relay in self._relays:
             if relay.session.key and hmac.compare_digest(relay.session.key, key):
-                relay.cancel_search()
-                await self.gate.dialer.cancel(relay.line.host, key)
+                await relay.cancel(self.gate.dialer.cancel(relay.line.host, key))
                 return True
         return False
 
@@ -86,7 +85,7 @@ class Proxy:
         counters["client_bytes"] += sum(relay.client_bytes for relay in self._relays)
         counters["server_bytes"] += sum(relay.server_bytes for relay in self._relays)
         mirrors = [
-            MirrorState(follower.name, len(mirror.everything), time.monotonic() - follower.checked_at, follower.fault)
+            MirrorState(follower.name, mirror.everything.size, time.monotonic() - follower.checked_at, follower.fault)
             if (mirror := follower.mirror)
             else MirrorState(follower.name, None, None, follower.fault)
             for follower in self._mirrors.followers
@@ -135,6 +134,7 @@ class Proxy:
                 with closing(line.leg):
                     log.debug("client connected", client=str(peer), user=startup.user.decode(errors="replace"))
                     await self._relay(relay := Relay(client, line, self._statistics), startup, deadline)
+                await client.flushed()  # a proxy that drains exits once the last place is given back
             finally:
                 await self._fleet.leave()
         finally:

@@ -143,9 +143,10 @@ class Session:
 
     def hold(self) -> None:
         self.is_held = self._client.is_paused = True
+        self._client.streamed = b""  # or the proxy's own messages could land in the middle of a script's COPY data
 
     def release(self) -> None:
-        self.is_held = False
+        self.is_held, self._client.streamed = False, _COPY_DATA
         self._resume()
 
     def send(self, data: bytes, listener: Listener | None = None) -> None:
