@@ -24,10 +24,10 @@ _SLOTS = 100
 _MOST_TRIALS = 64
 _DOES_NOT_FIT = frozenset({b"42883", b"42725", b"22P02"})  # no such function, several, a constant of another type
 _DESCRIBE = """
-    SELECT *, weproxy.encoded(pg_catalog.json_build_object(
-      'role', current_user, 'timeout', extract(epoch FROM pg_catalog.current_setting('statement_timeout')::interval)))
+    SELECT *, pg_catalog.convert_to(current_user, 'UTF8'), pg_catalog.current_setting('statement_timeout')
     FROM weproxy.describe($1)
 """
+_SECONDS_IN = {b"": 0.001, b"ms": 0.001, b"s": 1, b"min": 60, b"h": 3600, b"d": 86_400}
 
 _names_with_views: WeakKeyDictionary[Examined, Names] = WeakKeyDictionary()
 
@@ -81,9 +81,11 @@ async def _bind(query: Examined, catalog: Catalog, theirs: frozenset[Call], slot
 
 
 async def _describe(names: Names, backend: Backend) -> tuple[Catalog, Standing]:
-    ((catalog, *parts),) = await backend.fetch(Request.of(_DESCRIBE, names.request))
-    session, login = (orjson.loads(part or b"") for part in parts)
-    return read_catalog(catalog), Standing(**session, **login)
+    (row,) = await backend.fetch(Request.of(_DESCRIBE, names.request))
+    catalog, session, role, timeout = (value or b"" for value in row)
+    unit = timeout.lstrip(b"0123456789")
+    seconds = int(timeout.removesuffix(unit)) * _SECONDS_IN[unit]
+    return read_catalog(catalog), Standing(**orjson.loads(session), role=role.decode(), timeout=seconds)
 
 
 async def _describe_through_views(query: Examined, backend: Backend) -> tuple[Catalog, Standing]:

@@ -1,6 +1,7 @@
 """Work out a bound statement's hint: probe, plan, search."""
 
 import asyncio
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -40,7 +41,7 @@ class Hinter:
         self._surveys: dict[int, Survey] = {}
         self._hint: dict[str, Any] = {"rules": bound.standing.rules}
         self._hinted_rows = 0
-        self._search: asyncio.Future[None] | None = None
+        self._searches: deque[asyncio.Future[None]] = deque()
 
     @property
     def plans(self) -> list[tuple[str, Plan]]:
@@ -58,11 +59,11 @@ class Hinter:
                         self._plans[call] = await self._hint_call(call, is_executed or stage < calls[-1].stage)
                     except NoHint as refusal:
                         self._plans[call] = refusal.plan
-                await self._finish_search()
+                await self._finish_searches()
         finally:
-            if self._search:  # a query failed beside it, and so has the statement
+            for search in self._searches:  # something failed beside it
                 self._errand.crew.cancelled.set()
-                self._search.cancel()
+                search.cancel()
         self._errand.check()
         return self._delivery()
 
@@ -82,8 +83,8 @@ class Hinter:
         work = plans.Work(operation is not Operation.SIMILARITY, probed.is_complete)
         rows_before = self._hinted_rows
         for batch, texts, is_first in _portions(probed.batches):
-            if self._errand.crew.threads() < CORES:  # the last core is for other clients, and not for Postgres
-                await self._finish_search()
+            # Portions overlap, so that no core idles, unless the last core is to be left to other clients.
+            await self._finish_searches(but=int(self._errand.crew.threads() >= CORES))
             survey = self._survey(batch, total)
             terms = await self._terms(batch, texts, survey)
             haystack = await survey.haystack(batch) if work.is_search else None
@@ -94,9 +95,8 @@ class Hinter:
                 self._hinted_rows = rows_before + work.answers  # these stay in the hint if a later batch is refused
             if needs_answers:
                 spare = plans.spare_rows(len(texts), len(survey.suspects))
-                await self._finish_search()
                 search = partial(self._answer, operation, batch, _questions(texts, terms), haystack, spare)
-                self._search = asyncio.get_running_loop().run_in_executor(_searchers, search)
+                self._searches.append(asyncio.get_running_loop().run_in_executor(_searchers, search))
         return plan
 
     def _refused(self, call: BoundCall, plan: Plan) -> Plan:
@@ -104,12 +104,10 @@ class Hinter:
         self._hint["refusal"] = f"{call.function.name} is past weproxy's limits: {plan.reason}"
         return plan
 
-    async def _finish_search(self) -> None:
-        """One search runs while Postgres matches the values for the next."""
-        search, self._search = self._search, None
-        if search:
+    async def _finish_searches(self, but: int = 0) -> None:
+        while len(self._searches) > but:
             with suppress(SearchCancelled):
-                await search
+                await self._searches.popleft()
             self._errand.check()
 
     def _survey(self, batch: Batch, questions: int) -> Survey:

@@ -153,7 +153,7 @@ class Fleet:
         with their_calls, their_inbox:
             theirs = their_calls.fileno(), their_inbox.fileno()
             command = sys.executable, "-P", "-m", "weproxy.service.worker", *map(str, theirs)
-            process = await asyncio.create_subprocess_exec(*command, pass_fds=theirs, start_new_session=True)
+            process = await asyncio.create_subprocess_exec(*command, pass_fds=theirs, process_group=0)
         channel = Channel(*await asyncio.open_connection(sock=calls))
         member = Member(self, number, channel.other, inbox)
         try:
