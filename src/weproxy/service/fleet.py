@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import socket
 import sys
 import time
@@ -153,7 +154,9 @@ class Fleet:
         with their_calls, their_inbox:
             theirs = their_calls.fileno(), their_inbox.fileno()
             command = sys.executable, "-P", "-m", "weproxy.service.worker", *map(str, theirs)
-            process = await asyncio.create_subprocess_exec(*command, pass_fds=theirs, process_group=0)
+            # With glibc's default of a heap for each thread, what one thread frees is of no use to the next.
+            variables = {"MALLOC_ARENA_MAX": "1", **os.environ}
+            process = await asyncio.create_subprocess_exec(*command, pass_fds=theirs, process_group=0, env=variables)
         channel = Channel(*await asyncio.open_connection(sock=calls))
         member = Member(self, number, channel.other, inbox)
         try:

@@ -96,7 +96,9 @@ class Rewriter:
         if query is None:
             return Prepared(reading, None)
         types = statement.arguments if statement.use is Use.PREPARE else [str(oid) for oid in declared]
-        return Prepared(reading, await bind_statement(statement, query, self.errand, types))
+        bound = await bind_statement(statement, query, self.errand, types)
+        self.errand.check()  # after a Parse, the next message has a new errand, which would not know of a cancel
+        return Prepared(reading, bound)
 
     async def hint(self, prepared: Prepared, arguments: Arguments = (), stale_name: bytes | None = None) -> Hint:
         """`stale_name` is that of a statement which was bound some time ago, and must be bound again."""
