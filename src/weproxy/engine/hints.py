@@ -3,7 +3,6 @@
 import asyncio
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import groupby, pairwise
@@ -17,7 +16,7 @@ from weproxy.engine.bound import Bound
 from weproxy.engine.errand import Errand
 from weproxy.engine.probing import Arguments, Batch, NoHint, probe
 from weproxy.engine.survey import Survey
-from weproxy.index.crew import CORES, SearchCancelled
+from weproxy.index.crew import CORES, SearchCancelled, search_threads
 from weproxy.planner import plans
 from weproxy.planner.plans import Plan
 from weproxy.rewrite.binding import BoundCall
@@ -29,7 +28,7 @@ Texts = tuple[str, ...]
 _FIRST_PORTION, _PORTION = 128, 1024  # questions
 
 # More threads than cores: the system then shares the cores, and a short search never queues behind long ones.
-_searchers = ThreadPoolExecutor(64, thread_name_prefix="weproxy-search")
+_searchers = search_threads(64, "weproxy-search")
 
 
 class Hinter:

@@ -1,17 +1,25 @@
 """Threads for a search."""
 
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from functools import partial
 
 Task = Callable[[], None]
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
-_helpers = ThreadPoolExecutor(max(CORES - 1, 1), thread_name_prefix="weproxy-helper")
+
+def search_threads(count: int, name: str) -> ThreadPoolExecutor:
+    """They give way to the thread that relays. Only Linux has a priority for each thread."""
+    return ThreadPoolExecutor(count, name, partial(os.nice, 5) if sys.platform == "linux" else None)
+
+
+_helpers = search_threads(max(CORES - 1, 1), "weproxy-helper")
 
 
 class SearchCancelled(Exception):

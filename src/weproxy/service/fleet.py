@@ -156,7 +156,9 @@ class Fleet:
             command = sys.executable, "-P", "-m", "weproxy.service.worker", *map(str, theirs)
             # With glibc's default of a heap for each thread, what one thread frees is of no use to the next.
             variables = {"MALLOC_ARENA_MAX": "1", **os.environ}
-            process = await asyncio.create_subprocess_exec(*command, pass_fds=theirs, process_group=0, env=variables)
+            process = await asyncio.create_subprocess_exec(
+                *command, pass_fds=theirs, start_new_session=True, env=variables
+            )
         channel = Channel(*await asyncio.open_connection(sock=calls))
         member = Member(self, number, channel.other, inbox)
         try:
