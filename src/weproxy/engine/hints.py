@@ -25,7 +25,7 @@ from weproxy.store.mirrors import Mirrors
 
 Texts = tuple[str, ...]
 
-_FIRST_PORTION, _PORTION = 128, 1024  # questions
+_SMALL_PORTION, _PORTION = 128, 1024  # questions
 
 # More threads than cores: the system then shares the cores, and a short search never queues behind long ones.
 _searchers = search_threads(64, "weproxy-search")
@@ -81,9 +81,9 @@ class Hinter:
             raise NoHint("no row has a value to search for")
         work = plans.Work(operation is not Operation.SIMILARITY, probed.is_complete)
         rows_before = self._hinted_rows
-        for batch, texts, is_first in _portions(probed.batches):
+        for batch, texts, is_first in _portions(probed.batches, _PORTION if self._has_all_cores else _SMALL_PORTION):
             # Portions overlap, so that no core idles, unless the last core is to be left to other clients.
-            await self._finish_searches(but=int(self._errand.crew.threads() >= CORES))
+            await self._finish_searches(but=int(self._has_all_cores))
             survey = self._survey(batch, total)
             terms = await self._terms(batch, texts, survey)
             haystack = await survey.haystack(batch) if work.is_search else None
@@ -97,6 +97,10 @@ class Hinter:
                 search = partial(self._answer, operation, batch, _questions(texts, terms), haystack, spare)
                 self._searches.append(asyncio.get_running_loop().run_in_executor(_searchers, search))
         return plan
+
+    @property
+    def _has_all_cores(self) -> bool:
+        return self._errand.crew.threads() >= CORES
 
     def _refused(self, call: BoundCall, plan: Plan) -> Plan:
         """A probe may find more values than the statement gets to, so only `weproxy.answer` can tell it to fail."""
@@ -180,9 +184,9 @@ def _branch(tree: dict[str, Any], path: Sequence[str]) -> dict[str, Any]:
     return tree
 
 
-def _portions(batches: Mapping[Batch, set[Texts]]) -> Iterator[tuple[Batch, list[Texts], bool]]:
+def _portions(batches: Mapping[Batch, set[Texts]], size: int) -> Iterator[tuple[Batch, list[Texts], bool]]:
     """A large batch starts with a small portion, so that the search need not wait for all of its vectors."""
     for batch, questions in batches.items():
         texts = list(questions)
-        cuts = [0, *range(_FIRST_PORTION, len(texts) - _FIRST_PORTION, _PORTION), len(texts)]
+        cuts = [0, *range(_SMALL_PORTION, len(texts) - _SMALL_PORTION, size), len(texts)]
         yield from ((batch, texts[start:stop], start == 0) for start, stop in pairwise(cuts))

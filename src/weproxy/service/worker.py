@@ -95,7 +95,8 @@ def _warm_up() -> None:
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # these are for the supervisor, even if sent to all processes
-    sys.setswitchinterval(0.0002)  # a search's Python parts must not hold up the relay for the default 5 ms
+    # The loop takes the GIL anew for each callback, some eight times a query, and waits this long if a search has it.
+    sys.setswitchinterval(20e-6)
     gc.set_threshold(1000, 2)  # every client waits for a collection, so each must be small
     with threadpool_limits(1):  # searches divide their work themselves
         uvloop.run(_work(*(socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:])))
