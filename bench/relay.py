@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, nullcontext
 from functools import cache
 from pathlib import Path
 
@@ -39,9 +39,9 @@ def _rates(cluster, urls, *options, rounds=_ROUNDS):
     return map(statistics.median, zip(*([rate(url) for url in urls] for _ in range(rounds)), strict=True))
 
 
-def _pgbouncer(cluster, **settings):
+def _pgbouncer(cluster):
     """Like the proxy, it gives each client a server connection. Older releases need that for prepared statements."""
-    return rig.pgbouncer(cluster, cluster.url(), pool_mode="session", default_pool_size=_CROWD, **settings)
+    return rig.pgbouncer(cluster, cluster.url(), pool_mode="session", default_pool_size=_CROWD)
 
 
 def throughput(cluster, proxy):
@@ -71,7 +71,7 @@ def crowd(cluster, proxy, words):
     report("1,000 open connections, a `knn` on each", f"{right:,} answered", "", each, "all", right == _CROWD)
     rates = []
     for open_entrance in (
-        lambda: _proxy_url(proxy),
+        lambda: nullcontext(proxy.url),
         lambda: _pgbouncer(cluster),
     ):  # Postgres has room for only one crowd
         with psycopg.connect(cluster.url(), autocommit=True) as direct:
@@ -80,11 +80,6 @@ def crowd(cluster, proxy, words):
             rates += _rates(cluster, [url], f"-c{_CROWD}", "-T25", rounds=1)
     ours, peer = rates
     report("`pgbench -S`, 1,000 clients", f"{ours:,.0f}/s", f"PgBouncer: {peer:,.0f}/s", f"{ours / peer:.2f}x")
-
-
-@contextmanager
-def _proxy_url(proxy):
-    yield proxy.url
 
 
 def latency(cluster, proxy, words):

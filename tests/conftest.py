@@ -22,10 +22,7 @@ _numbers = itertools.count()
 
 @pytest.fixture(scope="session")
 def cluster():
-    with rig.postgres(fsync="off") as running:
-        with connect(running.url()) as admin:
-            for role in ("owner", "reader", "outsider"):
-                admin.execute(f"CREATE ROLE {role} LOGIN PASSWORD '{running.password}'")
+    with rig.postgres_with_roles() as running:
         yield running
 
 

@@ -17,6 +17,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from weproxy.demo import downloads
 from weproxy.demo.cluster import Cluster, free_port
+from weproxy.store.upstream import connect
 
 WEPROXY = Path(sys.executable).with_name("weproxy")
 PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
@@ -49,6 +50,15 @@ def stopped_postgres():
 @contextmanager
 def postgres(**settings):
     with stopped_postgres() as cluster, cluster.running(**settings):
+        yield cluster
+
+
+@contextmanager
+def postgres_with_roles():
+    with postgres(fsync="off") as cluster:
+        with connect(cluster.url()) as admin:
+            for role in ("owner", "reader", "outsider"):
+                admin.execute(f"CREATE ROLE {role} LOGIN PASSWORD '{cluster.password}'")
         yield cluster
 
 

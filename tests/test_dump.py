@@ -82,10 +82,7 @@ def original(cluster, new_database, real_vectors, load, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def another_cluster():
-    with rig.postgres(fsync="off") as running:
-        with connect(running.url()) as admin:
-            for role in ("owner", "reader", "outsider"):
-                admin.execute(f"CREATE ROLE {role} LOGIN PASSWORD '{running.password}'")
+    with rig.postgres_with_roles() as running:
         yield running
 
 

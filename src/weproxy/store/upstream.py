@@ -107,6 +107,10 @@ class Upstream:
     def own_conninfo(self) -> str:
         return make_conninfo(self.conninfo, **{k: v for k, v in _UNLESS_GIVEN.items() if k not in self.options})
 
+    @property
+    def connect_seconds(self) -> int | None:
+        return max(int(self.options.get("connect_timeout", _UNLESS_GIVEN["connect_timeout"])), 0) or None
+
     def is_down(self) -> bool:
         """Whether no server takes logins there, as opposed to one that refuses ours. It blocks."""
         return pq.PGconn.ping(self.own_conninfo.encode()) in (pq.Ping.NO_RESPONSE, pq.Ping.REJECT)
@@ -134,7 +138,7 @@ class Link:
         self._connection: AsyncConnection | None = None
         self._opened_to: Upstream | None = None
 
-    async def connected(self) -> AsyncConnection:
+    async def _connected(self) -> AsyncConnection:
         if self._connection is None or self._connection.closed or self._opened_to != self._upstream():
             await self.close()
             self._opened_to = self._upstream()
@@ -143,7 +147,7 @@ class Link:
 
     @asynccontextmanager
     async def transaction(self, *, is_snapshot: bool = False) -> AsyncIterator[AsyncConnection]:
-        connection = await self.connected()
+        connection = await self._connected()
         mode = "REPEATABLE READ READ ONLY" if is_snapshot else "READ COMMITTED READ WRITE"
         async with connection.transaction():
             await connection.execute(f"SET TRANSACTION ISOLATION LEVEL {mode}; {_LINK_SETTINGS}")

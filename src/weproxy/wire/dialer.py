@@ -22,7 +22,6 @@ from weproxy.wire.startup import CANCEL, TLS_REQUEST, packet
 from weproxy.wire.tls import PemFiles, UpstreamTls
 
 _NO_RULE_ADMITS, _NOT_NOW = b"28000", b"57P03"
-_CONNECT_SECONDS = 10
 
 log = structlog.get_logger(__name__)
 
@@ -53,7 +52,7 @@ class Dialer:
     def __init__(self, upstream: Upstream, files: PemFiles) -> None:
         self.upstream = upstream
         self.tls = UpstreamTls.of(upstream.options, files)
-        self._seconds = max(int(upstream.options.get("connect_timeout", _CONNECT_SECONDS)), 0) or None
+        self._seconds = upstream.connect_seconds
 
     async def start(self, startup: bytes) -> Answered:
         """If every attempt fails, Postgres's own refusal is returned in preference to one of ours."""

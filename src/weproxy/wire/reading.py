@@ -32,11 +32,11 @@ class Reading:
 async def read(sql: bytes, settings: Mapping[bytes, bytes]) -> list[Reading]:
     """Empty if it is too long, or for Postgres to say what is wrong with the text."""
     arguments = sql, codec_of(settings), settings.get(b"standard_conforming_strings") == b"off"
-    if len(sql) <= _LONGEST_ON_THE_LOOP:
-        shaped = _shaped(*arguments)
-        if all(shape is None or is_examined(shape) for _, shape in shaped):
-            return list(starmap(_reading, shaped))
-    return await asyncio.to_thread(lambda: list(starmap(_reading, _shaped(*arguments))))  # or other clients would wait
+    if len(sql) > _LONGEST_ON_THE_LOOP:  # what takes time goes to a thread, or other clients would wait
+        return await asyncio.to_thread(lambda: _readings(_shaped(*arguments)))
+    shaped = _shaped(*arguments)
+    is_cached = all(shape is None or is_examined(shape) for _, shape in shaped)
+    return _readings(shaped) if is_cached else await asyncio.to_thread(_readings, shaped)
 
 
 def codec_of(settings: Mapping[bytes, bytes]) -> str:
@@ -50,6 +50,10 @@ def _shaped(sql: bytes, codec: str, backslash_escapes: bool) -> list[tuple[State
     except (UnicodeDecodeError, Unterminated, TooLong):
         return []
     return [(one, shape_of(one.query) if called_names(one.query) & FUNCTIONS.keys() else None) for one in statements]
+
+
+def _readings(shaped: list[tuple[Statement, Shape | None]]) -> list[Reading]:
+    return list(starmap(_reading, shaped))
 
 
 def _reading(statement: Statement, shape: Shape | None) -> Reading:

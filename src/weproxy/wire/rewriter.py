@@ -155,7 +155,7 @@ class Rewriter:
         if old and all(call.probes and call.probes.constants for call in old.binding.calls):
             rebinding = asyncio.ensure_future(self._rebind(name, prepared))
             try:
-                hint = await self._hint(replace(prepared), arguments, is_executed)
+                hint = await self._hint(prepared, arguments, is_executed)
             finally:
                 await rebinding
             if prepared.bound and (prepared.bound.binding, prepared.bound.standing) == (old.binding, old.standing):
@@ -189,11 +189,10 @@ class Rewriter:
             return None
         login = self._session.settings.get(b"session_authorization", b"").decode(self.codec, "replace")
         role = prepared.bound.standing.role if prepared.bound else login
-        tally = Tally(self.statistics, role, prepared.statement.tokens, self.errand.started)
         lines = dict.fromkeys(plan.summarize(function) for function, plan in hint.plans)
         searches = [plan.is_accelerated for _, plan in hint.plans if plan.has_search]
-        tally.planned("\n".join(lines), bool(searches) and all(searches))
-        return tally
+        plan, is_accelerated = "\n".join(lines), bool(searches) and all(searches)
+        return Tally(self.statistics, role, prepared.statement.tokens, self.errand.started, plan, is_accelerated)
 
     async def _values(self, execute: Statement, prepared: Prepared) -> list[str]:
         """EXECUTE's arguments as SQL, cast to their declared types. Empty if a probe must not evaluate them."""

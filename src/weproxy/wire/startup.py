@@ -97,10 +97,9 @@ class Startup:
 
     @property
     def is_replication(self) -> bool:
+        """Postgres takes any prefix of a word for that boolean."""
         value = self.parameters.get(b"replication", b"off").lower()
-        return not any(
-            word.startswith(value) for word in (b"off", b"false", b"no", b"0")
-        )  # as Postgres reads a boolean
+        return not any(word.startswith(value) for word in (b"off", b"false", b"no", b"0"))
 
     def naming(self, address: str) -> "Startup":
         name = b"%s [%s]" % (self.parameters.get(b"application_name", b"")[: 60 - len(address)], address.encode())

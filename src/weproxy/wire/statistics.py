@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 
 import structlog
@@ -65,7 +65,7 @@ class Snapshot:
     counters: dict[str, float]
     clients: int
     mirrors: Sequence[MirrorState]
-    shapes: dict[tuple[str, str], ShapeRecord] = field(default_factory=dict)  # by role and text
+    shapes: dict[tuple[str, str], ShapeRecord]  # by role and text
 
 
 class Statistics:
@@ -90,13 +90,20 @@ class Statistics:
 class Tally:
     """Times one execution of a statement."""
 
-    def __init__(self, statistics: Statistics, role: str, tokens: Sequence[Token], started: float) -> None:
+    def __init__(
+        self,
+        statistics: Statistics,
+        role: str,
+        tokens: Sequence[Token],
+        started: float,
+        plan: str,
+        is_accelerated: bool,
+    ) -> None:
+        """It is made when the proxy's own work is done."""
         self._statistics, self._role, self._tokens, self._started = statistics, role, tokens, started
-        self._call = ShapeRecord(calls=1)
-
-    def planned(self, plan: str, is_accelerated: bool) -> None:
-        self._call.plan, self._call.accelerated = plan, is_accelerated
-        self._call.proxy_seconds = time.monotonic() - self._started
+        self._call = ShapeRecord(
+            calls=1, accelerated=is_accelerated, proxy_seconds=time.monotonic() - started, plan=plan
+        )
 
     def finish(self, is_success: bool) -> None:
         call = self._call
