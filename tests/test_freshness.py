@@ -78,10 +78,14 @@ def with_write_in_flight(client, writer, sql, write):
     writer.execute("SELECT pg_advisory_lock(1)")
     with ThreadPoolExecutor() as pool:
         running = pool.submit(client.rows, f"SELECT * FROM ({sql}) s LIMIT 10000 * pg_temp.gate()")
-        waiting = "SELECT query FROM pg_stat_activity WHERE wait_event = 'advisory' AND datname = current_database()"
-        assert "weproxy.hint(" in wait_until(lambda: writer.column(waiting))[0]
-        writer.execute(write)
-        writer.execute("SELECT pg_advisory_unlock(1)")
+        waiting = "SELECT pid FROM pg_stat_activity WHERE wait_event = 'advisory' AND datname = current_database()"
+        try:
+            # Two readings, as within one the wait event is live and the query is from a copy made before it.
+            (pid,) = wait_until(lambda: writer.column(waiting))
+            assert "weproxy.hint(" in writer.value("SELECT query FROM pg_stat_activity WHERE pid = %s", [pid])
+            writer.execute(write)
+        finally:
+            writer.execute("SELECT pg_advisory_unlock(1)")
         return running.result()
 
 
