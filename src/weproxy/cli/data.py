@@ -1,6 +1,8 @@
 """Commands that change or show what is stored in the database."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,9 +13,11 @@ from rich.table import Table
 from rich.text import Text
 
 from weproxy.context.rules import apply_rules, read_rules
-from weproxy.formats import open_vectors
+from weproxy.errors import UserError
+from weproxy.formats import VectorFile, open_vectors
 from weproxy.store import schema, spaces
 from weproxy.store.schema import Connection
+from weproxy.store.source_table import SourceTable, open_table
 from weproxy.store.upstream import connect
 
 DATABASE = typer.Option(
@@ -26,8 +30,10 @@ rules = typer.Typer(help="Give columns their contexts, from rule files.", no_arg
 
 
 def load(
-    file: Annotated[Path, typer.Argument(help="word2vec, GloVe, fastText .vec or a spaCy model; may be compressed.")],
     space: Annotated[str, typer.Option(metavar="NAME", help="The space to create, or whose words to replace.")],
+    file: Annotated[
+        Path | None, typer.Argument(help="word2vec, GloVe, fastText .vec or a spaCy model; may be compressed.")
+    ] = None,
     database: Database = "",
     limit: Annotated[int | None, typer.Option(min=1, help="Load only the first so many vectors.")] = None,
     grant: Annotated[
@@ -35,28 +41,46 @@ def load(
     ] = None,
     member: Annotated[str | None, typer.Option(help="Which file to read in an archive of several.")] = None,
     prefix: Annotated[str, typer.Option(help="Load only keys that start with this, and cut it off.")] = "",
+    table: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Read this table or view of the database instead of a file.")
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The table's column of words.", show_default="word")
+    ] = None,
+    vector: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The table's column of vectors.", show_default="vector")
+    ] = None,
 ) -> None:
-    """Load word vectors into a space. Installs or migrates the schema weproxy."""
+    """Load word vectors from a file or a table into a space. Installs or migrates the schema weproxy."""
+    if file is not None and table is None:
+        if key is not None or vector is not None:
+            raise UserError("--key and --vector go with --table, not with a FILE")
+        open_source = partial(open_vectors, file, limit=limit, member=member, prefix=prefix)
+    elif table is not None and file is None:
+        if member is not None:
+            raise UserError("--member goes with a FILE, not with --table")
+        source = SourceTable(table, "word" if key is None else key, "vector" if vector is None else vector)
+        open_source = partial(open_table, database, source, space, limit=limit, prefix=prefix)
+    else:
+        raise UserError("give either a FILE or --table" + (", not both" if file else ""))
     with connect(database) as connection:
-        load_with_progress(connection, file, space, grant or [], limit, member, prefix)
+        load_with_progress(connection, open_source, space, grant or [])
 
 
 def load_with_progress(
     connection: Connection,
-    file: Path,
+    open_source: Callable[..., AbstractContextManager[VectorFile]],
     space: str,
     readers: Sequence[str] = (),
-    limit: int | None = None,
-    member: str | None = None,
-    prefix: str = "",
 ) -> None:
+    """`open_source` is called with `on_progress`."""
     with Progress(console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task("Loading vectors", total=None)
 
-        def show(done: int, total: int) -> None:
+        def show(done: int, total: int | None) -> None:
             progress.update(task, completed=done, total=total)
 
-        with open_vectors(file, limit=limit, member=member, prefix=prefix, on_progress=show) as source:
+        with open_source(on_progress=show) as source:
             loaded = spaces.load(connection, space, source, readers)
     verb = "Replaced the words of" if loaded.replaced else "Loaded"
     typer.echo(f'{verb} space "{space}": {loaded.words:,} words x {source.dimensions} dimensions, in {loaded.table}')

@@ -16,6 +16,7 @@ from weproxy.context.rules import apply_rules, read_rules
 from weproxy.demo import downloads, samples
 from weproxy.demo.cluster import Cluster
 from weproxy.errors import UserError
+from weproxy.formats import open_vectors
 from weproxy.settings import Settings, read_settings
 from weproxy.store import schema
 from weproxy.store.upstream import connect
@@ -77,7 +78,7 @@ def _fill(cluster: Cluster) -> None:
     with connect(cluster.url()) as connection:
         schema.install(connection)
         if not schema.scalar(connection, "SELECT true FROM weproxy.spaces WHERE name = %s", samples.SPACE):
-            load_with_progress(connection, downloads.word_vectors(), samples.SPACE)
+            load_with_progress(connection, partial(open_vectors, downloads.word_vectors()), samples.SPACE)
         with connection.transaction():
             if samples.create_tables(connection):
                 apply_rules(connection, read_rules(samples.rules_folder()))

@@ -47,9 +47,7 @@ class Reader(ABC):
     unit = "record"
 
     def __init__(self, dimensions: int, prefix: bytes) -> None:
-        if not 1 <= dimensions <= MAX_DIMENSIONS:
-            raise FormatError(f"its vectors have {dimensions:,} dimensions; 1 to {MAX_DIMENSIONS:,} are supported")
-        self.dimensions = dimensions
+        self.dimensions = checked_dimensions(dimensions)
         self.prefix = prefix
         self.position = 0
         self.oddities: dict[str, Tally] = {}
@@ -68,6 +66,12 @@ class Reader(ABC):
                 f"the header promises {promised:,} vectors, but the file ends at {self.unit} {self.position} "
                 f"with {found:,}; {advice}"
             )
+
+
+def checked_dimensions(dimensions: int) -> int:
+    if not 1 <= dimensions <= MAX_DIMENSIONS:
+        raise FormatError(f"its vectors have {dimensions:,} dimensions; 1 to {MAX_DIMENSIONS:,} are supported")
+    return dimensions
 
 
 @contextmanager
