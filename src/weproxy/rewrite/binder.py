@@ -93,7 +93,8 @@ class Binder:
     def _is_same_for_all_rows(self, argument: exp.Expr) -> bool:
         """Whether putting the argument in a sub-select, which Postgres may evaluate just once, keeps its meaning."""
         for node in self._allowance.walk(argument, prune=lambda node: isinstance(node, exp.Query)):
-            is_volatile = isinstance(node, exp.Func) and self._name(node) in self._scopes.catalog.volatile
+            is_theirs = isinstance(node, exp.Func) and id(node) not in self._scopes.calls
+            is_volatile = is_theirs and self._name(node) in self._scopes.catalog.volatile
             if is_volatile or isinstance(node, exp.Column | exp.Star | exp.Window | exp.AggFunc):
                 return False
         return True

@@ -13,7 +13,7 @@ from weproxy.rewrite.shape import parse, shape_of
 
 @dataclass(frozen=True)
 class Names:
-    """The tables and functions that a query mentions. Some may turn out to be CTEs or keywords."""
+    """The tables and functions that a query mentions, but for weproxy.name(...). Some may be CTEs or keywords."""
 
     tables: frozenset[str]
     functions: frozenset[str]
@@ -21,7 +21,7 @@ class Names:
     @classmethod
     def of(cls, tokens: Sequence[Token], tree: exp.Expr | None) -> "Names":
         tables = (table_key(table) for table in tree.find_all(exp.Table) if table.name) if tree else ()
-        return cls(frozenset(filter(None, tables)), frozenset(called_names(tokens)))
+        return cls(frozenset(filter(None, tables)), frozenset(called_names(_without_our_names(tokens))))
 
     def __or__(self, other: "Names") -> "Names":
         return Names(self.tables | other.tables, self.functions | other.functions)
@@ -86,6 +86,20 @@ def table_key(table: exp.Table) -> str:
     if not isinstance(table.this, exp.Identifier):
         return ""
     return ".".join(quoted(part) for part in (table.db, table.name) if part)
+
+
+def _without_our_names(tokens: Sequence[Token]) -> Sequence[Token]:
+    """The catalog goes by name, so a bound call would count as volatile if the user has a volatile namesake."""
+    ours, open_calls = set[int](), list[str | None]()
+    for at, token in enumerate(tokens[:-1]):
+        if token.text == "(":
+            is_ours = at >= 3 and tokens[at - 2].text == "." and tokens[at - 3].name == "weproxy"
+            open_calls.append(tokens[at - 1].name if is_ours else None)
+            if is_ours:
+                ours.add(at - 1)
+        elif token.text == ")" and open_calls and (name := open_calls.pop()) and tokens[at + 1].name == name:
+            ours.add(at + 1)  # Postgres prints a view's call as weproxy.knn(...) knn(word, similarity)
+    return [token for at, token in enumerate(tokens) if at not in ours]
 
 
 def _relation(columns: Mapping[str, str | None], definition: str | None) -> Relation:
