@@ -1,14 +1,32 @@
 """Coming from FREDDY: loading a space from a table, and taking over the names of its functions."""
 
+import signal
+
 import numpy as np
 import pytest
 from psycopg.conninfo import make_conninfo
 from typer.testing import CliRunner
 
+from tests import rig
 from tests.helpers import Client
 from weproxy.cli import app
 from weproxy.errors import UserError
+from weproxy.rewrite.functions import FUNCTIONS
+from weproxy.settings import read_settings
 from weproxy.store.source_table import SourceTable, open_table
+
+# With FREDDY's types, and VOLATILE like its PL/pgSQL functions. No call here fits `most_similar` or `analogy_3cosmul`.
+THEIR_FUNCTIONS = """
+    CREATE FUNCTION knn(varchar, integer) RETURNS TABLE (word varchar, similarity real)
+    LANGUAGE sql AS $$ SELECT 'theirs', 0::real $$;
+    CREATE FUNCTION analogy(varchar, varchar, varchar) RETURNS varchar LANGUAGE sql RETURN 'theirs';
+    CREATE FUNCTION cosine_similarity(varchar, varchar) RETURNS real LANGUAGE sql RETURN 7;
+    CREATE FUNCTION analogy_3cosmul(integer, integer, integer) RETURNS text LANGUAGE sql RETURN 'dog';
+    CREATE FUNCTION most_similar(integer, integer) RETURNS text LANGUAGE sql RETURN 'theirs';
+    CREATE TABLE pets AS SELECT 'dog' AS name;
+    CREATE VIEW near_dog AS SELECT word FROM weproxy.knn('dog', 1)
+"""
+TAKE_OVER = ["kNN", "analogy"]
 
 
 def packed(*numbers):
@@ -160,3 +178,74 @@ def test_mistakes_are_explained(owner, run_load, arguments, message):
 def test_loading_needs_the_right_to_read_the_table(owner, run_load, url):
     with pytest.raises(UserError, match='permission denied for table vecs; "outsider" needs SELECT'):
         run_load("--table", "vecs", database=make_conninfo(url, user="outsider"))
+
+
+@pytest.fixture(scope="module")
+def beside_freddy(small, tmp_path_factory):
+    with Client(small) as client:
+        client.execute(THEIR_FUNCTIONS)
+    with rig.proxy(small, tmp_path_factory.mktemp("cache"), take_over=TAKE_OVER) as running:
+        yield running
+        assert "Traceback" not in running.log.read_text()
+
+
+@pytest.fixture
+def client(beside_freddy):
+    with Client(beside_freddy.url) as connection:
+        yield connection
+
+
+def test_only_bare_calls_of_listed_names_are_taken_over(client):
+    sql = """SELECT a.word, b.word, analogy('man', 'men', 'woman'), public.analogy('a', 'b', 'c'),
+                    cosine_similarity('a', 'b')
+             FROM knn('dog', 1) a, public.knn('dog', 1) b"""
+    assert client.agreed(sql) == [("dogs", "theirs", "women", "theirs", 7)]
+
+
+@pytest.mark.parametrize(
+    ("sql", "word"),
+    [
+        ("SELECT b.word FROM pets, knn(name, 1) a, LATERAL knn(a.word, 1) b", "dog"),
+        ("SELECT word FROM knn(analogy('man', 'men', 'woman'), 1)", "men"),
+        ("SELECT word FROM knn_in('dog', 1, (SELECT word FROM knn('dog', 3)))", "dogs"),
+        ("SELECT word FROM knn_in('girls', 1, ARRAY['car', analogy('man', 'men', 'woman')])", "women"),
+        # These two names are not taken over, but their functions do not fit.
+        ("SELECT word FROM most_similar(analogy_3cosmul('man', 'men', 'woman'), '{girls, car}')", "girls"),
+        ("SELECT k.word FROM pets, most_similar(name, '{dogs, car}') m, knn(m.word, 1) k", "dog"),
+    ],
+)
+def test_volatile_namesakes_do_not_stop_acceleration(client, sql, word):
+    assert client.agreed(sql) == [(word,)]
+
+
+def test_nor_do_they_behind_a_view_or_in_a_set(client):
+    (line,) = client.plan("SELECT * FROM near_dog, knn(word, 1)")
+    assert line.startswith("knn: accelerated")
+    sql = "SELECT current_query() FROM knn_in('dog', 1, ARRAY[analogy('man', 'men', 'woman')])"
+    assert "(SELECT weproxy.within(" in client.value(sql)  # so the set is worked out once, not for each row
+
+
+@pytest.mark.parametrize("argument", ["public.analogy('a', 'b', 'c')", "analogy_3cosmul(1, 2, 3)"])
+def test_their_volatile_function_is_still_not_run_ahead(client, argument):
+    (line,) = client.plan(f"SELECT * FROM knn({argument}, 1)")
+    assert "its arguments depend on analogy" in line
+
+
+def test_prepared_statements_follow_a_reload(beside_freddy, client):
+    def answers_after_reload(take_over):
+        seen = len(beside_freddy.events("reloaded"))
+        beside_freddy.configure(take_over=take_over)
+        beside_freddy.process.send_signal(signal.SIGHUP)
+        rig.wait_until(lambda: beside_freddy.events("reloaded")[seen:])
+        by_protocol = client.fast("SELECT word FROM knn(%s, 1)", ["dog"], prepare=True)
+        return by_protocol + client.fast("EXECUTE nearest('dog')", prepare=False)
+
+    client.execute("PREPARE nearest AS SELECT word FROM knn($1, 1)")
+    for take_over, word in [([], "theirs"), (TAKE_OVER, "dogs")] * 2:
+        assert answers_after_reload(take_over) == [(word,)] * 2
+
+
+def test_take_over_refuses_an_unknown_name():
+    with pytest.raises(UserError, match=r"take_over.*no function 'knnn'") as caught:
+        read_settings(None, take_over=["KNN", "knnn"])
+    assert str(caught.value).endswith(", ".join(sorted(FUNCTIONS)))

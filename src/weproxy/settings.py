@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, IPvAnyNetwork
 
 from weproxy.errors import UserError
 from weproxy.index.crew import CORES
+from weproxy.rewrite.functions import FUNCTIONS
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -30,7 +31,14 @@ def _checked_address(address: str) -> str:
     return address
 
 
+def _checked_function(name: str) -> str:
+    if name.lower() not in FUNCTIONS:
+        raise ValueError(f"weproxy has no function {name!r}; it has {', '.join(sorted(FUNCTIONS))}")
+    return name.lower()
+
+
 Address = Annotated[str, AfterValidator(_checked_address)]
+FunctionName = Annotated[str, AfterValidator(_checked_function)]
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -41,6 +49,7 @@ class Settings(BaseModel):
     database: str = Field(default="", repr=False)
     backend: str | None = Field(default=None, repr=False)
     rules: Path | None = None
+    take_over: frozenset[FunctionName] = frozenset()
     cache: Path = Field(default_factory=lambda: platformdirs.user_cache_path("weproxy") / "mirrors")
 
     listen: Address = "127.0.0.1:6543"

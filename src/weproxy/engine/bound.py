@@ -53,21 +53,27 @@ class Bound:
     binding: Binding
     spliced: Spliced
     slot: int | None
+    take_over: frozenset[str]
 
 
 async def bind_statement(
-    statement: Statement, query: Examined, errand: Errand, types: Sequence[str], earlier: Bound | None = None
+    statement: Statement,
+    query: Examined,
+    errand: Errand,
+    types: Sequence[str],
+    take_over: frozenset[str],
+    earlier: Bound | None = None,
 ) -> Bound:
     """`types` are those declared for the parameters. `earlier` is what a prepared statement was bound to before."""
     catalog, standing = await _describe_through_views(query, errand)
     errand.limit(standing.timeout)  # only now, as the describing query may have queued behind the client's earlier ones
-    if earlier and earlier.catalog is catalog:
+    if earlier and earlier.catalog is catalog and earlier.take_over == take_over:
         return replace(earlier, standing=standing)
     names = [token.text for token in statement.tokens if token.name]
     slot = None if statement.use is Use.STORE else zlib.crc32(" ".join(names).encode()) % _SLOTS
-    theirs = await _users_own_calls(statement, query, catalog, errand, types)
+    theirs = await _users_own_calls(statement, query, catalog, errand, types, take_over)
     binding = await _bind(query, catalog, theirs, slot)
-    return Bound(statement, query, catalog, standing, binding, binding.edits.on_text(statement), slot)
+    return Bound(statement, query, catalog, standing, binding, binding.edits.on_text(statement), slot, take_over)
 
 
 async def any_volatile(functions: Collection[str], backend: Backend) -> bool:
@@ -98,12 +104,21 @@ async def _describe_through_views(query: Examined, backend: Backend) -> tuple[Ca
 
 
 async def _users_own_calls(
-    statement: Statement, query: Examined, catalog: Catalog, backend: Backend, types: Sequence[str]
+    statement: Statement,
+    query: Examined,
+    catalog: Catalog,
+    backend: Backend,
+    types: Sequence[str],
+    take_over: frozenset[str],
 ) -> frozenset[Call]:
     """The calls that fit a function of the user's. Only Postgres knows the arguments' types, so it gets to try:
     first with every contested call left as written, then with fewer and fewer.
     """
-    contested = [call for call in query.calls if not call.is_qualified and call.name in catalog.visible]
+    contested = [
+        call
+        for call in query.calls
+        if not call.is_qualified and call.name in catalog.visible and call.name not in take_over
+    ]
     choices = (frozenset(some) for size in range(len(contested), 0, -1) for some in combinations(contested, size))
     for trial, theirs in enumerate(choices):
         if trial == _MOST_TRIALS:

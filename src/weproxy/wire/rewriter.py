@@ -35,6 +35,7 @@ class Shared:
     mirrors: Mirrors
     statistics: Statistics
     gather: reports.Gather
+    take_over: Callable[[], frozenset[str]]  # the setting, which a reload may change
 
 
 @dataclass
@@ -96,7 +97,7 @@ class Rewriter:
         if query is None:
             return Prepared(reading, None)
         types = statement.arguments if statement.use is Use.PREPARE else [str(oid) for oid in declared]
-        bound = await bind_statement(statement, query, self.errand, types)
+        bound = await bind_statement(statement, query, self.errand, types, self._shared.take_over())
         self.errand.check()  # after a Parse, the next message has a new errand, which would not know of a cancel
         return Prepared(reading, bound)
 
@@ -165,11 +166,11 @@ class Rewriter:
         return await self._hint(prepared, arguments, is_executed)
 
     async def _rebind(self, name: bytes, prepared: Prepared) -> None:
-        """Prepare a statement anew if rules, tables or the search path have changed its meaning."""
+        """Prepare a statement anew if rules, tables, the search path or `take_over` have changed its meaning."""
         if (old := prepared.bound) is None:
             return
         types = old.statement.arguments or [str(oid) for oid in prepared.types or ()]
-        new = await bind_statement(old.statement, old.query, self.errand, types, earlier=old)
+        new = await bind_statement(old.statement, old.query, self.errand, types, self._shared.take_over(), earlier=old)
         if new.spliced.text != old.spliced.text:
             label, sql = name.decode(self.codec), new.spliced.text.encode(self.codec)
             check = Request.of(_IS_REPLACED, label.encode(), old.spliced.text.encode())
