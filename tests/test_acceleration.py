@@ -274,7 +274,9 @@ def test_explain_in_other_formats_and_with_parameters(client):
     sql = "SELECT * FROM knn(%s, 3)"
     expected = client.plan(sql, ["dog"])
     with client.only_hints():
-        assert client.value(f"EXPLAIN (ANALYZE, FORMAT JSON) {sql}", ["dog"])[0]["weproxy"] == expected
+        *planned, actual = client.value(f"EXPLAIN (ANALYZE, FORMAT JSON) {sql}", ["dog"])[0]["weproxy"]
+    assert planned == expected
+    assert actual.startswith("knn:   actual: 1 answered in ")
     assert client.value(f"EXPLAIN (FORMAT XML) {sql}", ["dog"]).endswith("</explain>")
     assert f"weproxy: {expected[0]}" in client.notices
     client.execute("SET weproxy.accelerate = off")

@@ -31,7 +31,7 @@ def failing(real, trigger):
     return lambda *arguments: 1 / 0 if trigger(*arguments) else real(*arguments)
 
 reading.examine = failing(reading.examine, lambda shape: "in_rewriter" in shape)
-Hinter.run = failing(Hinter.run, lambda hinter, _: "in_search" in hinter._bound.statement.text)
+Hinter.run = failing(Hinter.run, lambda hinter: "in_search" in hinter._bound.statement.text)
 Interceptor.ignores = failing(Interceptor.ignores, lambda _, data: b"in_relay" in data)
 """
 

@@ -13,8 +13,8 @@ from numba import njit
 from weproxy.index.best import Best
 from weproxy.index.crew import Crew, SearchCancelled
 from weproxy.index.exact import ExactIndex, Metric
-from weproxy.kernels import codes, scores, simd
-from weproxy.kernels.simd import TILE
+from weproxy.kernels import codes, dots, scores, simd
+from weproxy.kernels.dots import TILE
 
 WIDTHS = [1, 2, 7, 8, 50, 300, 1023, 4096]
 
@@ -45,10 +45,10 @@ def assert_best(best, table):
 
 @njit
 def tile_sums(packed, block, weights):
-    together, alone = np.empty((simd.TILE, simd.BLOCK), np.int32), np.empty((simd.TILE, simd.BLOCK), np.int32)
-    simd.dot_block(packed, block, weights, 0, TILE, together)
-    for query in range(simd.TILE):
-        simd.dot_block(packed, block, weights, query, 1, alone[query:])
+    together, alone = np.empty((dots.TILE, simd.BLOCK), np.int32), np.empty((dots.TILE, simd.BLOCK), np.int32)
+    dots.dot_block(packed, block, weights, 0, TILE, together)
+    for query in range(dots.TILE):
+        dots.dot_block(packed, block, weights, query, 1, alone[query:])
     return together, alone
 
 
@@ -57,8 +57,8 @@ def upper_bounds(coded, weights, terms, floor):
     sums, bounds = np.empty((1, simd.BLOCK), np.int32), np.empty((len(coded.codes), simd.BLOCK), np.float32)
     masks = np.empty(len(bounds), np.int64)
     for b in range(len(bounds)):
-        simd.dot_block(coded.codes, b, weights, 0, 1, sums)
-        masks[b] = simd.rows_reaching(sums[0], coded.code_terms[b], coded.metric_terms[b], terms[0], floor, bounds[b])
+        dots.dot_block(coded.codes, b, weights, 0, 1, sums)
+        masks[b] = dots.rows_reaching(sums[0], coded.code_terms[b], coded.metric_terms[b], terms[0], floor, bounds[b])
     return bounds.ravel(), masks
 
 
@@ -67,7 +67,7 @@ def upper_bounds(coded, weights, terms, floor):
 def test_dot_block(groups, extreme):
     random = np.random.default_rng(0)
     packed = random.integers(255 * extreme, 256, (2, groups, simd.BLOCK, 4), np.uint8)
-    weights = random.integers(-127, -126 if extreme else 128, (simd.TILE, groups * simd.GROUP), np.int8)
+    weights = random.integers(-127, -126 if extreme else 128, (dots.TILE, groups * dots.GROUP), np.int8)
     levels = np.concatenate([packed[1] & 15, packed[1] >> 4], axis=2).transpose(1, 0, 2).reshape(simd.BLOCK, -1)
     for sums in tile_sums(packed, 1, weights):
         np.testing.assert_array_equal(sums, weights.astype(int) @ levels.T)
@@ -88,7 +88,7 @@ def test_no_score_exceeds_its_bound(width):
     rows = units(np.concatenate([normal(200, width), normal(200, width) + 3, spikes, -spikes]))
     coded = ExactIndex.of_vectors(rows).coded
     for query in rows[::23]:
-        weights, terms = np.zeros((1, coded.codes.shape[1] * simd.GROUP), np.int8), np.empty((1, 4), np.float32)
+        weights, terms = np.zeros((1, coded.codes.shape[1] * dots.GROUP), np.int8), np.empty((1, 4), np.float32)
         codes.encode_queries(query[None], coded.mean, coded.reach, weights, terms)
         bounds, masks = upper_bounds(coded, weights, terms, np.float32(0.2))
         gaps = bounds[: len(rows)] - rows @ query

@@ -1,6 +1,6 @@
 """Commands that change or show what is stored in the database."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from rich.text import Text
 from weproxy.context.rules import apply_rules, read_rules
 from weproxy.errors import UserError
 from weproxy.formats import VectorFile, open_vectors
-from weproxy.store import schema, spaces
+from weproxy.store import indexes, schema, spaces
 from weproxy.store.schema import Connection
 from weproxy.store.source_table import SourceTable, open_table
 from weproxy.store.upstream import connect
@@ -87,10 +87,12 @@ def load_with_progress(
     for what, tally in {**source.oddities, "duplicates dropped": loaded.duplicates}.items():
         if tally:
             typer.echo(f"  {what}: {tally.count:,}, the first at {source.unit} {tally.first:,}")
+    if loaded.lost_indexes:
+        typer.echo(f"  indexes dropped, as the width changed: {', '.join(loaded.lost_indexes)}")
 
 
 def status(database: Database = "") -> None:
-    """List the spaces and contexts."""
+    """List the spaces, their indexes and the contexts."""
     with connect(database) as connection:
         if not (version := schema.installed_version(connection)):
             return typer.echo("weproxy is not installed in this database; start with: weproxy load FILE --space NAME")
@@ -110,13 +112,16 @@ def status(database: Database = "") -> None:
                 for s in spaces.statuses(connection)
             ],
         )
+        _print_indexes(indexes.statuses(connection))
         contexts = connection.execute("""
             SELECT c.name, s.name, array_to_string(match, ', '),
+                   coalesce(nullif(concat_ws(', ', plan, 'recall ' || nullif(recall, 1), 'probes ' || probes,
+                                             'verify ' || verify), ''), 'exact'),
                    (SELECT coalesce(string_agg(format('%I.%I.%I', schema_name, table_name, column_name), ', '), '')
                     FROM weproxy.context_columns WHERE context = c.name)
             FROM weproxy.contexts c JOIN weproxy.spaces s ON s.id = c.space ORDER BY 1
         """)
-        return _print_table(["context", "space", "match", "columns"], contexts.fetchall())
+        return _print_table(["context", "space", "match", "search", "columns"], contexts.fetchall())
 
 
 def drop(space: Annotated[str, typer.Argument(metavar="SPACE")], database: Database = "") -> None:
@@ -151,6 +156,21 @@ def apply(folder: RulesFolder, database: Database = "") -> None:
     with connect(database) as connection:
         apply_rules(connection, found)
     typer.echo(f"Applied contexts: {', '.join(rule.name for rule in found) or 'none'}")
+
+
+def described(parameters: Mapping[str, int]) -> str:
+    return ", ".join(f"{value:,} {name}" for name, value in parameters.items())
+
+
+def _print_indexes(found: Sequence[indexes.IndexStatus]) -> None:
+    if found:
+        _print_table(
+            ["index", "space", "kind", "parameters", "built", "words changed"],
+            [(i.name, i.space, i.kind, described(i.parameters), i.built_at, f"{i.drift:.0%}") for i in found],
+        )
+    for stale in (index for index in found if index.needs_rebuild):
+        typer.echo(f'Index "{stale.name}" has drifted, and no longer serves a recall. Rebuild it with:')
+        typer.echo(f"  {stale.rebuild_command}\n")
 
 
 def _print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import psycopg
 from psycopg import sql
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
 from weproxy.errors import UserError
+from weproxy.planner.tuning import PlanName
 from weproxy.settings import read_toml, validated
 from weproxy.store import schema, spaces
 from weproxy.store.schema import Connection, scalar
@@ -24,8 +25,20 @@ class Context(BaseModel):
     match: list[Step] = Field(["exact", "phrase", "case", "words"], min_length=1)
     language: str = "english"
     recall: float = Field(1.0, gt=0, le=1)
+    plan: PlanName | None = None
+    probes: int | None = Field(None, ge=1, lt=2**63)
+    verify: int | None = Field(None, ge=0, lt=2**63)
     min_similarity: float | None = Field(None, ge=-1, le=1)
     aliases: dict[str, str] = {}
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        is_approximate = self.plan != "exact" and (self.plan is not None or self.recall < 1)
+        if not is_approximate and (self.probes is not None or self.verify is not None):
+            raise ValueError("probes and verify need a recall below 1, or the plan of an index")
+        if self.plan not in (None, "exact") and self.recall == 1 and "recall" in self.model_fields_set:
+            raise ValueError(f"the plan {self.plan} cannot promise recall 1; leave out one of the two")
+        return self
 
 
 class RuleFile(BaseModel):
@@ -91,10 +104,12 @@ def _store_context(connection: Connection, rule: Rule) -> None:
     if old_space != space:
         spaces.refuse_losing_lexicon(connection, [rule.name], "give a context another space")
     connection.execute(
-        """INSERT INTO weproxy.contexts VALUES (%s, %s, %s, %s, %s, %s) ON CONFLICT (name) DO UPDATE
-           SET (space, match, language, recall, min_similarity)
-             = (excluded.space, excluded.match, excluded.language, excluded.recall, excluded.min_similarity)""",
-        (rule.name, space, context.match, context.language, context.recall, context.min_similarity),
+        """INSERT INTO weproxy.contexts VALUES (%(name)s, %(space)s, %(match)s, %(language)s, %(recall)s,
+                                                %(min_similarity)s, %(plan)s, %(probes)s, %(verify)s)
+           ON CONFLICT (name) DO UPDATE SET (space, match, language, recall, min_similarity, plan, probes, verify)
+             = (excluded.space, excluded.match, excluded.language, excluded.recall, excluded.min_similarity,
+                excluded.plan, excluded.probes, excluded.verify)""",
+        context.model_dump() | {"name": rule.name, "space": space},
     )
 
 

@@ -3,6 +3,7 @@
 An answer is [fingerprint, bound, shortlist] and perhaps the similarities. Postgres and the kernels add floats in
 different orders, so similarities are given only where no rounding could change which rows come in which order.
 Otherwise Postgres ranks the shortlist itself, and `bound`, which no other row's score exceeds, proves it complete.
+After an approximate search, the bound holds only for the rows that it found.
 """
 
 from collections import defaultdict
@@ -17,7 +18,7 @@ import orjson
 
 from weproxy.index.crew import Crew
 from weproxy.index.exact import Scorer
-from weproxy.index.keyed import KeyedIndex
+from weproxy.index.keyed import KeyedIndex, Shortcut
 from weproxy.kernels.jit import Floats
 from weproxy.kernels.scores import cosines, normalize
 from weproxy.rewrite.functions import Operation
@@ -53,6 +54,11 @@ def rounding(width: int) -> float:
     return 1e-6 + 1.2e-7 * float(np.sqrt(width))
 
 
+def has_target(operation: Operation) -> bool:
+    """Whether it ranks rows by their cosine with one vector."""
+    return operation not in (Operation.COS_MUL, Operation.PAIR_DIRECTION)
+
+
 def compare(pairs: Sequence[Question]) -> list[Answer]:
     terms = {id(term): term for pair in pairs for term in pair}
     rows = {key: row for row, key in enumerate(terms)}
@@ -69,6 +75,7 @@ class Search:
     spare: int  # rows listed beyond k, to stand in for any that have changed
     min_similarity: float | None
     crew: Crew
+    shortcut: Shortcut | None = None
 
     def answer(self, questions: Sequence[Question]) -> list[Answer | None]:
         """None where the question is best left to Postgres."""
@@ -100,9 +107,9 @@ class Search:
             targets = a - b if self.operation is Operation.PAIR_DIRECTION else c - a + b
             lengths = np.minimum(normalize(targets)[1], 1)
         units = normalize(targets)[0]
-        is_cosine = self.operation not in (Operation.COS_MUL, Operation.PAIR_DIRECTION)
+        is_cosine = has_target(self.operation)
         if is_cosine:
-            best = index.search(units, depth, self.crew)
+            best = index.search(units, depth, self.crew, self.shortcut)
             scores, near_one = best.scores, np.abs(best.scores) > 0.999  # equal vectors must give exactly 1
             if near_one.any():
                 scores = np.where(near_one, index.cosines(targets, np.where(near_one, best.rows, -1)), scores)
@@ -141,7 +148,7 @@ class Search:
 
     def _exclusion(self, question: Question) -> Callable[[str], bool]:
         """The test for rows that may not answer the question, as in `weproxy.rank`."""
-        if self.operation is Operation.KNN_IN:
+        if self.operation in (Operation.KNN_IN, Operation.NEAREST):
             return ().__contains__
         values = [term.value for term in question]
         if self.operation is Operation.MOST_SIMILAR:
@@ -152,7 +159,7 @@ class Search:
         return used.__contains__
 
     def _expected_exclusions(self, question: Question) -> int:
-        if self.operation in (Operation.KNN_IN, Operation.MOST_SIMILAR):
+        if self.operation in (Operation.KNN_IN, Operation.NEAREST, Operation.MOST_SIMILAR):
             return int(self.operation is Operation.MOST_SIMILAR)
         entries = sum(len(term.entries) for term in question)
         return entries if entries <= 1 else -(-entries // 4) * 4  # rounding up keeps the batches few

@@ -4,6 +4,7 @@ import asyncio
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import combinations
 from weakref import WeakKeyDictionary
 
@@ -12,6 +13,7 @@ import orjson
 from weproxy.engine.backend import Backend, Request
 from weproxy.engine.errand import Errand
 from weproxy.errors import StatementError
+from weproxy.planner.tuning import Tuning
 from weproxy.rewrite.binding import Binding, Examined, bind, is_bound
 from weproxy.rewrite.calls import Call
 from weproxy.rewrite.catalog import Catalog, Names, read_catalog
@@ -33,13 +35,20 @@ _names_with_views: WeakKeyDictionary[Examined, Names] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
+class Context:
+    space: int
+    min_similarity: float | None
+    tuning: Tuning
+
+
+@dataclass(frozen=True)
 class Standing:
     """What decides about hints on a connection."""
 
     takes_hints: bool
     isolation: str
     rules: str
-    contexts: Mapping[str, tuple[int, float | None]]  # each one's space and min_similarity
+    contexts: Mapping[str, Context]
     role: str
     timeout: float  # statement_timeout, in seconds
 
@@ -89,9 +98,17 @@ async def _bind(query: Examined, catalog: Catalog, theirs: frozenset[Call], slot
 async def _describe(names: Names, backend: Backend) -> tuple[Catalog, Standing]:
     (row,) = await backend.fetch(Request.of(_DESCRIBE, names.request))
     catalog, session, role, timeout = (value or b"" for value in row)
-    unit = timeout.lstrip(b"0123456789")
-    seconds = int(timeout.removesuffix(unit)) * _SECONDS_IN[unit]
-    return read_catalog(catalog), Standing(**orjson.loads(session), role=role.decode(), timeout=seconds)
+    return read_catalog(catalog), _read_standing(session, role, timeout)
+
+
+@lru_cache(maxsize=256)
+def _read_standing(session: bytes, role: bytes, timeout: bytes) -> Standing:
+    unit, found = timeout.lstrip(b"0123456789"), orjson.loads(session)
+    found["contexts"] = {  # a recall of 1 is the default, which must not overrule a pinned plan
+        name: Context(space, floor, Tuning(recall if recall < 1 else None, *pinned))
+        for name, (space, floor, recall, *pinned) in (found["contexts"] or {}).items()
+    }
+    return Standing(**found, role=role.decode(), timeout=int(timeout.removesuffix(unit)) * _SECONDS_IN[unit])
 
 
 async def _describe_through_views(query: Examined, backend: Backend) -> tuple[Catalog, Standing]:

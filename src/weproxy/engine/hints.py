@@ -1,18 +1,21 @@
 """Work out a bound statement's hint: probe, plan, search."""
 
 import asyncio
-from collections import deque
+import time
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import groupby, pairwise
 from typing import Any
 
 import orjson
 
-from weproxy.engine.answers import NO_VECTOR, Answer, Haystack, Question, Search, Term, compare
+from weproxy.engine.answers import NO_VECTOR, Question, Search, Term, compare
 from weproxy.engine.backend import Request
 from weproxy.engine.bound import Bound
+from weproxy.engine.choosing import Account, Run, choose_way, require_index, task_of
 from weproxy.engine.errand import Errand
 from weproxy.engine.probing import Arguments, Batch, NoHint, probe
 from weproxy.engine.survey import Survey
@@ -21,6 +24,7 @@ from weproxy.planner import plans
 from weproxy.planner.plans import Plan
 from weproxy.rewrite.binding import BoundCall
 from weproxy.rewrite.functions import Operation
+from weproxy.rewrite.statement import Explain
 from weproxy.store.mirrors import Mirrors
 
 Texts = tuple[str, ...]
@@ -34,9 +38,13 @@ _searchers = search_threads(64, "weproxy-search")
 class Hinter:
     """For one execution of one statement."""
 
-    def __init__(self, bound: Bound, arguments: Arguments, errand: Errand, mirrors: Mirrors) -> None:
+    def __init__(
+        self, bound: Bound, arguments: Arguments, errand: Errand, mirrors: Mirrors, explain: Explain | None
+    ) -> None:
+        self._explain, self._is_executed = explain, explain is None or explain.analyze
         self._bound, self._arguments, self._errand, self._mirrors = bound, arguments, errand, mirrors
         self._plans: dict[BoundCall, Plan] = {}
+        self._accounts: dict[BoundCall, Account] = defaultdict(Account)
         self._surveys: dict[int, Survey] = {}
         self._hint: dict[str, Any] = {"rules": bound.standing.rules}
         self._hinted_rows = 0
@@ -44,9 +52,14 @@ class Hinter:
 
     @property
     def plans(self) -> list[tuple[str, Plan]]:
-        return [(call.function.name, self._plans[call]) for call in self._bound.binding.calls]
+        return [(call.function.name, self._plan_of(call)) for call in self._bound.binding.calls]
 
-    async def run(self, is_executed: bool) -> Request | None:
+    def _plan_of(self, call: BoundCall) -> Plan:
+        plan = self._plans[call]
+        is_shown = self._explain and plan.is_accelerated
+        return replace(plan, notes=self._accounts[call].describe(self._is_executed)) if is_shown else plan
+
+    async def run(self) -> Request | None:
         """The request that hands Postgres the hint. A statement that is only explained needs plans, but no answers."""
         calls = sorted(self._bound.binding.calls, key=lambda call: call.stage)
         try:
@@ -55,7 +68,7 @@ class Hinter:
                     await self._errand.fetch(request)
                 for call in some:
                     try:
-                        self._plans[call] = await self._hint_call(call, is_executed or stage < calls[-1].stage)
+                        self._plans[call] = await self._hint_call(call, self._is_executed or stage < calls[-1].stage)
                     except NoHint as refusal:
                         self._plans[call] = refusal.plan
                 await self._finish_searches()
@@ -80,23 +93,32 @@ class Hinter:
         if total == 0:
             raise NoHint("no row has a value to search for")
         work = plans.Work(operation is not Operation.SIMILARITY, probed.is_complete)
-        rows_before = self._hinted_rows
+        rows_before, account = self._hinted_rows, self._accounts[call]
         for batch, texts, is_first in _portions(probed.batches, _PORTION if self._has_all_cores else _SMALL_PORTION):
             # Portions overlap, so that no core idles, unless the last core is to be left to other clients.
             await self._finish_searches(but=int(self._has_all_cores))
-            survey = self._survey(batch, total)
+            survey, count = self._survey(batch, total), len(probed.batches[batch])
             terms = await self._terms(batch, texts, survey)
             haystack = await survey.haystack(batch) if work.is_search else None
             if is_first:
-                work = work.adding(len(probed.batches[batch]), batch.k, haystack.index.size if haystack else 1)
+                work = work.adding(count, batch.k, haystack.index.size if haystack else 1)
                 if not (plan := plans.choose(work, rows_before)).is_accelerated:
                     return self._refused(call, plan) if plan.is_too_large else plan
                 self._hinted_rows = rows_before + work.answers  # these stay in the hint if a later batch is refused
-            if needs_answers:
+            search = None
+            if haystack:
+                contexts = [standing.contexts[name] for name in batch.contexts]
+                tuning = batch.tuning.under([context.tuning for context in contexts])
+                await require_index(call.function, survey, self._mirrors, self._errand)
+                choice, shortcut = choose_way(task_of(operation, batch, count, terms, haystack, survey), tuning, survey)
+                work, account.choices[choice] = work.searched_by(choice.way.kind), None
+                floor = max((c.min_similarity for c in contexts if c.min_similarity is not None), default=None)
                 spare = plans.spare_rows(len(texts), len(survey.suspects))
-                search = partial(self._answer, operation, batch, _questions(texts, terms), haystack, spare)
-                self._searches.append(asyncio.get_running_loop().run_in_executor(_searchers, search))
-        return plan
+                search = Search(operation, haystack, batch.k, spare, floor, self._errand.crew, shortcut)
+            if needs_answers:
+                answer = partial(self._answer, operation, batch, _questions(texts, terms), search, account)
+                self._searches.append(asyncio.get_running_loop().run_in_executor(_searchers, answer))
+        return plans.choose(work, rows_before)
 
     @property
     def _has_all_cores(self) -> bool:
@@ -114,8 +136,8 @@ class Hinter:
             self._errand.check()
 
     def _survey(self, batch: Batch, questions: int) -> Survey:
-        known = self._bound.standing.contexts or {}
-        spaces = {known[context][0] if context in known else None for context in batch.contexts}
+        known = self._bound.standing.contexts
+        spaces = {known[context].space if context in known else None for context in batch.contexts}
         if len(spaces) > 1 or (space := spaces.pop()) is None:
             raise NoHint("its contexts do not name one space")
         if space not in self._surveys:
@@ -137,21 +159,16 @@ class Hinter:
         operation: Operation,
         batch: Batch,
         lazy_questions: Iterable[tuple[Texts, Question | None]],
-        haystack: Haystack | None,
-        spare: int,
+        search: Search | None,
+        account: Account,
     ) -> None:
         """Search, and file the answers where `weproxy.answer` looks for them. This runs off the event loop."""
-        questions = dict(lazy_questions)
+        questions, started = dict(lazy_questions), time.perf_counter()
         asked = [question for question in questions.values() if question]
-        found: Sequence[Answer | None] = []
-        if haystack:
-            floors = (self._bound.standing.contexts[context][1] for context in batch.contexts)
-            floor = max((floor for floor in floors if floor is not None), default=None)
-            found = Search(operation, haystack, batch.k, spare, floor, self._errand.crew).answer(asked)
-        elif asked:
-            found = compare(asked)
-        answers = iter(found)
-        name = operation + "_vector" * batch.is_vector
+        answers = iter(search.answer(asked) if search else compare(asked) if asked else ())
+        fallbacks = search.shortcut.fallbacks if search and search.shortcut else 0
+        account.runs.append(Run(len(asked), fallbacks, time.perf_counter() - started))
+        name = operation + "_vector" * batch.is_vector + batch.tuning.key
         branch = _branch(
             self._hint,
             [*(("sets", batch.digest) if batch.digest else ("answers",)), name, *batch.contexts, str(batch.k)],

@@ -1,22 +1,31 @@
 """Run a call's probes, and group the arguments that they find."""
 
 import re
+import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import orjson
 
 from weproxy.engine.backend import Backend, Parameter, Request
 from weproxy.planner import plans
+from weproxy.planner.tuning import PLAN_NAMES, Tuning, read_tuning
 from weproxy.rewrite.binding import BoundCall
 from weproxy.rewrite.functions import ARRAY_PARAMETERS
 from weproxy.rewrite.lexer import Token
 from weproxy.rewrite.shape import Gap, Template
 
-_TEXTS, _INTEGERS = (25, 1043), (20, 21, 23)  # type OIDs
-_PLAIN_CONSTANT = re.compile(r"'([^'\\]+)'|([0-9]+)")
+_TEXTS, _INTEGERS, _FLOAT8 = (25, 1043), (20, 21, 23), 701  # type OIDs
+_PLAIN_CONSTANT = re.compile(r"'([^'\\]+)'|([0-9.]+)")
+_PLAIN_OPTIONS = {
+    "k": re.compile(r"[1-9][0-9]{0,17}"),
+    "recall": re.compile(r"1(\.0*)?|0?\.[0-9]{0,8}[1-9][0-9]*"),
+    "plan": re.compile("|".join(PLAN_NAMES)),
+    "probes": re.compile(r"[1-9][0-9]{0,17}"),
+    "verify": re.compile(r"[0-9]{1,18}"),
+}
 _SET = re.compile(rb'\{"result" : \["(?P<digest>[^"]+)", \[(?P<members>.*)\]\]\}', re.DOTALL)
 _PIECE_BYTES = 10_000
 
@@ -38,6 +47,7 @@ class Batch:
 
     contexts: tuple[str, ...]
     k: int
+    tuning: Tuning
     is_vector: bool
     digest: str | None  # of the set
     members: Iterable[str] = field(compare=False)
@@ -72,10 +82,12 @@ async def probe(call: BoundCall, tokens: Sequence[Token], arguments: Arguments, 
     is_batch = call.function.parameters[0] in ARRAY_PARAMETERS
     batches: dict[Batch, set[tuple[str, ...]]] = defaultdict(set)
     room = plans.MOST_QUESTIONS
-    for contexts, k, is_vector, texts, *own_set in rows:
+    for contexts, k, tuning, is_vector, texts, *own_set in rows:
         members, digest = shared_set[0] if shared_set else own_set
         if k is not None and k > 0 and None not in texts and None not in contexts:
-            questions = batches[Batch(tuple(contexts), k, is_vector, digest, members)]
+            questions = batches[
+                Batch(tuple(contexts), k, _tuning(call, read_tuning(tuning)), is_vector, digest, members)
+            ]
             room += len(questions)
             questions.update([(text,) for text in texts[: room + 1]] if is_batch else [tuple(texts)])
             room -= len(questions)
@@ -91,20 +103,33 @@ def _read_constants(
     values = {"k": "1", "context": "default"}
     for name, (is_parameter, number) in gaps.items():
         given = tokens[number] if not is_parameter else arguments[number - 1] if 0 < number <= len(arguments) else None
-        if isinstance(given, Token) and (plain := _PLAIN_CONSTANT.fullmatch(given.text)):
-            values[name] = plain[1] or plain[2]
-        elif isinstance(given, Parameter) and given.value and given.type in _INTEGERS and given.is_binary:
-            values[name] = str(int.from_bytes(given.value, signed=True))
-        elif (
-            isinstance(given, Parameter) and given.value and given.type in _TEXTS + _INTEGERS and given.value.isascii()
-        ):
-            values[name] = given.value.decode()
-        else:
+        value = _plain_value(given)
+        if value is None or (name in _PLAIN_OPTIONS and not _PLAIN_OPTIONS[name].fullmatch(value)):
             return None
+        values[name] = value
     texts = tuple(values[name] for name in call.function.texts)
-    if not re.fullmatch(r"[1-9][0-9]{0,17}", values["k"]):
+    counts = (int(values[name]) if name in values else None for name in ("probes", "verify"))
+    tuning = _tuning(call, Tuning(float(values["recall"]) if "recall" in values else None, values.get("plan"), *counts))
+    return Probed({Batch((values["context"],) * len(texts), int(values["k"]), tuning, False, None, ()): {texts}}, True)
+
+
+def _plain_value(given: Token | Parameter | str | None) -> str | None:
+    if isinstance(given, Token) and (plain := _PLAIN_CONSTANT.fullmatch(given.text)):
+        return plain[1] or plain[2]
+    if not isinstance(given, Parameter) or not given.value:
         return None
-    return Probed({Batch((values["context"],) * len(texts), int(values["k"]), False, None, ()): {texts}}, True)
+    if given.is_binary and given.type in _INTEGERS:
+        return str(int.from_bytes(given.value, signed=True))
+    if given.is_binary and given.type == _FLOAT8:
+        return repr(struct.unpack(">d", given.value)[0]) if len(given.value) == 8 else None
+    return given.value.decode() if given.type in (*_TEXTS, *_INTEGERS, _FLOAT8) and given.value.isascii() else None
+
+
+def _tuning(call: BoundCall, given: Tuning) -> Tuning:
+    """With what the function's name fixes, as its SQL does."""
+    function = call.function
+    verify = function.verify if given.verify is None else given.verify
+    return replace(given, plan=function.plan, verify=verify) if function.plan else given
 
 
 def _request(template: Template, tokens: Sequence[Token], arguments: Arguments, limit: int) -> Request:

@@ -30,7 +30,7 @@ Found = tuple[str, Sequence[str], str | None, Floats | None]  # value, entries, 
 
 def _size(haystack: Haystack) -> int:
     indexes = [index for index, _ in haystack.index.parts]
-    codes = sum(index.coded.codes.nbytes for index in indexes)
+    codes = 2 * sum(index.coded.codes.nbytes for index in indexes)  # an approximate index may add its own
     own_vectors = sum(index.coded.units.nbytes for index in indexes if not index.is_subset)
     return 1000 + 100 * len(haystack.index) + 200 * len(haystack.entries) + codes + own_vectors
 
@@ -41,7 +41,7 @@ _sets: LRUCache[tuple[object, ...], Haystack] = LRUCache(_CACHED_SET_BYTES, _siz
 class Survey:
     def __init__(self, space: int, follower: SpaceFollower, errand: Errand, rules: str, questions: int) -> None:
         self.suspects: set[str] = set()  # words on which the mirror and the statement may disagree
-        self._space, self._follower, self._errand = space, follower, errand
+        self._space, self.follower, self._errand = space, follower, errand
         self._rules, self._questions = rules, questions
         self._mirror: Mirror | None = None
         self._tick = 0
@@ -116,7 +116,7 @@ class Survey:
 
     async def _choose_mirror(self, request: dict[str, Any]) -> tuple[dict[str, Any], bytes]:
         """Ask with the mirror as it is, and again if that shows it to be behind and it can catch up."""
-        follower, mirror = self._follower, self._follower.mirror
+        follower, mirror = self.follower, self.follower.mirror
         reply, sent = await self._ask(request, mirror)
         if reply["unseen"] != []:
             await self._errand.wait(follower.catch_up(), _RECOVERY_SECONDS if follower.fault else _CATCH_UP_SECONDS)

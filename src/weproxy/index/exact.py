@@ -1,22 +1,24 @@
 """Exact search: a scan of compressed codes where their bound prunes well, else a plain float scan."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 from itertools import pairwise
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from weproxy.index.arrays import aligned_bytes, frozen, slices
 from weproxy.index.best import Best
 from weproxy.index.crew import Crew, Task
 from weproxy.kernels.codes import GAIN, OFFSET, encode_rows, gather_lanes
+from weproxy.kernels.dots import GROUP
 from weproxy.kernels.jit import Bytes, Floats, Rows, Shorts
 from weproxy.kernels.scan import Coded, scan
 from weproxy.kernels.scores import normalize, offer_all, products
-from weproxy.kernels.simd import BLOCK, GROUP
+from weproxy.kernels.simd import BLOCK
 
 _QUERIES_PER_SCAN = 64
 _QUERIES_PER_PRODUCT = 256
@@ -24,8 +26,6 @@ _ROWS_PER_PRODUCT = 4096
 _BYTES_WORTH_A_THREAD = 8 << 20
 # Re-scoring fetches rows at random. Past one row in this many, scoring them all in order costs less.
 _BREAK_EVEN_ALONE, _BREAK_EVEN_IN_BATCH = 4, 12
-
-_Scalar = TypeVar("_Scalar", bound=np.generic)
 
 Scorer = Callable[[slice, Floats], Floats]
 """Given some of the queries and unit vectors (rows, d), returns the scores (queries, rows)."""
@@ -61,7 +61,7 @@ class ExactIndex:
         sample = units[:: count // 10_000 + 1]  # any centre is right; one near the mean makes the codes finer
         mean = sample.sum(axis=0) / np.float32(max(len(sample), 1))
         codes, code_terms, metric_terms = _blank_blocks(count, width)
-        reach = encode_rows(_frozen(units), mean, codes, code_terms)
+        reach = encode_rows(frozen(units), mean, codes, code_terms)
         blocks, lanes = np.divmod(np.arange(count), BLOCK)
         metric_terms[blocks, GAIN, lanes], metric_terms[blocks, OFFSET, lanes] = metric.gain_and_offset(lengths)
         return cls.of_coded(
@@ -70,7 +70,7 @@ class ExactIndex:
 
     @classmethod
     def of_coded(cls, coded: Coded, is_subset: bool = False) -> Self:
-        return cls(Coded._make(_frozen(part) if isinstance(part, np.ndarray) else part for part in coded), is_subset)
+        return cls(Coded._make(frozen(part) if isinstance(part, np.ndarray) else part for part in coded), is_subset)
 
     def __len__(self) -> int:
         return len(self.coded.sources)
@@ -104,7 +104,7 @@ class ExactIndex:
 
     def search_codes(self, queries: Floats, k: int, crew: Crew) -> tuple[Best, NDArray[np.bool_]]:
         """Search by the codes. Also returns which queries finished; the others' results are void."""
-        groups = list(_slices(len(queries), _QUERIES_PER_SCAN))
+        groups = list(slices(len(queries), _QUERIES_PER_SCAN))
         spans = self._block_spans(len(groups), crew)
         parts = [Best.empty(len(queries), k) for _ in spans]
         finished = np.zeros((len(spans), len(queries)), np.bool_)
@@ -124,7 +124,7 @@ class ExactIndex:
 
     def search_floats(self, queries: int, scorer: Scorer, k: int, crew: Crew) -> Best:
         """Score every row with `scorer`. Gains, offsets and masks apply on top."""
-        groups = list(_slices(queries, _QUERIES_PER_PRODUCT))
+        groups = list(slices(queries, _QUERIES_PER_PRODUCT))
         spans = self._block_spans(len(groups), crew)
         parts = [Best.empty(queries, k) for _ in spans]
 
@@ -151,7 +151,7 @@ class ExactIndex:
 
 
 def _products(queries: Floats, some: slice, units: Floats) -> Floats:
-    return products(queries, _frozen(units)) if len(queries) == 1 else queries[some] @ units.T
+    return products(queries, frozen(units)) if len(queries) == 1 else queries[some] @ units.T
 
 
 def _blank_blocks(count: int, width: int) -> tuple[Bytes, Shorts, Floats]:
@@ -159,20 +159,5 @@ def _blank_blocks(count: int, width: int) -> tuple[Bytes, Shorts, Floats]:
     blocks, groups = -(-count // BLOCK), -(-width // GROUP)
     metric_terms = np.zeros((blocks, 2, BLOCK), np.float32)
     metric_terms[:, OFFSET] = -np.inf
-    # A load that straddles two cache lines costs double.
-    size = blocks * groups * BLOCK * 4
-    padded = np.zeros(size + 64, np.uint8)
-    start = -padded.ctypes.data % 64
-    codes = padded[start : start + size].reshape(blocks, groups, BLOCK, 4)
+    codes = aligned_bytes(blocks, groups, BLOCK, 4)
     return codes, np.zeros((blocks, 2, BLOCK), np.uint16), metric_terms
-
-
-def _frozen(array: NDArray[_Scalar]) -> NDArray[_Scalar]:
-    """A read-only view. Mapped files are read-only, and numba would compile once for each kind of array."""
-    view = array.view()
-    view.flags.writeable = False
-    return view
-
-
-def _slices(count: int, size: int) -> Iterator[slice]:
-    return (slice(start, start + size) for start in range(0, count, size))

@@ -1,15 +1,18 @@
 """Several indexes searched as one, with a key for each row."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from weproxy.index.approximate import ApproximateIndex, Effort
 from weproxy.index.best import Best
 from weproxy.index.crew import Crew
 from weproxy.index.exact import ExactIndex, Scorer
+from weproxy.index.signed import are_two_valued
 from weproxy.kernels.jit import Floats, Rows
 from weproxy.kernels.scores import cosines
 
@@ -34,22 +37,43 @@ class SomeKeys:
 Part = tuple[ExactIndex, Keys | SomeKeys]
 
 
-@dataclass(frozen=True)
+@dataclass
+class Shortcut:
+    """An approximate index of a whole base, and how to search it."""
+
+    index: ApproximateIndex
+    effort: Effort
+    must_be_exact: bool = False
+    fallbacks: int = 0  # queries that it could not serve
+
+
+@dataclass(frozen=True, eq=False)
 class KeyedIndex:
-    """Rows are numbered through the parts in order. There is at least one part, which may be empty."""
+    """Rows are numbered through the parts in order. The first, which may be empty, has rows of a mirror's base."""
 
     parts: Sequence[Part]
-    masked: int = 0  # rows that no search returns
+    masked: Rows = field(default_factory=lambda: np.empty(0, np.int64))  # rows of the first part
+    _narrowed: WeakKeyDictionary[ApproximateIndex, ApproximateIndex] = field(default_factory=WeakKeyDictionary)
 
     @property
     def size(self) -> int:
-        return len(self) - self.masked
+        return len(self) - len(self.masked)
+
+    @property
+    def base_size(self) -> int:
+        """The rows that an approximate index can stand in for. The others are always searched exactly."""
+        return len(self.parts[0][0]) - len(self.masked)
 
     def __len__(self) -> int:
         return sum(len(index) for index, _ in self.parts)
 
-    def search(self, queries: Floats, k: int, crew: Crew) -> Best:
-        return self._merged(lambda index: index.search(queries, k, crew))
+    def search(self, queries: Floats, k: int, crew: Crew, shortcut: Shortcut | None = None) -> Best:
+        def search_part(index: ExactIndex) -> Best:
+            if shortcut and index is self.parts[0][0] and self.base_size:
+                return self._search_base(queries, k, crew, shortcut)
+            return index.search(queries, k, crew)
+
+        return self._merged(search_part)
 
     def search_floats(self, queries: int, scorer: Scorer, k: int, crew: Crew) -> Best:
         return self._merged(lambda index: index.search_floats(queries, scorer, k, crew))
@@ -70,6 +94,27 @@ class KeyedIndex:
             sources = index.coded.sources[rows[here] - start]
             found[here] = cosines(queries, np.nonzero(here)[0].copy(), index.coded.units, sources)
         return found
+
+    def _search_base(self, queries: Floats, k: int, crew: Crew, shortcut: Shortcut) -> Best:
+        """A query for which the index finds too few rows is searched exactly, so that it gets all k."""
+        exact = self.parts[0][0]
+        best = self._narrow(shortcut.index).search(exact, queries, k, shortcut.effort, crew)
+        is_unserved = best.rows[:, min(k, self.base_size) - 1] < 0
+        if shortcut.must_be_exact:
+            is_unserved |= ~are_two_valued(queries)
+        if is_unserved.any():
+            rest = exact.search(queries[is_unserved], k, crew)
+            best.scores[is_unserved], best.rows[is_unserved] = rest.scores, rest.rows
+            shortcut.fallbacks += len(rest.rows)
+        return best
+
+    def _narrow(self, whole: ApproximateIndex) -> ApproximateIndex:
+        exact = self.parts[0][0]
+        if not exact.is_subset and not len(self.masked):
+            return whole
+        if whole not in self._narrowed:
+            self._narrowed[whole] = whole.subset(exact.coded.sources) if exact.is_subset else whole.without(self.masked)
+        return self._narrowed[whole]
 
     def _starts(self) -> list[int]:
         return list(accumulate((len(index) for index, _ in self.parts[:-1]), initial=0))

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from weproxy.kernels.dots import GROUP
 from weproxy.kernels.jit import Bytes, Doubles, Floats, Rows, Shorts, kernel, leaf
-from weproxy.kernels.simd import BLOCK, GROUP
+from weproxy.kernels.simd import BLOCK
 
 SCALE, ERROR = range(2)  # a row's code terms: 16-bit fixed point, as a scan's time is that of reading memory
 GAIN, OFFSET = range(2)  # a row's metric terms
@@ -26,7 +27,7 @@ ROUNDING = 1e-4  # covers float32 arithmetic in the bound and in re-scoring, at 
 
 @kernel
 def rotation_signs(width: int) -> Doubles:
-    """The fixed pseudo-random signs of `rotate`'s rounds. Changing them invalidates stored codes."""
+    """The fixed pseudo-random signs of `rotate`'s rounds. Codebooks in users' databases depend on them."""
     signs = np.empty((4, width))
     state = np.uint64(1)
     for i in range(signs.size):
@@ -64,6 +65,18 @@ def rotate(x: Doubles, signs: Doubles, scratch: Doubles) -> None:
 
 
 @kernel
+def rotate_rows(rows: Floats) -> None:
+    width = rows.shape[1]
+    signs, x, scratch = rotation_signs(width), np.empty(width), np.empty(width)
+    for i in range(len(rows)):
+        for j in range(width):
+            x[j] = rows[i, j]
+        rotate(x, signs, scratch)
+        for j in range(width):
+            rows[i, j] = x[j]
+
+
+@kernel
 def encode_rows(units: Floats, mean: Floats, codes: Bytes, code_terms: Shorts) -> float:
     """Fill zeroed `codes` and `code_terms` from unit vectors. Return their REACH.
 
@@ -98,7 +111,7 @@ def encode_rows(units: Floats, mean: Floats, codes: Bytes, code_terms: Shorts) -
 
 @kernel
 def encode_queries(queries: Floats, mean: Floats, reach: float, weights: NDArray[np.int8], terms: Floats) -> None:
-    """Fill zeroed `weights` (queries, GROUP * groups) and `terms` (queries, 4) for `simd.rows_reaching`."""
+    """Fill zeroed `weights` (queries, GROUP * groups) and `terms` (queries, 4) for `dots.rows_reaching`."""
     width = queries.shape[1]
     signs, x, scratch = rotation_signs(width), np.empty(width), np.empty(width)
     for i in range(len(queries)):
@@ -127,6 +140,12 @@ def gather_lanes(source: NDArray[Any], rows: Rows, target: NDArray[Any]) -> None
         block, lane = rows[i] // BLOCK, rows[i] % BLOCK
         for j in range(source.shape[1]):
             target[i // BLOCK, j, i % BLOCK] = source[block, j, lane]
+
+
+@leaf
+def query_step(terms: Floats, width: int) -> np.float32:
+    """What a query's weights must be multiplied by to give the rotated query."""
+    return np.float32(terms[STEP] / _scale_unit(width))
 
 
 @leaf

@@ -6,18 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weproxy.kernels.codes import ERROR, GAIN, OFFSET, SLACK, encode_queries
+from weproxy.kernels.dots import GROUP, TILE, dot_block, rows_reaching
 from weproxy.kernels.jit import Bytes, Floats, Rows, Shorts, kernel, leaf
-from weproxy.kernels.scores import dot, offer
-from weproxy.kernels.simd import (
-    BLOCK,
-    FLOATS_PER_CACHE_LINE,
-    GROUP,
-    TILE,
-    dot_block,
-    lowest_bit,
-    prefetch,
-    rows_reaching,
-)
+from weproxy.kernels.scores import dot, fetch_row, offer
+from weproxy.kernels.simd import BLOCK, lowest_bit
 
 _LOWEST = np.finfo(np.float32).min  # a floor that only masked rows miss
 
@@ -160,24 +152,17 @@ def _score_held(coded: Coded, work: _Work, q: int) -> None:
     _drop_beaten(work, q)
     rows, count = work.held_rows[q], work.held[q]
     for i in range(count):
-        _fetch(coded, rows[min(i + 4, count - 1)])
+        fetch_row(coded.units, coded.sources[rows[min(i + 4, count - 1)]])
         _score(coded, rows[i], work, q)
 
 
 @leaf
 def _score_next(coded: Coded, row: int, work: _Work, q: int) -> None:
     """Start fetching a row, and score the one before it, which has arrived by now."""
-    _fetch(coded, row)
+    fetch_row(coded.units, coded.sources[row])
     if work.fetching[q] >= 0:
         _score(coded, work.fetching[q], work, q)
     work.fetching[q] = row
-
-
-@leaf
-def _fetch(coded: Coded, row: int) -> None:
-    width = coded.units.shape[1]
-    for j in range(0, width, FLOATS_PER_CACHE_LINE):
-        prefetch(coded.units, coded.sources[row] * width + j)
 
 
 @leaf

@@ -21,10 +21,23 @@ def dot(x: Floats, y: Floats) -> np.float32:
 
 
 @leaf
+def fetch_row(units: Floats, row: int) -> None:
+    """Start bringing a row into the cache."""
+    width = units.shape[1]
+    for j in range(0, width, FLOATS_PER_CACHE_LINE):
+        prefetch(units, row * width + j)
+    prefetch(units, row * width + width - 1)  # rows are not aligned with cache lines
+
+
+@leaf
 def offer(scores: Floats, rows: Rows, score: np.float32, row: int) -> None:
     """Put a row into the heap if it beats the worst one there."""
-    if not score > scores[0]:
-        return
+    if score > scores[0]:
+        _replace_worst(scores, rows, score, row)
+
+
+@leaf
+def _replace_worst(scores: Floats, rows: Rows, score: np.float32, row: int) -> None:
     slot, child = 0, 1
     while child < len(scores):
         if child + 1 < len(scores) and scores[child + 1] < scores[child]:
@@ -63,8 +76,10 @@ def offer_listed(listed_scores: Floats, listed_rows: Rows, scores: Floats, rows:
 def sort_heaps(scores: Floats, rows: Rows) -> None:
     """Turn each heap into a list, best first."""
     for i in range(len(scores)):
-        order = np.argsort(-scores[i], kind="mergesort")
-        scores[i], rows[i] = scores[i][order], rows[i][order]
+        for size in range(scores.shape[1] - 1, 0, -1):
+            score, row = scores[i, size], rows[i, size]
+            scores[i, size], rows[i, size] = scores[i, 0], rows[i, 0]
+            _replace_worst(scores[i, :size], rows[i, :size], score, row)
 
 
 @kernel

@@ -1,5 +1,6 @@
 """Plans, the rules that choose them, and their printed form."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 MOST_QUESTIONS = 200_000  # distinct arguments of one call
@@ -20,10 +21,14 @@ class Work:
     questions: int = 0
     answers: int = 0
     rows: int = 0  # in the largest set or space searched
+    kinds: tuple[str, ...] = ()  # of the plans that search them
 
     def adding(self, questions: int, k: int, rows: int) -> "Work":
         answers = self.answers + questions * min(k, rows)
         return replace(self, questions=self.questions + questions, answers=answers, rows=max(self.rows, rows))
+
+    def searched_by(self, kind: str) -> "Work":
+        return self if kind in self.kinds else replace(self, kinds=(*self.kinds, kind))
 
 
 @dataclass(frozen=True)
@@ -33,14 +38,16 @@ class Plan:
     detail: str = ""  # it may quote the statement's values
     has_search: bool = True
     is_too_large: bool = False  # the statement fails, unless Postgres turns out to need only a few of the answers
+    notes: Sequence[str] = ()  # for EXPLAIN
 
     def summarize(self, function: str) -> str:
         verdict = "accelerated:" if self.is_accelerated else "not accelerated, because"
         verdict = "refused, because" if self.is_too_large else verdict
         return f"{function}: {verdict} {self.reason}"
 
-    def describe(self, function: str) -> str:
-        return self.summarize(function) + (self.detail and f": {self.detail}")
+    def describe(self, function: str) -> list[str]:
+        verdict = self.summarize(function) + (self.detail and f": {self.detail}")
+        return [verdict, *(f"{function}:   {note}" for note in self.notes)]
 
 
 def left_to_postgres(reason: str, detail: str = "") -> Plan:
@@ -57,9 +64,10 @@ def choose(work: Work, hinted_rows: int) -> Plan:
     if is_costly and not work.is_complete:
         return Plan(False, f"it has more than {MOST_QUESTIONS:,} distinct values", is_too_large=True)
     if work.is_search:
-        what = f"exact search of {_count(work.rows, 'vector')} for {_count(work.questions, 'value')}"
+        kinds = " and ".join(work.kinds)
+        what = f"{kinds} search of {counted(work.rows, 'vector')} for {counted(work.questions, 'value')}"
     else:
-        what = f"{_count(work.questions, 'pair')} in one batch"
+        what = f"{counted(work.questions, 'pair')} in one batch"
     return Plan(True, what if work.is_complete else f"{what}; Postgres computes the rest")
 
 
@@ -81,5 +89,5 @@ def wide_probe_allowance(narrow_rows: int, is_filter: bool) -> int:
     return min(MOST_QUESTIONS, (20_000 if is_filter else 512) + 8 * narrow_rows)
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from sqlglot import exp
 
-from weproxy.rewrite.functions import FUNCTIONS, Function
+from weproxy.rewrite.functions import FUNCTIONS, TUNING_PARAMETERS, Function
 from weproxy.rewrite.shape import GROUPING
 
-_OPTIONAL = frozenset({"context", "contexts", "options", "recall", "plan", "probes", "verify"})
+_OPTIONAL = frozenset({"context", "contexts", "options", *TUNING_PARAMETERS})
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 ARRAY_PARAMETERS = frozenset({"set", "labels", "qs", "tokens"})
 SET_PARAMETERS = frozenset({"set", "labels"})  # searched in, and not searched for
+TUNING_PARAMETERS = {"recall": "float8", "plan": "text", "probes": "bigint", "verify": "bigint"}  # with their types
 
 
 class Operation(StrEnum):
@@ -14,6 +15,7 @@ class Operation(StrEnum):
 
     SIMILARITY = "similarity"
     KNN = "knn"
+    NEAREST = "nearest"  # like KNN, but it may return the query
     KNN_IN = "knn_in"
     MOST_SIMILAR = "most_similar"
     COS_ADD = "3cosadd"
@@ -28,6 +30,8 @@ class Function:
     parameters: tuple[str, ...]
     operation: Operation | None = None  # None: it searches nothing
     columns: Mapping[str, str | None] = field(default_factory=dict)  # each with the parameter that its text comes from
+    plan: str | None = None  # if its name fixes one
+    verify: int | None = None  # unless the call says otherwise
 
     @property
     def texts(self) -> tuple[str, ...]:
@@ -67,6 +71,25 @@ FUNCTIONS = {
         Function("cluster", ("tokens", "k"), columns={"word": "tokens", "cluster": None}),
         Function("embed", ("value",)),
         Function("centroid", ("tokens",)),
+    )
+}
+_NEAREST = replace(FUNCTIONS["knn"], operation=Operation.NEAREST)
+_NEAREST_BATCH = replace(FUNCTIONS["knn_batch"], operation=Operation.NEAREST)
+FUNCTIONS |= {  # FREDDY's names
+    name: replace(function, name=name, plan=plan, verify=verify)
+    for name, function, plan, verify in (
+        ("k_nearest_neighbour", _NEAREST, "exact", None),
+        ("k_nearest_neighbour_pq", _NEAREST, "pq", 0),
+        ("k_nearest_neighbour_pq_pv", _NEAREST, "pq", None),
+        ("k_nearest_neighbour_ivfadc", _NEAREST, "ivfadc", 0),
+        ("k_nearest_neighbour_ivfadc_pv", _NEAREST, "ivfadc", None),
+        ("k_nearest_neighbour_ivfadc_batch", _NEAREST_BATCH, "ivfadc", 0),
+        ("knn_in_exact", FUNCTIONS["knn_in"], "exact", None),
+        ("knn_in_pq", FUNCTIONS["knn_in"], "pq", 0),
+        ("analogy_3cosadd_in", FUNCTIONS["analogy_in"], "exact", None),
+        ("analogy_3cosadd_in_pq", FUNCTIONS["analogy_in"], "pq", None),
+        ("analogy_3cosadd_pq", FUNCTIONS["analogy"], "pq", None),
+        ("analogy_3cosadd_ivfadc", FUNCTIONS["analogy"], "ivfadc", None),
     )
 }
 FUNCTIONS["grouping"] = FUNCTIONS["groups"]  # only in FROM; elsewhere it is Postgres's GROUPING

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from sqlglot import exp
 
 from weproxy.rewrite.calls import Call
-from weproxy.rewrite.functions import ARRAY_PARAMETERS, Operation
+from weproxy.rewrite.functions import ARRAY_PARAMETERS, TUNING_PARAMETERS, Operation
 from weproxy.rewrite.lexer import tokenize
 from weproxy.rewrite.limits import aggregates, may_stop_early
 from weproxy.rewrite.printing import Printer
@@ -28,7 +28,7 @@ _MOST_MEMBERS = 5_000_000  # in all the sets of a call whose set differs from ro
 
 @dataclass(frozen=True)
 class Probes:
-    """Queries that give one JSON value: at most $0 rows [contexts, k, is_vector, texts, members, digest].
+    """Queries that give one JSON value: at most $0 rows [contexts, k, tuning, is_vector, texts, members, digest].
 
     A set that is the same for all rows is not in them. `shared_set` then gives its [members, digest].
     """
@@ -51,13 +51,16 @@ def write_probes(call: Call, scopes: Scopes, printer: Printer) -> Probes:
             len(call.function.texts), *(sql(arguments.get(name, exp.Null())) for name in ("context", "contexts"))
         ),
         "k": f"({sql(arguments['k'])})::bigint" if "k" in arguments else "1",
+        "tuning": "weproxy.tuning({})".format(
+            ", ".join(f"({sql(arguments.get(name, exp.Null()))})::{kind}" for name, kind in TUNING_PARAMETERS.items())
+        ),
         "members": "NULL::text[]" if members is None or shares_set else _distinct(sql(members)),
     }
     texts = [parameter for parameter in call.function.texts if parameter != set_parameter]
     values |= {
         name: _distinct(sql(arguments[name])) if name in ARRAY_PARAMETERS else sql(arguments[name]) for name in texts
     }
-    used = [arguments[name] for name in (*texts, "k", "context", "contexts") if name in arguments]
+    used = [arguments[name] for name in (*texts, "k", "context", "contexts", *TUNING_PARAMETERS) if name in arguments]
     used += [members] if members is not None and not shares_set else []
 
     projection = ", ".join(f"{value} AS {name}" for name, value in values.items())
@@ -94,7 +97,7 @@ def _as_rows(query: Query, texts: Sequence[str], has_own_sets: bool) -> str:
     is_batch = texts[0] in ARRAY_PARAMETERS
     is_vector = "weproxy.is_vector(q)" if texts == ["q"] else "false"
     array = texts[0] if is_batch else "ARRAY[{}]".format(", ".join(f'{name}::text COLLATE "C"' for name in texts))
-    columns = f"contexts, k, {is_vector} AS is_vector, {array} AS texts, members"
+    columns = f"contexts, k, tuning, {is_vector} AS is_vector, {array} AS texts, members"
     rows = f"SELECT {columns} FROM ({query.sql}) probe"
     if query.reads_rows:
         rows = f"SELECT DISTINCT * FROM ({rows} LIMIT {_ROWS_READ_PER_ROW_FOUND} * $0) probe"
@@ -102,7 +105,7 @@ def _as_rows(query: Query, texts: Sequence[str], has_own_sets: bool) -> str:
         running = f"SELECT *, sum(cardinality(members)) OVER (ROWS UNBOUNDED PRECEDING) AS total FROM ({rows}) probe"
         rows = f"SELECT * FROM ({running}) probe WHERE total <= {_MOST_MEMBERS}"
     digest = "weproxy.digest(members)" if has_own_sets else "NULL"
-    row = f"json_build_array(contexts, k, is_vector, texts, members, {digest})"
+    row = f"json_build_array(contexts, k, tuning, is_vector, texts, members, {digest})"
     return f"SELECT json_agg({row}) FROM ({rows} LIMIT $0) probe"
 
 
@@ -110,7 +113,7 @@ def _constants(call: Call, printer: Printer) -> dict[str, Gap] | None:
     if ARRAY_PARAMETERS.intersection(call.function.parameters) or "contexts" in call.arguments:
         return None
     gaps = {}
-    for name in call.arguments.keys() & {*call.function.parameters, "context"}:
+    for name in call.arguments.keys() & {*call.function.parameters, "context", *TUNING_PARAMETERS}:
         first, *more = tokenize(printer.sql(call.arguments[name]))
         if more or (gap := gap_of(first)) is None:
             return None

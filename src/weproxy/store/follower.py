@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +12,11 @@ import psycopg
 import structlog
 
 from weproxy.kernels.jit import Floats
+from weproxy.store.index_keeper import IndexKeeper, Listing, index_folder
 from weproxy.store.mirror import Mirror, Version, decode_vectors
-from weproxy.store.mirror_files import BaseWriter, read_base, remove_base, right_to_write
-from weproxy.store.upstream import AsyncConnection, Link, fetch_value
+from weproxy.store.mirror_files import BaseWriter, read_base
+from weproxy.store.sealed import remove, right_to_write
+from weproxy.store.upstream import AsyncConnection, Link, Upstream, fetch_value
 
 _RETRY_SECONDS = 5.0
 _MOST_CHANGES = 30_000  # held beside a base; past that, the base is built again
@@ -56,12 +58,13 @@ class Unmirrorable(Exception):
 class SpaceFollower:
     """It has a connection of its own, so that a long build holds up no other space."""
 
-    def __init__(self, space: int, link: Link, cache: Path) -> None:
+    def __init__(self, space: int, upstream: Callable[[], Upstream], cache: Path) -> None:
         self.name = ""
         self.fault = ""  # why the last attempt failed
         self.estimated_rows = 0
         self.checked_at = 0.0  # when the mirror was last known to be current
-        self._space, self._link, self._cache = space, link, cache
+        self._space, self._link, self._cache = space, Link(upstream), cache
+        self.indexes = IndexKeeper(Link(upstream))
         self._mirror: Mirror | None = None
         self._folder: Path | None = None
         self._lock = asyncio.Lock()
@@ -87,6 +90,9 @@ class SpaceFollower:
                     self._mirror = None
                     self._building = asyncio.create_task(self._build())
 
+    def keep_indexes(self, listed: Listing) -> None:
+        self.indexes.keep(listed, self.name, self.mirror, self._folder)
+
     async def built(self) -> None:
         if self._building:
             await asyncio.wait([self._building])
@@ -96,8 +102,10 @@ class SpaceFollower:
             self._building.cancel()
             await self.built()
         await self._link.close()
+        await self.indexes.close()
         if is_dropped and self._folder:
-            await asyncio.to_thread(remove_base, self._folder)
+            for folder in (self._folder, index_folder(self._folder)):
+                await asyncio.to_thread(remove, folder)
 
     async def _advance(self, mirror: Mirror | None) -> bool:
         """False if the log cannot bring this mirror up to date."""

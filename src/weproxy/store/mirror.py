@@ -27,6 +27,7 @@ class Base:
 
     version: Version
     history: str  # see weproxy.history
+    digest: str  # of its rows, in their order
     keys: Keys
     index: ExactIndex
     is_intact: Callable[[], bool]  # whether nobody has cut or overwritten the mapped files
@@ -76,7 +77,7 @@ class Mirror:
             return KeyedIndex([(self.base.index, self.base.keys)])
         outdated = np.array([self.base.rows[key] for key in self.changes if key in self.base.rows], np.int64)
         present = [(key, change.vector) for key, change in self.changes.items() if change.vector is not None]
-        return KeyedIndex([(self.base.index.without(outdated), self.base.keys), *_loose_part(present)], len(outdated))
+        return KeyedIndex([(self.base.index.without(outdated), self.base.keys), *_loose_part(present)], outdated)
 
 
 class Selection:

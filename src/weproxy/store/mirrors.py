@@ -8,10 +8,16 @@ from pathlib import Path
 import psycopg
 import structlog
 
+from weproxy.planner.facts import IndexName
 from weproxy.store.follower import SpaceFollower
+from weproxy.store.index_keeper import Listing
 from weproxy.store.upstream import AsyncConnection, Link, Upstream, fetch_value
 
 _POLL_SECONDS = 1.0
+_SPACES = """
+    SELECT id, (SELECT json_object_agg(identity, ARRAY[name, kind] ORDER BY name) FROM weproxy.indexes WHERE space = id)
+    FROM weproxy.spaces
+"""
 
 log = structlog.get_logger(__name__)
 
@@ -23,6 +29,7 @@ class Mirrors:
         self._is_installed: bool | None = None
         self._cache = cache
         self._followers: dict[int, SpaceFollower] = {}
+        self._listings: dict[int, Listing] = {}
         self._link = Link(lambda: self.upstream)
         self._listening: AsyncConnection | None = None
         self._lock = asyncio.Lock()
@@ -33,7 +40,7 @@ class Mirrors:
 
     def follower(self, space: int) -> SpaceFollower:
         if space not in self._followers:
-            self._followers[space] = SpaceFollower(space, Link(lambda: self.upstream), self._cache)
+            self._followers[space] = SpaceFollower(space, lambda: self.upstream, self._cache)
         return self._followers[space]
 
     async def is_installed(self) -> bool:
@@ -46,10 +53,19 @@ class Mirrors:
         await self._discover()
         if self.is_connected:
             await asyncio.gather(*(follower.catch_up() for follower in self.followers))
+            self._keep_indexes()
+
+    async def list_indexes(self) -> None:
+        """Learn of the indexes that were committed before this call."""
+        await self._discover()
+        self._keep_indexes()
 
     async def built(self) -> None:
         for follower in self.followers:
             await follower.built()
+        self._keep_indexes()
+        for follower in self.followers:
+            await follower.indexes.loaded()
 
     async def follow(self) -> None:
         """Poll until cancelled. Statements ask for an update themselves; this only spares them the wait."""
@@ -66,14 +82,18 @@ class Mirrors:
         if not (self._is_installed and self._listening and not self._listening.closed):
             return await asyncio.sleep(_POLL_SECONDS)
         with suppress(psycopg.Error):
-            async for _ in self._listening.notifies(timeout=_POLL_SECONDS, stop_after=1):
-                self._is_installed = False
+            async for notice in self._listening.notifies(timeout=_POLL_SECONDS, stop_after=1):
+                self._is_installed = notice.channel != "weproxy_uninstalled"
         return None
+
+    def _keep_indexes(self) -> None:
+        for space, follower in self._followers.items():
+            follower.keep_indexes(self._listings.get(space, {}))
 
     async def _discover(self) -> None:
         async with self._lock:
             try:
-                spaces = await self._spaces()
+                spaces = self._listings = await self._spaces()
             except psycopg.Error as error:
                 if self.is_connected is not False:
                     log.warning("cannot follow the database", reason=str(error).strip())
@@ -87,15 +107,19 @@ class Mirrors:
             for space in spaces:
                 self.follower(space)
 
-    async def _spaces(self) -> list[int]:
+    async def _spaces(self) -> dict[int, Listing]:
         async with self._link.transaction(is_snapshot=True) as connection:
             self._is_installed = await fetch_value(connection, "SELECT to_regclass('weproxy.spaces') IS NOT NULL")
             if not self._is_installed:
-                return []
+                return {}
             if connection is not self._listening and not await _is_pooled(connection):
-                await connection.execute("LISTEN weproxy_uninstalled")
+                await connection.execute("LISTEN weproxy_uninstalled; LISTEN weproxy_indexed")
                 self._listening = connection
-            return list(await fetch_value(connection, "SELECT ARRAY(SELECT id FROM weproxy.spaces)"))
+            await connection.execute("SET LOCAL row_security = on")
+            return {
+                space: {identity: IndexName(*index) for identity, index in (indexes or {}).items()}
+                for space, indexes in await (await connection.execute(_SPACES)).fetchall()
+            }
 
 
 async def _is_pooled(connection: AsyncConnection) -> bool:

@@ -20,7 +20,7 @@ Connection = psycopg.Connection[tuple[Any, ...]]
 _OLDEST_POSTGRES = 15
 _OLDEST_PGVECTOR = (0, 5)
 _READING = "context text DEFAULT NULL, contexts text[] DEFAULT NULL, options jsonb DEFAULT NULL"
-_TUNING = "recall float8 DEFAULT NULL, plan text DEFAULT NULL, probes bigint DEFAULT NULL, verify bigint DEFAULT NULL"
+_RECALL, _EFFORT = "recall float8 DEFAULT NULL", "probes bigint DEFAULT NULL, verify bigint DEFAULT NULL"
 _USERS_OBJECTS = """
     SELECT pg_describe_object(classid, objid, objsubid)
     FROM pg_depend, pg_identify_object(refclassid, refobjid, 0) used,
@@ -135,8 +135,13 @@ def _macros(connection: Connection) -> dict[str, str]:
         "search_path": f"SET search_path = pg_catalog, {schema}, pg_temp",
         "letters": letters,
         "reading": _READING,
-        "searching": f"{_READING}, {_TUNING}",
-        "names": "weproxy.context_names({}, context, contexts, recall, plan, probes, verify)",
+        "searching": f"{_READING}, {_RECALL}, plan text DEFAULT NULL, {_EFFORT}",
+        "indexed": f"{_READING}, {_RECALL}, {_EFFORT}",
+        "names": "weproxy.context_names({}, context, contexts)",
+        "tuning": "weproxy.tuning(recall, plan, probes, verify)",
+        "exact": "weproxy.tuning(NULL, 'exact', NULL, NULL)",
+        "verified": "weproxy.tuning(recall, '{}', probes, verify)",
+        "unverified": "weproxy.tuning(recall, '{}', probes, coalesce(verify, 0))",
     }
 
 

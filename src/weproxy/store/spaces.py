@@ -25,6 +25,7 @@ class Loaded:
     words: int
     duplicates: Tally | None
     replaced: bool
+    lost_indexes: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ def load(connection: Connection, name: str, source: VectorFile, readers: Sequenc
     schema.install(connection)
     table = sql.Identifier("weproxy", f"space_{name}")
     vector = sql.SQL(f"{schema.vector_schema(connection)}.vector({source.dimensions})")
+    lost_indexes: Sequence[str] = ()
     with connection.transaction():
         connection.execute("SET LOCAL statement_timeout = 0")
         connection.execute("SELECT pg_advisory_xact_lock(hashtext('weproxy.load'), hashtext(%s))", (name,))
@@ -57,7 +59,7 @@ def load(connection: Connection, name: str, source: VectorFile, readers: Sequenc
             _create(connection, name, table, source.dimensions)
         else:
             if old_dimensions != source.dimensions:
-                _change_width(connection, name, table, vector, source.dimensions)
+                lost_indexes = _change_width(connection, name, table, vector, source.dimensions)
             _replace_rows(connection, table, incoming)
             for context in _contexts_of(connection, name):
                 connection.execute("CALL weproxy.refresh_aliases(%s)", (context,))
@@ -70,7 +72,7 @@ def load(connection: Connection, name: str, source: VectorFile, readers: Sequenc
             connection.execute(sql.SQL("GRANT SELECT ON {} TO {}").format(table, sql.Identifier(role)))
         connection.execute(sql.SQL("ANALYZE {} (word, position)").format(table))
     table_name = scalar(connection, "SELECT relation::text FROM weproxy.spaces WHERE name = %s", name)
-    return Loaded(table_name, words, duplicates, replaced=old_dimensions is not None)
+    return Loaded(table_name, words, duplicates, old_dimensions is not None, lost_indexes)
 
 
 def drop(connection: Connection, name: str) -> None:
@@ -188,13 +190,20 @@ def _create(connection: Connection, name: str, table: sql.Identifier, dimensions
     )
 
 
-def _change_width(connection: Connection, name: str, table: sql.Identifier, vector: sql.SQL, dimensions: int) -> None:
+def _change_width(
+    connection: Connection, name: str, table: sql.Identifier, vector: sql.SQL, dimensions: int
+) -> list[str]:
+    """Returns the names of the indexes that it drops, as they fit only the old width."""
     refuse_losing_lexicon(connection, _contexts_of(connection, name), f'change the width of space "{name}"')
     try:
         connection.execute(sql.SQL("ALTER TABLE {} ALTER embedding TYPE {} USING NULL").format(table, vector))
     except psycopg.errors.FeatureNotSupported as error:
         raise UserError(f'cannot change the width of space "{name}": {error.diag.message_detail}') from error
-    connection.execute("UPDATE weproxy.spaces SET dimensions = %s WHERE name = %s", (dimensions, name))
+    space = scalar(
+        connection, "UPDATE weproxy.spaces SET dimensions = %s WHERE name = %s RETURNING id", dimensions, name
+    )
+    query = "DELETE FROM weproxy.indexes WHERE space = %s RETURNING name"
+    return [index for (index,) in connection.execute(query, (space,))]
 
 
 def _replace_rows(connection: Connection, table: sql.Identifier, incoming: sql.Identifier) -> None:

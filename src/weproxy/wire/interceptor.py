@@ -211,7 +211,7 @@ class Interceptor(Filter):
         return is_done
 
     def _shown(self, prepared: Prepared, hint: Hint | None = None) -> Shown:
-        lines = [plan.describe(function) for function, plan in hint.plans] if hint else []
+        lines = [line for function, plan in hint.plans for line in plan.describe(function)] if hint else []
         shown = Shown(prepared.statement, prepared.spliced, self._codec, lines)
         if hint and (tally := hint.tally):
             shown.done.add_done_callback(lambda done: tally.finish(not done.cancelled() and done.result()))

@@ -13,7 +13,7 @@ from weproxy.errors import StatementError
 from weproxy.planner.plans import Plan, left_to_postgres
 from weproxy.rewrite.lexer import called_names, quoted, tokenize
 from weproxy.rewrite.splice import Spliced
-from weproxy.rewrite.statement import Statement, Use
+from weproxy.rewrite.statement import Explain, Statement, Use
 from weproxy.store.mirrors import Mirrors
 from weproxy.wire import messages, reports
 from weproxy.wire.exchange import Aborted, Exchange, command, trial
@@ -111,18 +111,19 @@ class Rewriter:
         elif statement.use is not Use.RUN:
             calls = prepared.bound.binding.calls if prepared.bound else ()
             return Hint(plans=[(call.function.name, left_to_postgres("a view stores it")) for call in calls])
-        is_executed, hint = statement.explain is None or statement.explain.analyze, Hint()
+        explain, hint = statement.explain, Hint()
         try:
             if stale_name is None:
-                hint = await self._hint(prepared, arguments, is_executed)
+                hint = await self._hint(prepared, arguments, explain)
             else:
-                hint = await self._hint_again(stale_name, prepared, arguments, is_executed)
+                hint = await self._hint_again(stale_name, prepared, arguments, explain)
         except Exception:
             if tally := self._tally(prepared, hint):
                 tally.finish(False)
             raise
         finally:
             self.errand.limit(0)
+        is_executed = explain is None or explain.analyze
         return replace(hint, tally=self._tally(prepared, hint)) if is_executed and hint.plans else hint
 
     def note_success(self, prepared: Prepared) -> None:
@@ -137,33 +138,33 @@ class Rewriter:
         for name in [name for name in self.prepared if name]:
             del self.prepared[name]
 
-    async def _hint(self, prepared: Prepared, arguments: Arguments, is_executed: bool) -> Hint:
+    async def _hint(self, prepared: Prepared, arguments: Arguments, explain: Explain | None) -> Hint:
         if (bound := prepared.bound) is None:
             obstacle = prepared.reading.obstacle
             return Hint(plans=[("statement", left_to_postgres(obstacle))] if obstacle else ())
-        hinter = Hinter(bound, arguments, self.errand, self._shared.mirrors)
+        hinter = Hinter(bound, arguments, self.errand, self._shared.mirrors, explain)
         try:
-            return Hint(await hinter.run(is_executed), hinter.plans)
+            return Hint(await hinter.run(), hinter.plans)
         except (Aborted, StatementError):
             raise
         except Exception as fault:
             self.statistics.note_bug("failed to work out a hint, so Postgres does without", fault)
             return Hint(plans=[("statement", left_to_postgres("weproxy failed on it; its log says why"))])
 
-    async def _hint_again(self, name: bytes, prepared: Prepared, arguments: Arguments, is_executed: bool) -> Hint:
+    async def _hint_again(self, name: bytes, prepared: Prepared, arguments: Arguments, explain: Explain | None) -> Hint:
         """If no probe will run, the old binding can do no harm, so binding and hinting share a round trip."""
         old = prepared.bound
         if old and all(call.probes and call.probes.constants for call in old.binding.calls):
             rebinding = asyncio.ensure_future(self._rebind(name, prepared))
             try:
-                hint = await self._hint(prepared, arguments, is_executed)
+                hint = await self._hint(prepared, arguments, explain)
             finally:
                 await rebinding
             if prepared.bound and (prepared.bound.binding, prepared.bound.standing) == (old.binding, old.standing):
                 return hint
         else:
             await self._rebind(name, prepared)
-        return await self._hint(prepared, arguments, is_executed)
+        return await self._hint(prepared, arguments, explain)
 
     async def _rebind(self, name: bytes, prepared: Prepared) -> None:
         """Prepare a statement anew if rules, tables, the search path or `take_over` have changed its meaning."""

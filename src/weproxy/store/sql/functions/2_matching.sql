@@ -14,23 +14,11 @@ LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN @normalize@(embedding);
 
 -- The context of each of a call's arguments: the call's own, else the one that binding gave it, else the default.
-CREATE OR REPLACE FUNCTION weproxy.context_names(
-  arguments integer, context text, contexts text[],
-  recall float8 DEFAULT NULL, plan text DEFAULT NULL, probes bigint DEFAULT NULL, verify bigint DEFAULT NULL
-) RETURNS text[]
+CREATE OR REPLACE FUNCTION weproxy.context_names(arguments integer, context text, contexts text[]) RETURNS text[]
 LANGUAGE plpgsql IMMUTABLE AS $$
-DECLARE
-  complaint text := CASE
-    WHEN NOT (recall > 0 AND recall <= 1) THEN 'recall must be above 0 and at most 1, not ' || recall
-    WHEN plan NOT IN ('exact', 'pq', 'ivfadc', 'lsh', 'bits')
-      THEN 'plan must be exact, pq, ivfadc, lsh or bits, not ' || quote_literal(plan)
-    WHEN probes < 1 THEN 'probes must be 1 or more, not ' || probes
-    WHEN verify < 0 THEN 'verify must be 0 or more, not ' || verify
-    WHEN cardinality(contexts) <> arguments THEN format('contexts must list %s names', arguments)
-  END;
 BEGIN
-  IF complaint IS NOT NULL THEN
-    RAISE invalid_parameter_value USING MESSAGE = complaint;
+  IF cardinality(contexts) <> arguments THEN
+    RAISE invalid_parameter_value USING MESSAGE = format('contexts must list %s names', arguments);
   END IF;
   RETURN CASE WHEN context IS NULL AND contexts IS NOT NULL THEN contexts
               ELSE array_fill(coalesce(context, 'default'), ARRAY[arguments]) END;

@@ -1,8 +1,28 @@
 -- What every search means. An operation is one of
---   over the space:  knn, knn_vector, 3cosadd, 3cosmul, pair_direction
+--   over the space:  knn, knn_vector, nearest, nearest_vector (which may return the query), 3cosadd, 3cosmul, pair_direction
 --   over a set:      knn_in, knn_in_vector, most_similar, 3cosadd_in
 --   over nothing:    similarity
 -- `context_names` has a name for each of `texts`, and then one for the set.
+
+-- Checks how a call asks to be searched, and gives the key that the proxy files its answers under. Postgres's own
+-- search is exact whatever is asked.
+CREATE OR REPLACE FUNCTION weproxy.tuning(recall float8, plan text, probes bigint, verify bigint) RETURNS text
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+  complaint text := CASE
+    WHEN NOT (recall > 0 AND recall <= 1) THEN 'recall must be above 0 and at most 1, not ' || recall
+    WHEN plan COLLATE "C" NOT IN ('exact', 'pq', 'ivfadc', 'lsh', 'bits')
+      THEN 'plan must be exact, pq, ivfadc, lsh or bits, not ' || quote_literal(plan)
+    WHEN probes < 1 THEN 'probes must be 1 or more, not ' || probes
+    WHEN verify < 0 THEN 'verify must be 0 or more, not ' || verify
+  END;
+BEGIN
+  IF complaint IS NOT NULL THEN
+    RAISE invalid_parameter_value USING MESSAGE = complaint;
+  END IF;
+  RETURN CASE WHEN num_nonnulls(recall, plan, probes, verify) = 0 THEN ''
+              ELSE format('/%s/%s/%s/%s', encode(float8send(recall), 'hex'), plan, probes, verify) END;
+END $$;
 
 -- Identifies a term, so that a statement can tell whether the proxy searched for the same thing.
 CREATE OR REPLACE FUNCTION weproxy.fingerprint(term weproxy.term) RETURNS text
@@ -20,7 +40,8 @@ DECLARE
   b vector := weproxy.unit((terms[2]).embedding);
   c vector := weproxy.unit((terms[3]).embedding);
   target vector := coalesce(c - a + b, (terms[1]).embedding);
-  used_entries text[] := (terms[1]).entries || (terms[2]).entries || (terms[3]).entries;
+  used_entries text[] := CASE operation
+    WHEN 'nearest' THEN '{}' ELSE (terms[1]).entries || (terms[2]).entries || (terms[3]).entries END;
   used_values text[] := ARRAY[(terms[1]).value, (terms[2]).value, (terms[3]).value];
   formula text := CASE operation
     WHEN 'pair_direction' THEN $sql$nullif(1 - (($5 - weproxy.unit(embedding)) <=> ($3 - $4)), 'NaN')$sql$
@@ -68,7 +89,7 @@ DECLARE
 BEGIN
   PERFORM weproxy.space_table(context_names);
   FOR i IN 1 .. cardinality(texts) LOOP
-    IF operation IN ('knn_vector', 'knn_in_vector') THEN
+    IF operation IN ('knn_vector', 'knn_in_vector', 'nearest_vector') THEN
       SELECT * INTO term FROM weproxy.given_terms(texts, context_names[i]);
     ELSE
       SELECT * INTO term FROM weproxy.terms(texts[i:i], context_names[i]);
@@ -107,11 +128,11 @@ END $$;
 -- A hinted answer is [fingerprint, bound, shortlist, similarities]. Where the last is there, the order is beyond
 -- doubt, and the shortlist's first words are the result.
 CREATE OR REPLACE FUNCTION weproxy.answer(
-  operation text, texts text[], k bigint, members text[], context_names text[], options jsonb
+  operation text, texts text[], k bigint, members text[], context_names text[], tuning text, options jsonb
 ) RETURNS SETOF weproxy.neighbour
 LANGUAGE plpgsql STABLE COST 1000 ROWS 10 AS $$
 DECLARE
-  hinted jsonb := options #> (ARRAY['answers', operation] || context_names || k::text || texts);
+  hinted jsonb := options #> (ARRAY['answers', operation || tuning] || context_names || k::text || texts);
   words jsonb := hinted -> 2;
   similarities real[] := (hinted ->> 3)::real[];
   is_touched boolean := false;
@@ -142,10 +163,10 @@ END $$;
 
 -- weproxy.answer for each distinct query.
 CREATE OR REPLACE FUNCTION weproxy.answer_each(
-  operation text, queries text[], k bigint, members text[], context_names text[], options jsonb
+  operation text, queries text[], k bigint, members text[], context_names text[], tuning text, options jsonb
 ) RETURNS TABLE (query text, target text, similarity real)
 LANGUAGE sql STABLE AS $$
   -- The added NULL gives no row, but has k checked even if there are no queries.
   SELECT q, found.* FROM unnest(array_prepend(NULL, weproxy.distinct_values(queries))) q,
-    weproxy.answer(operation, ARRAY[q], k, members, context_names, options) found
+    weproxy.answer(operation, ARRAY[q], k, members, context_names, tuning, options) found
 $$;

@@ -39,7 +39,9 @@ BEGIN
     'takes_hints', weproxy.takes_hints(),
     'isolation', current_setting('transaction_isolation'),
     'rules', version,
-    'contexts', (SELECT json_object_agg(name, json_build_array(space, min_similarity::float8)) FROM weproxy.contexts)))
+    'contexts', (
+      SELECT json_object_agg(name, json_build_array(space, min_similarity::float8, recall, plan, probes, verify))
+      FROM weproxy.contexts)))
   INTO session FROM weproxy.rules_version;
 END $$;
 

@@ -1,0 +1,64 @@
+"""The command that builds and drops approximate indexes."""
+
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from weproxy.cli.data import Database, described
+from weproxy.errors import UserError
+from weproxy.index.kinds import KINDS
+from weproxy.store import indexes
+from weproxy.store.upstream import connect
+
+Kind = StrEnum("Kind", list(KINDS))  # type: ignore[misc]
+
+
+def _parameter(text: str, default: str, least: int = 1) -> Any:
+    return typer.Option(min=least, metavar="N", help=text, show_default=default, rich_help_panel="For experts")
+
+
+def index(
+    space: Annotated[str, typer.Argument(metavar="SPACE")],
+    kind: Annotated[
+        Kind | None, typer.Option(help="ivfadc suits the whole space, pq sets.", show_default="ivfadc")
+    ] = None,
+    database: Database = "",
+    name: Annotated[
+        str | None, typer.Option(help="An index of this name is replaced.", show_default="the kind and the parameters")
+    ] = None,
+    drop: Annotated[str | None, typer.Option(metavar="NAME", help="Drop this index instead.")] = None,
+    lists: Annotated[int | None, _parameter("ivfadc: coarse lists.", "about 2 x the root of the words")] = None,
+    subvectors: Annotated[int | None, _parameter("pq, ivfadc: codes for each vector.", "half the width")] = None,
+    centroids: Annotated[
+        int | None, _parameter("pq, ivfadc: values of a code. Over 16 is the classic form.", "16", 2)
+    ] = None,
+    tables: Annotated[int | None, _parameter("lsh: hash tables.", "32")] = None,
+    bits: Annotated[int | None, _parameter("lsh: hyperplanes of each table.", "for 32 words a bucket")] = None,
+) -> None:
+    """Build an index, for searches that give a recall or a plan. Running proxies take it up by themselves."""
+    given = {"lists": lists, "subvectors": subvectors, "centroids": centroids, "tables": tables, "bits": bits}
+    options = {option: value for option, value in given.items() if value is not None}
+    if drop is not None:
+        if kind or options or name is not None:
+            raise UserError("--drop takes only the index's name")
+        with connect(database) as connection:
+            indexes.drop(connection, space, drop)
+        return typer.echo(f'Dropped index "{drop}" of space "{space}"')
+    with connect(database) as connection, Progress(console=Console(stderr=True), transient=True) as progress:
+        built = indexes.build(
+            connection,
+            space,
+            str(kind or "ivfadc"),
+            options,
+            name,
+            lambda steps, text: progress.track(steps, description=text),
+        )
+    details = ", ".join(filter(None, [f"{built.words:,} words", described(built.parameters)]))
+    typer.echo(f'Built index "{built.name}" of space "{space}": {details}')
+    if built.is_exact:
+        return typer.echo("  The vectors are two-valued, so it is exact, and also serves searches that give no recall.")
+    best = built.curves.curve(10, None, has_only_words=True).recalls.max()
+    return typer.echo(f"  For a word's ten nearest, it serves a recall of up to {best:.3f}.")

@@ -1,0 +1,94 @@
+"""Put a search to the planner, and keep account of its choices for EXPLAIN."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+from weproxy.engine.answers import Haystack, Term, has_target
+from weproxy.engine.errand import Errand
+from weproxy.engine.probing import Batch
+from weproxy.engine.survey import Survey
+from weproxy.errors import StatementError
+from weproxy.index.approximate import Effort
+from weproxy.index.keyed import Shortcut
+from weproxy.index.signed import are_two_valued
+from weproxy.planner.facts import Task, build_command
+from weproxy.planner.plans import counted
+from weproxy.planner.rules import is_lossless
+from weproxy.planner.searches import Choice, choose_search, milliseconds
+from weproxy.planner.tuning import Tuning
+from weproxy.rewrite.functions import Function, Operation
+from weproxy.store.mirrors import Mirrors
+
+_MOST_SHOWN = 4  # choices of one call, whose k or set may differ from row to row
+_LISTING_SECONDS = 5
+
+
+class Run(NamedTuple):
+    questions: int
+    fallbacks: int
+    seconds: float
+
+
+@dataclass
+class Account:
+    """Of one call."""
+
+    choices: dict[Choice, None] = field(default_factory=dict)  # in order, once each
+    runs: list[Run] = field(default_factory=list)
+
+    def describe(self, was_run: bool) -> list[str]:
+        lines = [line for choice in islice(self.choices, _MOST_SHOWN) for line in choice.describe()]
+        if lines and len(self.choices) > _MOST_SHOWN:
+            lines.append(f"and {counted(len(self.choices) - _MOST_SHOWN, 'other choice')}")
+        if was_run and self.runs:
+            questions, fallbacks, seconds = map(sum, zip(*self.runs, strict=True))
+            exactly = f", {fallbacks:,} of them by the exact scan instead" if fallbacks else ""
+            lines.append(f"actual: {questions:,} answered in {milliseconds(seconds)}{exactly}")
+        return lines
+
+
+def task_of(
+    operation: Operation,
+    batch: Batch,
+    questions: int,
+    terms: Sequence[Mapping[str, Term]],
+    haystack: Haystack,
+    survey: Survey,
+) -> Task:
+    """`terms` are those of the questions at hand, which may be only a portion of all."""
+    rows, has_only_words = haystack.index.base_size, len(terms) == 1
+    has_only_words = has_only_words and all(len(term.entries) == 1 for term in terms[0].values())
+    sample = next(iter(terms[0].values()), None) if has_only_words else None  # the search itself checks each
+    return Task(
+        questions,
+        batch.k,
+        rows,
+        share=None if batch.digest is None else rows / max(survey.mirror.everything.base_size, 1),
+        has_target=has_target(operation),
+        has_only_words=has_only_words,
+        is_two_valued=sample is not None and bool(are_two_valued(sample.vector[None])[0]),
+    )
+
+
+def choose_way(task: Task, tuning: Tuning, survey: Survey) -> tuple[Choice, Shortcut | None]:
+    keeper = survey.follower.indexes
+    while True:
+        choice = choose_search(task, tuning, keeper.facts(survey.mirror.base))
+        if (facts := (way := choice.way).index) is None:
+            return choice, None
+        if index := keeper.intact_index(facts):  # else it is off the next facts
+            return choice, Shortcut(index, Effort(way.probes, way.verify, way.is_batched), is_lossless(task, facts))
+
+
+async def require_index(function: Function, survey: Survey, mirrors: Mirrors, errand: Errand) -> None:
+    """A function that is named after an index fails without one. It may have been built only a moment ago."""
+    kind, follower = function.plan, survey.follower
+    if kind is None or kind == "exact" or follower.indexes.has(kind):
+        return
+    await errand.wait(mirrors.list_indexes(), _LISTING_SECONDS)
+    if mirrors.is_connected and not follower.indexes.has(kind):
+        command = build_command(follower.name, kind)
+        message = f'space "{follower.name}" has no {kind} index for {function.name}; build one with: {command}'
+        raise StatementError("42704", message, "")
