@@ -1,15 +1,18 @@
-"""python -m bench [kernel] [load] [client] [analogies] [relay] [crowd] [latency] [soak]"""
+"""python -m bench [PART ...]
+
+The parts: kernel load client analogies relay crowd latency soak faiss hnsw regret, and scale, which runs only if named.
+"""
 
 import sys
 import tempfile
 from pathlib import Path
 
-from bench import analogies, client, kernel, loading, measure, relay, soak
+from bench import analogies, approximate, client, hnsw, kernel, loading, measure, regret, relay, scale, soak
 from tests import rig
 from weproxy.demo import downloads
 
-THROUGH_THE_PROXY = {"client", "analogies", "relay", "crowd", "latency", "soak"}
-PARTS = {"kernel", "load", *THROUGH_THE_PROXY}
+THROUGH_THE_PROXY = {"client", "analogies", "relay", "crowd", "latency", "soak", "hnsw"}
+PARTS = {"kernel", "load", "faiss", "regret", "scale", *THROUGH_THE_PROXY}
 
 
 def main(parts):
@@ -19,6 +22,12 @@ def main(parts):
     print("| work | weproxy | peer | result | target |\n|---|---|---|---|---|")
     if "kernel" in parts:
         kernel.run(vectors)
+    if "faiss" in parts:
+        approximate.run(vectors)
+    if "regret" in parts:
+        regret.run(vectors)
+    if "scale" in parts:
+        scale.run(vectors)
     # The whole table fits in shared_buffers, which is pgvector's best case.
     with rig.postgres(shared_buffers="2GB", max_connections=1100) as cluster, tempfile.TemporaryDirectory() as folder:
         if "load" in parts:
@@ -38,8 +47,10 @@ def main(parts):
                     relay.latency(cluster, proxy, words)
                 if "soak" in parts:
                     soak.run(cluster, proxy, words, vectors)
+                if "hnsw" in parts:  # last, as the others are measured without any index
+                    hnsw.run(cluster.url(), proxy, words, vectors)
     if measure.missed:
         sys.exit(f"missed: {'; '.join(measure.missed)}")
 
 
-main(set(sys.argv[1:]) or PARTS)
+main(set(sys.argv[1:]) or PARTS - {"scale"})

@@ -7,6 +7,9 @@ import numpy as np
 
 from weproxy.demo import downloads
 from weproxy.formats import open_vectors
+from weproxy.index.approximate import quietly
+from weproxy.index.calibration import Split
+from weproxy.index.kinds import KINDS
 
 missed = []
 
@@ -47,3 +50,21 @@ def report_speedup(work, ours, peer_name, peer, at_least=None):
 
 def duration(time_taken):
     return f"{time_taken:.2f} s" if time_taken >= 1 else f"{time_taken * 1000:.3g} ms"
+
+
+def trained(kind, units, **options):
+    """One of weproxy's indexes, as `weproxy index` would train and encode it."""
+    index_type, usable = KINDS[kind], Split.of(len(units)).training
+    model = index_type.train(units, usable, index_type.parameters(len(usable), units.shape[1], options), quietly)
+    return index_type.encode(model, units, quietly)
+
+
+def recall(found, truth):
+    return np.mean([len(set(some) & set(true)) / len(true) for some, true in zip(found, truth, strict=True)])
+
+
+def time_at(wanted, recalls, times):
+    """The time at a recall between those measured, on logarithmic scales of time and of misses."""
+    order = np.argsort(recalls)
+    misses = -np.log(1 - np.minimum(np.array(recalls)[order], 0.9999))
+    return float(np.exp(np.interp(-np.log(1 - wanted), misses, np.log(times)[order], right=np.inf)))

@@ -8,7 +8,7 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from tests import rig
-from tests.helpers import Client, assert_same
+from tests.helpers import HINTS, Client, assert_same
 from tests.rig import wait_until
 
 SPACE = "weproxy.space_small"
@@ -253,3 +253,39 @@ def test_the_proxys_own_connections_come_back(client, writer):
     writer.execute(f"TRUNCATE {SPACE}; INSERT INTO {SPACE} SELECT * FROM original")
     wait_until(lambda: "accelerated:" in client.plan("SELECT * FROM knn('dog', 1)")[0])
     assert client.agreed(SEARCHES)
+
+
+ONE_WORD = "SELECT * FROM knn('dog', 3)"
+
+
+def with_write_after_the_hint(client, writer, write):
+    for _ in range(2):
+        client.fast(ONE_WORD)
+    with client.connection.transaction():
+        client.fast(ONE_WORD)
+        assert '"current_in":"' in client.value(HINTS), "it was surveyed, and not presumed"
+    return with_write_in_flight(client, writer, ONE_WORD, write)
+
+
+@pytest.mark.parametrize("write", ["a neighbour is renamed", "the query changes", "a far word comes near"])
+def test_a_write_after_a_presumption_was_confirmed(client, writer, write):
+    before = client.agreed(ONE_WORD)
+    rows = with_write_after_the_hint(client, writer, WRITES[write])
+    assert rows != before
+    assert_same(rows, client.plain(ONE_WORD))
+
+
+@pytest.mark.parametrize("write", ["a neighbour is renamed", "the query changes"])
+def test_a_wrong_presumption_costs_no_hint(client, writer, write):
+    before, _ = client.agreed(ONE_WORD), client.agreed(ONE_WORD)
+    writer.execute(WRITES[write])
+    assert client.agreed(ONE_WORD) != before
+
+
+def test_the_lexicon_overrules_a_presumed_word(client, writer):
+    before, _ = client.agreed(ONE_WORD), client.agreed(ONE_WORD)
+    writer.execute("INSERT INTO weproxy.lexicon VALUES ('default', 'dog', weproxy.embed('tax'))")
+    try:
+        assert client.agreed(ONE_WORD)[0][0] == "tax" != before[0][0]
+    finally:
+        writer.execute("DELETE FROM weproxy.lexicon WHERE value = 'dog'")

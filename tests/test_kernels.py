@@ -7,13 +7,13 @@ import threading
 
 import numpy as np
 import pytest
-from llvmlite.binding import get_host_cpu_features
+from llvmlite import binding, ir
 from numba import njit
 
 from weproxy.index.best import Best
 from weproxy.index.crew import Crew, SearchCancelled
 from weproxy.index.exact import ExactIndex, Metric
-from weproxy.kernels import codes, dots, scores, simd
+from weproxy.kernels import codes, dots, lookups, scores, simd
 from weproxy.kernels.dots import TILE
 
 WIDTHS = [1, 2, 7, 8, 50, 300, 1023, 4096]
@@ -71,6 +71,53 @@ def test_dot_block(groups, extreme):
     levels = np.concatenate([packed[1] & 15, packed[1] >> 4], axis=2).transpose(1, 0, 2).reshape(simd.BLOCK, -1)
     for sums in tile_sums(packed, 1, weights):
         np.testing.assert_array_equal(sums, weights.astype(int) @ levels.T)
+
+
+@njit
+def looked_up(nibbles, tables):
+    out = np.empty(simd.BLOCK, np.float32)
+    lookups.look_up_block(nibbles, 1, 0, tables, out)
+    return out
+
+
+@pytest.mark.parametrize(
+    ("subvectors", "lowest", "highest"), [(8, 1, 127), (152, 127, 127), (152, 1, 1), (4096, 50, 84)]
+)
+def test_look_up_block(subvectors, lowest, highest):
+    random = np.random.default_rng(0)
+    nibbles = random.integers(0, 256, (2, subvectors, 16), np.uint8)
+    tables = random.integers(lowest, highest + 1, (subvectors, 16), np.uint8)
+    places = np.concatenate([nibbles[1] & 15, nibbles[1] >> 4], axis=1)
+    expected = (np.take_along_axis(tables, places, axis=1).astype(int) - lookups.TABLE_ZERO).sum(axis=0)
+    np.testing.assert_array_equal(looked_up(nibbles, tables), expected)
+
+
+@pytest.mark.parametrize(("features", "instructions"), [("+neon", {"tbl"}), ("+neon,+dotprod", {"tbl", "sdot"})])
+def test_the_primitives_compile_for_aarch64(features, instructions):
+    triple, module = "aarch64-unknown-linux-gnu", ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [simd.I8.as_pointer()] * 4), "both")
+    builder = ir.IRBuilder(function.append_basic_block())
+    target = simd.Simd(builder, triple, features.split(","))
+
+    def places(kind):
+        return [builder.bitcast(argument, kind.as_pointer()) for argument in function.args]
+
+    total, packed, *weights = map(builder.load, words := places(simd.Vector(simd.I32, target.lanes)))
+    builder.store(target.multiply_add(total, target.nibbles(packed), weights), words[0])
+    octets = places(simd.Vector(simd.I8, target.table_bytes))
+    builder.store(target.look_up(*map(builder.load, octets[2:])), octets[1])
+    builder.ret_void()
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple(triple).create_target_machine(features=features)
+    assembly = machine.emit_assembly(binding.parse_assembly(str(module)))
+    assert {"tbl", "sdot"} & set(assembly.split()) == instructions
+
+
+def test_the_rotation_is_the_one_that_stored_codebooks_were_learnt_under():
+    rows = np.arange(6, dtype=np.float32)[None]
+    codes.rotate_rows(rows)
+    assert rows[0].tolist() == pytest.approx([0.0, -1.5, -4.25, 4.75, -1.25, -3.25])
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -185,7 +232,7 @@ def test_a_crew_shares_work_and_stops_when_cancelled():
 
 @pytest.mark.parametrize("features", ["", "+avx,+avx2,+fma"])
 def test_on_older_cpus(features, tmp_path):
-    if features and not get_host_cpu_features().get("avx2"):
+    if features and not binding.get_host_cpu_features().get("avx2"):
         pytest.skip("this CPU cannot run AVX2")
     older = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "pytest", __file__, "-q", "-k", "not older and not real_vectors"]

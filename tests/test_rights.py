@@ -6,7 +6,7 @@ import psycopg
 import pytest
 from psycopg.conninfo import conninfo_to_dict
 
-from tests.helpers import Client
+from tests.helpers import HINTS, Client
 
 SPACE = "weproxy.space_english"
 SECRET = "volcano"
@@ -22,7 +22,6 @@ OVER_NOTES = [
     "SELECT count(*) FROM knn_in('lava', 3, (SELECT {} FROM notes))",
     "SELECT cosine_similarity('lava', {}) > 0 FROM notes WHERE id <> 2",
 ]
-HINTS = "SELECT string_agg(current_setting('weproxy.hint_' || slot, true), '') FROM generate_series(0, 99) slot"
 
 
 def test_a_granted_role_is_accelerated(as_role):

@@ -6,6 +6,7 @@ Otherwise Postgres ranks the shortlist itself, and `bound`, which no other row's
 After an approximate search, the bound holds only for the rows that it found.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from weproxy.index.best import Best
 from weproxy.index.crew import Crew
 from weproxy.index.exact import Scorer
 from weproxy.index.keyed import KeyedIndex, Shortcut
@@ -51,7 +53,7 @@ class Haystack:
 
 def rounding(width: int) -> float:
     """How far two float32 cosines of the same vectors may be apart, with a wide margin."""
-    return 1e-6 + 1.2e-7 * float(np.sqrt(width))
+    return 1e-6 + 1.2e-7 * math.sqrt(width)
 
 
 def has_target(operation: Operation) -> bool:
@@ -98,7 +100,7 @@ class Search:
     def _answer_batch(self, questions: Sequence[Question], depth: int) -> list[Answer | None]:
         """[] where `depth` rows were too few to get past ties and excluded words."""
         index = self.haystack.index
-        vectors = [np.stack([term.vector for term in terms]) for terms in zip(*questions, strict=True)]
+        vectors = [np.array([term.vector for term in terms]) for terms in zip(*questions, strict=True)]
         error = rounding(vectors[0].shape[1])
         if len(vectors) == 1:
             targets, lengths = vectors[0], np.ones(len(questions), np.float32)
@@ -110,23 +112,30 @@ class Search:
         is_cosine = has_target(self.operation)
         if is_cosine:
             best = index.search(units, depth, self.crew, self.shortcut)
-            scores, near_one = best.scores, np.abs(best.scores) > 0.999  # equal vectors must give exactly 1
-            if near_one.any():
-                scores = np.where(near_one, index.cosines(targets, np.where(near_one, best.rows, -1)), scores)
         else:
             slack = (error / np.maximum(lengths, _SHORTEST_TARGET)).astype(np.float32)[:, None]
             scorer = (
                 _cos_mul(a, b, c, error) if self.operation is Operation.COS_MUL else _pair_direction(units, c, slack)
             )
             best = index.search_floats(len(questions), scorer, depth, self.crew)
-            scores = best.scores
-        found = zip(questions, index.keys_of(best.rows).tolist(), _for_json(scores), lengths.tolist(), strict=True)
+        keys = index.keys_of(best.rows).tolist()
+        scores = self._polished(best, keys, questions, targets) if is_cosine else best.scores
+        found = zip(questions, keys, _for_json(scores), lengths.tolist(), strict=True)
         return [
             self._conclude(question, keys, scores, error / length, is_cosine) if length >= _SHORTEST_TARGET
             else self._conclude(question, [None], [], error, False) if length == 0
             else None
             for question, keys, scores, length in found
         ]  # fmt: skip
+
+    def _polished(self, best: Best, keys: list[list[Any]], questions: Sequence[Question], targets: Floats) -> Floats:
+        """Equal vectors must give exactly 1. `knn` nearly always finds one such, the query's own, only to drop it."""
+        near_one = np.abs(best.scores) > 0.999
+        if self.operation is Operation.KNN:
+            near_one[:, 0] &= [row[0] not in question[0].entries for row, question in zip(keys, questions, strict=True)]
+        if not near_one.any():
+            return best.scores
+        return np.where(near_one, self.haystack.index.cosines(targets, np.where(near_one, best.rows, -1)), best.scores)
 
     def _conclude(
         self, question: Question, keys: list[Any], scores: list[float], error: float, is_cosine: bool

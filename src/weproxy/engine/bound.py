@@ -38,6 +38,7 @@ _names_with_views: WeakKeyDictionary[Examined, Names] = WeakKeyDictionary()
 class Context:
     space: int
     min_similarity: float | None
+    is_exact_first: bool  # so a word of the space stands for itself, unless the lexicon has it
     tuning: Tuning
 
 
@@ -77,7 +78,7 @@ async def bind_statement(
     catalog, standing = await _describe_through_views(query, errand)
     errand.limit(standing.timeout)  # only now, as the describing query may have queued behind the client's earlier ones
     if earlier and earlier.catalog is catalog and earlier.take_over == take_over:
-        return replace(earlier, standing=standing)
+        return earlier if earlier.standing is standing else replace(earlier, standing=standing)
     names = [token.text for token in statement.tokens if token.name]
     slot = None if statement.use is Use.STORE else zlib.crc32(" ".join(names).encode()) % _SLOTS
     theirs = await _users_own_calls(statement, query, catalog, errand, types, take_over)
@@ -105,8 +106,8 @@ async def _describe(names: Names, backend: Backend) -> tuple[Catalog, Standing]:
 def _read_standing(session: bytes, role: bytes, timeout: bytes) -> Standing:
     unit, found = timeout.lstrip(b"0123456789"), orjson.loads(session)
     found["contexts"] = {  # a recall of 1 is the default, which must not overrule a pinned plan
-        name: Context(space, floor, Tuning(recall if recall < 1 else None, *pinned))
-        for name, (space, floor, recall, *pinned) in (found["contexts"] or {}).items()
+        name: Context(space, floor, is_exact_first, Tuning(recall if recall < 1 else None, *pinned))
+        for name, (space, floor, is_exact_first, recall, *pinned) in (found["contexts"] or {}).items()
     }
     return Standing(**found, role=role.decode(), timeout=int(timeout.removesuffix(unit)) * _SECONDS_IN[unit])
 

@@ -38,6 +38,10 @@ class Account:
     choices: dict[Choice, None] = field(default_factory=dict)  # in order, once each
     runs: list[Run] = field(default_factory=list)
 
+    @property
+    def kinds(self) -> list[str]:
+        return sorted({choice.way.kind for choice in self.choices})
+
     def describe(self, was_run: bool) -> list[str]:
         lines = [line for choice in islice(self.choices, _MOST_SHOWN) for line in choice.describe()]
         if lines and len(self.choices) > _MOST_SHOWN:
@@ -60,7 +64,8 @@ def task_of(
     """`terms` are those of the questions at hand, which may be only a portion of all."""
     rows, has_only_words = haystack.index.base_size, len(terms) == 1
     has_only_words = has_only_words and all(len(term.entries) == 1 for term in terms[0].values())
-    sample = next(iter(terms[0].values()), None) if has_only_words else None  # the search itself checks each
+    may_matter = has_only_words and survey.follower.indexes.has("bits")
+    sample = next(iter(terms[0].values()), None) if may_matter else None  # the search itself checks each
     return Task(
         questions,
         batch.k,
@@ -82,13 +87,18 @@ def choose_way(task: Task, tuning: Tuning, survey: Survey) -> tuple[Choice, Shor
             return choice, Shortcut(index, Effort(way.probes, way.verify, way.is_batched), is_lossless(task, facts))
 
 
+def has_its_index(function: Function, survey: Survey) -> bool:
+    return function.plan in (None, "exact") or survey.follower.indexes.has(str(function.plan))
+
+
 async def require_index(function: Function, survey: Survey, mirrors: Mirrors, errand: Errand) -> None:
     """A function that is named after an index fails without one. It may have been built only a moment ago."""
-    kind, follower = function.plan, survey.follower
-    if kind is None or kind == "exact" or follower.indexes.has(kind):
+    if has_its_index(function, survey):
         return
     await errand.wait(mirrors.list_indexes(), _LISTING_SECONDS)
-    if mirrors.is_connected and not follower.indexes.has(kind):
-        command = build_command(follower.name, kind)
-        message = f'space "{follower.name}" has no {kind} index for {function.name}; build one with: {command}'
+    if mirrors.is_connected and not has_its_index(function, survey):
+        space, kind = survey.follower.name, str(function.plan)
+        message = (
+            f'space "{space}" has no {kind} index for {function.name}; build one with: {build_command(space, kind)}'
+        )
         raise StatementError("42704", message, "")

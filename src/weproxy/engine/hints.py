@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ import orjson
 from weproxy.engine.answers import NO_VECTOR, Question, Search, Term, compare
 from weproxy.engine.backend import Request
 from weproxy.engine.bound import Bound
-from weproxy.engine.choosing import Account, Run, choose_way, require_index, task_of
+from weproxy.engine.choosing import Account, Run, choose_way, has_its_index, require_index, task_of
 from weproxy.engine.errand import Errand
 from weproxy.engine.probing import Arguments, Batch, NoHint, probe
 from weproxy.engine.survey import Survey
@@ -30,6 +30,7 @@ from weproxy.store.mirrors import Mirrors
 Texts = tuple[str, ...]
 
 _SMALL_PORTION, _PORTION = 128, 1024  # questions
+_BRIEF_SECONDS = 0.0005  # handing such a search to a thread would cost the event loop nearly as much as doing it
 
 # More threads than cores: the system then shares the cores, and a short search never queues behind long ones.
 _searchers = search_threads(64, "weproxy-search")
@@ -43,10 +44,15 @@ class Hinter:
     ) -> None:
         self._explain, self._is_executed = explain, explain is None or explain.analyze
         self._bound, self._arguments, self._errand, self._mirrors = bound, arguments, errand, mirrors
+        self._may_presume = len(bound.binding.calls) == 1
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self._presumption: Awaitable[bool] | None = None
         self._plans: dict[BoundCall, Plan] = {}
         self._accounts: dict[BoundCall, Account] = defaultdict(Account)
         self._surveys: dict[int, Survey] = {}
-        self._hint: dict[str, Any] = {"rules": bound.standing.rules}
+        self._hint: dict[str, Any] = {"rules": self._bound.standing.rules}
         self._hinted_rows = 0
         self._searches: deque[asyncio.Future[None]] = deque()
 
@@ -61,6 +67,18 @@ class Hinter:
 
     async def run(self) -> Request | None:
         """The request that hands Postgres the hint. A statement that is only explained needs plans, but no answers."""
+        try:
+            await self._hint_calls()
+        finally:
+            was_wrong = self._presumption and not await self._presumption
+        if was_wrong:
+            self._may_presume = False
+            self._start_over()
+            await self._hint_calls()
+        self._errand.check()
+        return self._delivery()
+
+    async def _hint_calls(self) -> None:
         calls = sorted(self._bound.binding.calls, key=lambda call: call.stage)
         try:
             for stage, some in groupby(calls, key=lambda call: call.stage):
@@ -76,8 +94,6 @@ class Hinter:
             for search in self._searches:  # something failed beside it
                 self._errand.crew.cancelled.set()
                 search.cancel()
-        self._errand.check()
-        return self._delivery()
 
     async def _hint_call(self, call: BoundCall, needs_answers: bool) -> Plan:
         standing, operation = self._bound.standing, call.function.operation
@@ -98,27 +114,39 @@ class Hinter:
             # Portions overlap, so that no core idles, unless the last core is to be left to other clients.
             await self._finish_searches(but=int(self._has_all_cores))
             survey, count = self._survey(batch, total), len(probed.batches[batch])
+            if (
+                self._may_presume
+                and total == 1
+                and not (batch.digest or batch.is_vector)
+                and has_its_index(call.function, survey)
+            ):
+                self._presumption = survey.presume([*zip(batch.contexts, texts[0], strict=True)])
             terms = await self._terms(batch, texts, survey)
             haystack = await survey.haystack(batch) if work.is_search else None
             if is_first:
                 work = work.adding(count, batch.k, haystack.index.size if haystack else 1)
-                if not (plan := plans.choose(work, rows_before)).is_accelerated:
+                if plan := plans.past_the_limits(work, rows_before):
                     return self._refused(call, plan) if plan.is_too_large else plan
                 self._hinted_rows = rows_before + work.answers  # these stay in the hint if a later batch is refused
-            search = None
+            search, is_brief = None, total == 1
             if haystack:
                 contexts = [standing.contexts[name] for name in batch.contexts]
                 tuning = batch.tuning.under([context.tuning for context in contexts])
                 await require_index(call.function, survey, self._mirrors, self._errand)
                 choice, shortcut = choose_way(task_of(operation, batch, count, terms, haystack, survey), tuning, survey)
-                work, account.choices[choice] = work.searched_by(choice.way.kind), None
+                account.choices[choice] = None
+                is_brief = is_brief and not batch.digest and (choice.way.seconds or 1) < _BRIEF_SECONDS
                 floor = max((c.min_similarity for c in contexts if c.min_similarity is not None), default=None)
                 spare = plans.spare_rows(len(texts), len(survey.suspects))
                 search = Search(operation, haystack, batch.k, spare, floor, self._errand.crew, shortcut)
             if needs_answers:
                 answer = partial(self._answer, operation, batch, _questions(texts, terms), search, account)
-                self._searches.append(asyncio.get_running_loop().run_in_executor(_searchers, answer))
-        return plans.choose(work, rows_before)
+                if is_brief:
+                    await asyncio.sleep(0)  # so that Postgres has its questions, and works meanwhile
+                    answer()
+                else:
+                    self._searches.append(asyncio.get_running_loop().run_in_executor(_searchers, answer))
+        return plans.accelerated(work, account.kinds)
 
     @property
     def _has_all_cores(self) -> bool:
@@ -142,7 +170,7 @@ class Hinter:
             raise NoHint("its contexts do not name one space")
         if space not in self._surveys:
             follower = self._mirrors.follower(space)
-            self._surveys[space] = Survey(space, follower, self._errand, self._bound.standing.rules, questions)
+            self._surveys[space] = Survey(space, follower, self._errand, self._bound.standing, questions)
         return self._surveys[space]
 
     async def _terms(self, batch: Batch, texts: Sequence[Texts], survey: Survey) -> list[dict[str, Term]]:

@@ -1,15 +1,16 @@
 """One statement's view of a space: its values' vectors, and how that view differs from the mirror."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Collection, Iterable, Sequence
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import orjson
 from cachetools import LRUCache
 
 from weproxy.engine.answers import Haystack, Term
 from weproxy.engine.backend import Request
+from weproxy.engine.bound import Standing
 from weproxy.engine.errand import Errand
 from weproxy.engine.probing import Batch, NoHint
 from weproxy.kernels.jit import Floats
@@ -39,12 +40,14 @@ _sets: LRUCache[tuple[object, ...], Haystack] = LRUCache(_CACHED_SET_BYTES, _siz
 
 
 class Survey:
-    def __init__(self, space: int, follower: SpaceFollower, errand: Errand, rules: str, questions: int) -> None:
+    def __init__(self, space: int, follower: SpaceFollower, errand: Errand, standing: Standing, questions: int) -> None:
         self.suspects: set[str] = set()  # words on which the mirror and the statement may disagree
         self._space, self.follower, self._errand = space, follower, errand
-        self._rules, self._questions = rules, questions
+        self._standing, self._questions = standing, questions
         self._mirror: Mirror | None = None
         self._tick = 0
+        self._is_presuming = False
+        self._current_in: str | None = None  # see weproxy.current_view
         self._last_set: dict[tuple[object, ...], Haystack] = {}
 
     @property
@@ -54,16 +57,43 @@ class Survey:
 
     def guard(self) -> dict[str, Any] | None:
         """What `weproxy.hint` checks."""
-        return {"space": self._space, "tick": self._tick, **_described(self._mirror)} if self._mirror else None
+        if self._mirror is None:
+            return None
+        return {"space": self._space, "tick": self._tick, "current_in": self._current_in, **_described(self._mirror)}
 
     def is_sound(self) -> bool:
         return self._mirror is None or self._mirror.base.is_intact()
+
+    def presume(self, terms: Collection[tuple[str, str]]) -> Awaitable[bool] | None:
+        """Take these (context, value) pairs for words of a current mirror, where that is likely. The search can then
+        start at once, but nothing may come of it unless the result, which Postgres works on meanwhile, is true.
+        """
+        follower, standing = self.follower, self._standing
+        if standing.role not in follower.roles_in_step or (mirror := follower.mirror) is None:
+            return None
+        if not all(
+            standing.contexts[name].is_exact_first and mirror.vector(value) is not None for name, value in terms
+        ):
+            return None
+        self._mirror, self._tick, self._is_presuming = mirror, mirror.version.tick, True
+        return asyncio.ensure_future(self._confirm(terms))
+
+    async def _confirm(self, terms: Collection[tuple[str, str]]) -> bool:
+        message = orjson.dumps({**(self.guard() or {}), "terms": [*terms]})
+        ((view,),) = await self._errand.fetch(Request.of("SELECT weproxy.confirm($1)", message))
+        if view is None:
+            self.follower.roles_in_step.discard(self._standing.role)
+            return False
+        self._current_in = view.decode() or None
+        return True
 
     async def terms(self, values: Collection[str], context: str, are_vectors: bool) -> dict[str, Term]:
         """Fetching vectors costs most of the time, so a large batch takes those of single entries from the mirror.
 
         Such terms have no fingerprint, and lose their hint if a word like theirs changes before the statement runs.
         """
+        if self._is_presuming:
+            return {word: Term(word, [word], "", cast(Floats, self.mirror.vector(word))) for word in values}
         is_large = self._mirror is not None and len(values) > _MOST_FETCHED and not self.suspects
         kind: Kind = "vectors" if are_vectors else "members" if is_large else "queries"
         terms = {}
@@ -78,7 +108,7 @@ class Survey:
     async def haystack(self, batch: Batch) -> Haystack:
         if batch.digest is None:
             return Haystack(self.mirror.everything)
-        key = (self.mirror.version, self._rules, batch.contexts[-1], batch.digest)
+        key = (self.mirror.version, self._standing.rules, batch.contexts[-1], batch.digest)
         if haystack := self._last_set.get(key) or _sets.get(key):
             return haystack
         haystack = await self._index(batch.members, batch.contexts[-1])
@@ -118,7 +148,9 @@ class Survey:
         """Ask with the mirror as it is, and again if that shows it to be behind and it can catch up."""
         follower, mirror = self.follower, self.follower.mirror
         reply, sent = await self._ask(request, mirror)
-        if reply["unseen"] != []:
+        if reply["unseen"] == []:
+            follower.roles_in_step.add(self._standing.role)
+        else:
             await self._errand.wait(follower.catch_up(), _RECOVERY_SECONDS if follower.fault else _CATCH_UP_SECONDS)
             if plans.waits_for_mirror(self._questions, follower.estimated_rows):
                 await self._errand.wait(follower.built())

@@ -80,6 +80,8 @@ class KeyedIndex:
 
     def keys_of(self, rows: Rows) -> Keys:
         """None for row -1."""
+        if len(self.parts) == 1 and rows.min() >= 0:
+            return self.parts[0][1][rows]
         found = np.full(rows.shape, None, object)
         for (index, keys), start in zip(self.parts, self._starts(), strict=True):
             here = (rows >= start) & (rows < start + len(index))

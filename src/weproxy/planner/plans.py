@@ -1,7 +1,7 @@
 """Plans, the rules that choose them, and their printed form."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 MOST_QUESTIONS = 200_000  # distinct arguments of one call
 MOST_HINTED_ROWS = 3_000_000  # for one statement; keeps its hint well within jsonb's 256 MB
@@ -21,14 +21,10 @@ class Work:
     questions: int = 0
     answers: int = 0
     rows: int = 0  # in the largest set or space searched
-    kinds: tuple[str, ...] = ()  # of the plans that search them
 
     def adding(self, questions: int, k: int, rows: int) -> "Work":
         answers = self.answers + questions * min(k, rows)
-        return replace(self, questions=self.questions + questions, answers=answers, rows=max(self.rows, rows))
-
-    def searched_by(self, kind: str) -> "Work":
-        return self if kind in self.kinds else replace(self, kinds=(*self.kinds, kind))
+        return Work(self.is_search, self.is_complete, self.questions + questions, answers, max(self.rows, rows))
 
 
 @dataclass(frozen=True)
@@ -54,8 +50,8 @@ def left_to_postgres(reason: str, detail: str = "") -> Plan:
     return Plan(False, reason, detail)
 
 
-def choose(work: Work, hinted_rows: int) -> Plan:
-    """`hinted_rows` is what the statement's hint holds already."""
+def past_the_limits(work: Work, hinted_rows: int) -> Plan | None:
+    """The plan for a call that the proxy cannot take on. `hinted_rows` is what the statement's hint holds already."""
     is_costly = work.is_search and work.questions * work.rows > _MOST_LEFT_TO_POSTGRES
     if hinted_rows + work.answers > MOST_HINTED_ROWS:
         return Plan(
@@ -63,9 +59,12 @@ def choose(work: Work, hinted_rows: int) -> Plan:
         )
     if is_costly and not work.is_complete:
         return Plan(False, f"it has more than {MOST_QUESTIONS:,} distinct values", is_too_large=True)
+    return None
+
+
+def accelerated(work: Work, kinds: Iterable[str]) -> Plan:
     if work.is_search:
-        kinds = " and ".join(work.kinds)
-        what = f"{kinds} search of {counted(work.rows, 'vector')} for {counted(work.questions, 'value')}"
+        what = " and ".join(kinds) + f" search of {counted(work.rows, 'vector')} for {counted(work.questions, 'value')}"
     else:
         what = f"{counted(work.questions, 'pair')} in one batch"
     return Plan(True, what if work.is_complete else f"{what}; Postgres computes the rest")

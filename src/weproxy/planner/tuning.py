@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Literal, get_args
 
 PlanName = Literal["exact", "pq", "ivfadc", "lsh", "bits"]
@@ -21,11 +21,11 @@ class Tuning:
     def is_exact(self) -> bool:
         return self.plan == "exact" or self.recall == 1 or (self.plan is None and self.recall is None)
 
-    @cached_property
+    @property
     def key(self) -> str:
         """As `weproxy.tuning` writes it. Answers are filed under it, so that no call gets those meant for another."""
         parts = (self.recall and struct.pack(">d", self.recall).hex(), self.plan, self.probes, self.verify)
-        return "" if self == Tuning() else "".join(f"/{'' if part is None else part}" for part in parts)
+        return "" if parts.count(None) == 4 else "".join(f"/{'' if part is None else part}" for part in parts)
 
     def under(self, contexts: Collection["Tuning"]) -> "Tuning":
         """A call's recall or plan replaces its contexts'. Where those disagree, the highest recall alone counts."""

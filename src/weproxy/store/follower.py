@@ -63,6 +63,7 @@ class SpaceFollower:
         self.fault = ""  # why the last attempt failed
         self.estimated_rows = 0
         self.checked_at = 0.0  # when the mirror was last known to be current
+        self.roles_in_step: set[str] = set()  # those whose last statement found the mirror current
         self._space, self._link, self._cache = space, Link(upstream), cache
         self.indexes = IndexKeeper(Link(upstream))
         self._mirror: Mirror | None = None

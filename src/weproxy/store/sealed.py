@@ -1,5 +1,6 @@
 """Folders of memory-mapped arrays, with checksums. They are only a cache: whatever is wrong, they are made again."""
 
+import math
 import mmap
 import os
 import shutil
@@ -18,7 +19,8 @@ from filelock import AsyncFileLock
 
 from weproxy.index.arrays import Arrays
 
-_LAYOUT = 2  # raise it when the files or the codes change
+_LAYOUT = 3  # raise it when the files or the codes change
+_CACHE_LINE = 64
 
 log = structlog.get_logger(__name__)
 
@@ -66,13 +68,17 @@ class Sealed:
 
     def arrays(self) -> dict[str, Any]:
         return {
-            name: np.frombuffer(self.files[name].content, kind).reshape(shape)
-            for name, (kind, shape) in self.manifest["arrays"].items()
+            name: np.frombuffer(self.files[file].content, kind, math.prod(shape), offset).reshape(shape)
+            for name, (file, offset, kind, shape) in self.manifest["arrays"].items()
         }
 
     def is_intact(self) -> bool:
         """Whether nobody has cut or overwritten the arrays."""
-        return all(self.files[name].is_intact() for name in self.manifest["arrays"])
+        return all(map(MappedFile.is_intact, self._array_files))
+
+    @cached_property
+    def _array_files(self) -> set[MappedFile]:
+        return {self.files[file] for file, *_ in self.manifest["arrays"].values()}
 
 
 class Draft:
@@ -84,12 +90,15 @@ class Draft:
         self.path.mkdir(mode=0o700)
 
     def seal(self, arrays: Arrays, notes: Mapping[str, object]) -> Sealed:
-        """An array whose file is there already is only described."""
-        for name, array in arrays.items():
-            if not (self.path / name).exists():
-                (self.path / name).write_bytes(array.ravel().data)
-        shapes = {name: (array.dtype.str, array.shape) for name, array in arrays.items()}
-        (self.path / "manifest").write_bytes(orjson.dumps({**notes, "arrays": shapes}))
+        """An array may be in a file of its name already. The others share one, as each search checks its files."""
+        places = {name: (name, 0) for name in arrays if (self.path / name).exists()}
+        with (self.path / "codes").open("wb") as file:
+            for name in sorted(arrays.keys() - places, key=lambda name: -arrays[name].nbytes):
+                places[name] = "codes", file.tell()
+                file.write(arrays[name].ravel().data)
+                file.write(bytes(-arrays[name].nbytes % _CACHE_LINE))
+        described = {name: (*places[name], array.dtype.str, array.shape) for name, array in arrays.items()}
+        (self.path / "manifest").write_bytes(orjson.dumps({**notes, "arrays": described}))
         sealed = Sealed(self.path)
         (self.path / "seal").write_bytes(orjson.dumps(sealed.checksums))
         self.path.rename(self._folder)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from weproxy.engine.backend import Parameter, Request, Row
 from weproxy.wire import messages
@@ -126,10 +127,15 @@ def encode(*requests: Request) -> list[bytes]:
 
 
 def command(sql: bytes, parameters: Sequence[Parameter] = ()) -> list[bytes]:
-    parse = Parse(_NAME, sql, [parameter.type for parameter in parameters])
+    parse = _parse(sql, *(parameter.type for parameter in parameters))
     formats, values = [p.is_binary for p in parameters], [p.value for p in parameters]
     # An error skips the closing messages, so close first as well. Closing what does not exist is harmless.
-    return [*CLOSE, bytes(parse), bytes(Bind(_NAME, _NAME, formats, values, [1])), _EXECUTE, *CLOSE]
+    return [*CLOSE, parse, bytes(Bind(_NAME, _NAME, formats, values, [1])), _EXECUTE, *CLOSE]
+
+
+@lru_cache(maxsize=64)
+def _parse(sql: bytes, *types: int) -> bytes:
+    return bytes(Parse(_NAME, sql, types))
 
 
 def trial(parse: Parse) -> list[bytes]:

@@ -157,6 +157,7 @@ class Rewriter:
         if old and all(call.probes and call.probes.constants for call in old.binding.calls):
             rebinding = asyncio.ensure_future(self._rebind(name, prepared))
             try:
+                await asyncio.sleep(0)  # for its query to go out
                 hint = await self._hint(prepared, arguments, explain)
             finally:
                 await rebinding

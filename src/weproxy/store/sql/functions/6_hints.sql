@@ -15,6 +15,13 @@ BEGIN
   END IF;
 END $$;
 
+-- Two statements with the same view see the same rows and have the same rights. It is NULL where a snapshot does not
+-- settle that: after a write of the transaction's own, and on a standby, whose snapshots omit running transactions.
+CREATE OR REPLACE FUNCTION weproxy.current_view() RETURNS text
+LANGUAGE sql STABLE
+RETURN CASE WHEN pg_current_xact_id_if_assigned() IS NULL AND NOT pg_is_in_recovery()
+            THEN concat(pg_current_snapshot(), ' ', current_user) END;
+
 -- The hint in a slot, if it holds for this statement's snapshot and role. Calls wrap this in a sub-select, so it runs
 -- once a statement. If words have changed since the mirror, it lists them as `suspects`, and by spelling as `changed`.
 CREATE OR REPLACE FUNCTION weproxy.hint(slot integer) RETURNS jsonb
@@ -30,6 +37,7 @@ BEGIN
   END IF;
   FOR i IN 0 .. jsonb_array_length(hint -> 'mirrors') - 1 LOOP
     mirror := hint -> 'mirrors' -> i;
+    CONTINUE WHEN mirror ->> 'current_in' = weproxy.current_view();
     unseen := weproxy.unseen((mirror ->> 'space')::integer, (mirror ->> 'snapshot')::pg_snapshot,
                              (mirror ->> 'tick')::bigint, mirror ->> 'shape', (mirror ->> 'most')::integer);
     IF unseen IS NULL THEN

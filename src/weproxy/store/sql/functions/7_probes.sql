@@ -40,7 +40,8 @@ BEGIN
     'isolation', current_setting('transaction_isolation'),
     'rules', version,
     'contexts', (
-      SELECT json_object_agg(name, json_build_array(space, min_similarity::float8, recall, plan, probes, verify))
+      SELECT json_object_agg(name, json_build_array(
+        space, min_similarity::float8, match[1] = 'exact', recall, plan, probes, verify))
       FROM weproxy.contexts)))
   INTO session FROM weproxy.rules_version;
 END $$;
@@ -102,6 +103,31 @@ BEGIN
       THEN ARRAY(SELECT unnest(texts) COLLATE "C" EXCEPT SELECT unnest(matched_values) COLLATE "C") END));
 EXCEPTION WHEN OTHERS THEN
   reply := weproxy.encoded(json_build_object('error', SQLERRM));
+END $$;
+
+-- Confirms what the proxy has taken for granted in place of a survey: that the client sees a space just as the mirror
+-- has it, and that the lexicon has none of `terms`, which are pairs of a context and a value.
+-- It gives the view in which that holds, which may be empty, or NULL if it does not hold.
+CREATE OR REPLACE FUNCTION weproxy.confirm(request bytea) RETURNS bytea
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET row_security = on AS $$
+DECLARE
+  asked jsonb := weproxy.decoded(request);
+  term jsonb;
+BEGIN
+  IF NOT weproxy.takes_hints() OR weproxy.unseen(
+    (asked ->> 'space')::integer, (asked ->> 'snapshot')::pg_snapshot, (asked ->> 'tick')::bigint, asked ->> 'shape', 0
+  ) IS NULL THEN
+    RETURN NULL;
+  END IF;
+  FOR i IN 0 .. jsonb_array_length(asked -> 'terms') - 1 LOOP
+    term := asked -> 'terms' -> i;
+    IF EXISTS (SELECT FROM weproxy.lexicon WHERE context = term ->> 0 AND value = term ->> 1) THEN
+      RETURN NULL;
+    END IF;
+  END LOOP;
+  RETURN convert_to(coalesce(weproxy.current_view(), ''), 'UTF8');
+EXCEPTION WHEN OTHERS THEN
+  RETURN NULL;
 END $$;
 
 -- The SQLSTATE that Postgres would give while parsing a script, or while analysing a query; NULL if there is none.

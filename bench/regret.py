@@ -1,0 +1,98 @@
+"""How much slower the planner's choice is than the fastest plan that was open to it."""
+
+from itertools import product
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from bench.measure import in_turns, recall, report, seconds, trained, units_of
+from weproxy.index import timing
+from weproxy.index.approximate import Effort, quietly
+from weproxy.index.calibration import Split, calibrate
+from weproxy.index.crew import CORES, Crew
+from weproxy.index.exact import ExactIndex
+from weproxy.index.keyed import KeyedIndex, Shortcut
+from weproxy.index.kinds import KINDS
+from weproxy.planner.facts import Facts, IndexName, Task
+from weproxy.planner.rules import RULES
+from weproxy.planner.searches import Way, choose_search, ways_of
+from weproxy.planner.tuning import Tuning
+
+SIZES, SHARES = (20_000, 100_000, 342_912), (None, 0.5, 0.1, 0.04)
+KS, RECALLS, QUESTIONS = (1, 10, 100), (0.9, 0.95, 0.99), (1, 200)
+SINGLES = 20  # queries timed in a row
+HOPELESS = 3  # times the fastest so far, past which an index's dearer settings are not tried
+
+
+def run(vectors):
+    units, random = units_of(vectors), np.random.default_rng(3)
+    regrets, margins, winners = [], [], []
+    for size in SIZES:
+        exact = ExactIndex.of_vectors(units[np.sort(random.permutation(len(units))[:size])])
+        split, indexes = Split.of(size), {kind: trained(kind, exact.coded.units) for kind in KINDS}
+        with threadpool_limits(1):
+            facts = _facts(exact, indexes, split)
+            queries = exact.coded.units[split.training[:2000]]
+            for share in SHARES:
+                part = exact.subset(random.permutation(size)[: int(size * share)]) if share else exact
+                keyed = KeyedIndex([(part, None)])
+                truth = part.search(queries, max(KS) + 1, Crew(lambda: CORES))
+                for k, wanted, questions in product(KS, RECALLS, QUESTIONS):
+                    task, tuning = Task(questions, k, len(part), share), Tuning(wanted)
+                    chosen = choose_search(task, tuning, facts).way
+                    cell = _Cell(keyed, indexes, task, queries)
+                    regrets.append(cell.regret(chosen, tuning, facts))
+                    margins += [cell.recall(chosen, truth) - wanted] if chosen.index else []
+                    winners.append(chosen.kind)
+    within = np.mean(np.array(regrets) <= 1.3)
+    tally = ", ".join(f"{kind} {winners.count(kind)}" for kind in sorted(set(winners)))
+    spread = f"median {np.median(regrets):.2f}x, worst {max(regrets):.2f}x"
+    report(f"regret in {len(regrets)} cells ({tally})", spread, "", f"{within:.1%} within 1.3x", "95%", within >= 0.95)
+    spread = f"{min(margins):+.3f} at least, {np.median(margins):+.3f} in the median"
+    report("recall found, less that asked for", spread, "", "", "-0.01", min(margins) >= -0.01)
+
+
+def _facts(exact, indexes, split):
+    curves = {kind: calibrate(index, exact, split, Crew(lambda: CORES), quietly) for kind, index in indexes.items()}
+    known = [timing.facts_of(IndexName(kind, kind), index, curves[kind], exact) for kind, index in indexes.items()]
+    return Facts("bench", timing.exact_costs(exact), known)
+
+
+class _Cell:
+    def __init__(self, keyed, indexes, task, queries):
+        self._keyed, self._indexes, self._task, self._queries = keyed, indexes, task, queries
+
+    def regret(self, chosen, tuning, facts):
+        """A first timing of every plan finds the chosen one's three best rivals, and a second compares them."""
+        times = {Way(): self._seconds(Way())}
+        for index in facts.indexes:
+            if not any(rule(self._task, tuning, index) for rule in RULES):
+                for way in sorted(ways_of(self._task, tuning, index), key=lambda way: way.seconds):
+                    times[way] = self._seconds(way)
+                    if times[way] > HOPELESS * min(times.values()):
+                        break
+        rivals = [way for way in sorted(times, key=times.get) if way != chosen and (way.index or chosen.index)][:3]
+        own, *others = in_turns(5, *(lambda turn, way=way: self._run(way, turn) for way in [chosen, *rivals]))
+        return own / min([own, *others])
+
+    def recall(self, way, truth):
+        """Without the query's own row, which would be found for free."""
+        found, k = self._search(way, self._queries), self._task.k
+
+        def others(best):
+            return [rows[scores < 0.99999][:k] for rows, scores in zip(best.rows, best.scores, strict=True)]
+
+        return recall(others(found), others(truth))
+
+    def _seconds(self, way):
+        self._search(way, self._queries[:1])  # narrows the index to the set
+        return seconds(lambda: self._run(way, 5))
+
+    def _run(self, way, turn):
+        count = self._task.questions
+        for start in range(turn * 200, turn * 200 + max(count, SINGLES), count):
+            self._search(way, self._queries[start : start + count])
+
+    def _search(self, way, queries):
+        shortcut = way.index and Shortcut(self._indexes[way.kind], Effort(way.probes, way.verify, way.is_batched))
+        return self._keyed.search(queries, self._task.depth, Crew(), shortcut)
