@@ -79,8 +79,10 @@ def _peers(rows):
         # Ranking the centroids in floats is a good part of a short search.
         copy = faiss.clone_index(index)
         inner = faiss.extract_index_ivf(copy)
-        inner.quantizer = copy.kept = _filled("PQ150x4fs,RFlat", inner.quantizer.reconstruct_n())
-        inner.own_fields, copy.kept.k_factor = False, 1.5
+        quantizer = _filled("PQ150x4fs,RFlat", inner.quantizer.reconstruct_n())
+        quantizer.k_factor = 1.5
+        quantizer.this.disown()  # the copy frees it
+        inner.quantizer = quantizer
         yield Contender(f"faiss {name}, fast quantizer", partial(_tuned_lists, copy), lists)
     graph = faiss.IndexHNSWFlat(rows.shape[1], 32, faiss.METRIC_INNER_PRODUCT)
     graph.hnsw.efConstruction = 128

@@ -15,12 +15,18 @@ BEGIN
   END IF;
 END $$;
 
--- Two statements with the same view see the same rows and have the same rights. It is NULL where a snapshot does not
--- settle that: after a write of the transaction's own, and on a standby, whose snapshots omit running transactions.
+-- While this stays the same, nobody has committed anything, so no row and no right has changed. VOLATILE, because it
+-- needs a new snapshot: a cursor's own would not show a later REVOKE or TRUNCATE. It is NULL where it can have none,
+-- after a write of the transaction's own, and on a standby, whose snapshots omit running transactions.
 CREATE OR REPLACE FUNCTION weproxy.current_view() RETURNS text
-LANGUAGE sql STABLE
-RETURN CASE WHEN pg_current_xact_id_if_assigned() IS NULL AND NOT pg_is_in_recovery()
-            THEN concat(pg_current_snapshot(), ' ', current_user) END;
+LANGUAGE plpgsql VOLATILE AS $$
+BEGIN
+  RETURN CASE
+    WHEN current_setting('transaction_isolation') = 'read committed'
+      AND pg_current_xact_id_if_assigned() IS NULL AND NOT pg_is_in_recovery()
+    THEN concat(pg_current_snapshot(), ' ', current_user)
+  END;
+END $$;
 
 -- The hint in a slot, if it holds for this statement's snapshot and role. Calls wrap this in a sub-select, so it runs
 -- once a statement. If words have changed since the mirror, it lists them as `suspects`, and by spelling as `changed`.

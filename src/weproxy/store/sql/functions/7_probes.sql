@@ -113,6 +113,7 @@ LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET row_securit
 DECLARE
   asked jsonb := weproxy.decoded(request);
   term jsonb;
+  latest text := weproxy.current_view();
 BEGIN
   IF NOT weproxy.takes_hints() OR weproxy.unseen(
     (asked ->> 'space')::integer, (asked ->> 'snapshot')::pg_snapshot, (asked ->> 'tick')::bigint, asked ->> 'shape', 0
@@ -125,7 +126,8 @@ BEGIN
       RETURN NULL;
     END IF;
   END LOOP;
-  RETURN convert_to(coalesce(weproxy.current_view(), ''), 'UTF8');
+  -- The checks hold for this statement's snapshot, which a commit may have overtaken already.
+  RETURN convert_to(CASE WHEN starts_with(latest, concat(pg_current_snapshot(), ' ')) THEN latest ELSE '' END, 'UTF8');
 EXCEPTION WHEN OTHERS THEN
   RETURN NULL;
 END $$;
