@@ -23,7 +23,7 @@ CANDIDATES = (20, 30, 40, 60, 90, 130, 180, 250, 400)
 PLOT = Path(__file__).parents[1] / "docs" / "recall-speed.svg"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Contender:
     name: str
     tuned: Callable  # from probes and candidates to a function from queries to rows
