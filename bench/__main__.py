@@ -1,18 +1,33 @@
 """python -m bench [PART ...]
 
-The parts: kernel load client analogies relay crowd latency soak faiss hnsw regret, and scale, which runs only if named.
+The parts: kernel load client analogies relay crowd latency soak faiss hnsw regret attached sentences storm.
+The part scale runs only if it is named.
 """
 
 import sys
 import tempfile
 from pathlib import Path
 
-from bench import analogies, approximate, client, hnsw, kernel, loading, measure, regret, relay, scale, soak
+from bench import (
+    analogies,
+    approximate,
+    attached,
+    client,
+    hnsw,
+    kernel,
+    loading,
+    measure,
+    regret,
+    relay,
+    scale,
+    sentences,
+    soak,
+)
 from tests import rig
 from weproxy.demo import downloads
 
 THROUGH_THE_PROXY = {"client", "analogies", "relay", "crowd", "latency", "soak", "hnsw"}
-PARTS = {"kernel", "load", "faiss", "regret", "scale", *THROUGH_THE_PROXY}
+PARTS = {"kernel", "load", "faiss", "regret", "scale", "attached", "sentences", "storm", *THROUGH_THE_PROXY}
 
 
 def main(parts):
@@ -32,6 +47,12 @@ def main(parts):
     with rig.postgres(shared_buffers="2GB", max_connections=1100) as cluster, tempfile.TemporaryDirectory() as folder:
         if "load" in parts:
             loading.run(cluster.url(), Path(folder), words, vectors)
+        if "attached" in parts:
+            attached.run(cluster, "words", vectors, Path(folder))
+        if "sentences" in parts:
+            attached.run(cluster, "sentences", sentences.vectors(), Path(folder))
+        if "storm" in parts:
+            attached.weather_a_storm(cluster, words, vectors, Path(folder))
         if parts & THROUGH_THE_PROXY:
             rig.weproxy("load", downloads.word_vectors(), "--space", "english", "--database", cluster.url(), check=True)
             with rig.proxy(cluster.url(), folder) as proxy:

@@ -63,7 +63,7 @@ def test_load_status_drop_uninstall(run, url, glove):
     status = [line.split()[:3] for line in run("status").splitlines()]
     assert ["Second-2", "2", "3"] in status
     assert ["default", "first", "exact,"] in status
-    run("drop", "third", error="loaded spaces: Second-2, first")
+    run("drop", "third", error="spaces: Second-2, first")
     run("drop", "Second-2")
     assert "Second-2" not in run("status")
     with Client(url) as client:
@@ -203,7 +203,7 @@ def test_rules_reach_a_prepared_statement(private, apply):
     ("text", "message"),
     [
         ('[context.pets]\nspace = "nope"', 'context.pets.space: there is no space "nope"'),
-        ("[context.pets]", "context.pets.space: Field required"),
+        ("[context.pets]", "context.pets.space: it is required"),
         ('[contexts.pets]\nspace = "small"', "contexts: unknown key"),
         (RULE + "colums = []", "context.pets.colums: unknown key"),
         (RULE + 'columns = ["name"]', "as table.column"),

@@ -3,17 +3,21 @@
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
 
 import pytest
 from psycopg.conninfo import make_conninfo
 
 from tests import rig
-from tests.helpers import HINTS, Client, assert_same
+from tests.helpers import HINTS, Client, RawClient, assert_same
 from tests.rig import wait_until
+from weproxy.wire import messages
+from weproxy.wire.messages import SYNC, Bind, Parse
 
 SPACE = "weproxy.space_small"
 ADD = f"INSERT INTO {SPACE} SELECT %s, embedding FROM {SPACE} WHERE word = %s"
 UPSERT = f"INSERT INTO {SPACE} VALUES (%s, %s::real[]) ON CONFLICT (word) DO UPDATE SET embedding = excluded.embedding"
+ON_DELETE = f"weproxy_{sha256(b'small').hexdigest()[:10]}_delete"
 WRITES = {
     "a new neighbour": f"INSERT INTO {SPACE} SELECT 'doggo', embedding FROM {SPACE} WHERE word = 'dog'",
     "a neighbour is deleted": f"DELETE FROM {SPACE} WHERE word = 'dogs'",
@@ -161,8 +165,8 @@ def test_an_old_snapshot_sees_a_table_that_has_since_become_a_child(client, writ
     "sql",
     [
         f"TRUNCATE {SPACE}; INSERT INTO {SPACE} SELECT * FROM original WHERE word <> 'dogs'",
-        f"ALTER TABLE {SPACE} DISABLE TRIGGER weproxy_delete; {WRITES['a neighbour is deleted']};"
-        f"ALTER TABLE {SPACE} ENABLE TRIGGER weproxy_delete",
+        f"ALTER TABLE {SPACE} DISABLE TRIGGER {ON_DELETE}; {WRITES['a neighbour is deleted']};"
+        f"ALTER TABLE {SPACE} ENABLE TRIGGER {ON_DELETE}",
         f"{WRITES['a neighbour is deleted']}; COMMIT; UPDATE {SPACE} SET position = position WHERE word = 'a'; COMMIT;"
         "SELECT weproxy.trim_changes(id, keep => 0) FROM weproxy.spaces",
     ],
@@ -289,3 +293,15 @@ def test_the_lexicon_overrules_a_presumed_word(client, writer):
         assert client.agreed(ONE_WORD)[0][0] == "tax" != before[0][0]
     finally:
         writer.execute("DELETE FROM weproxy.lexicon WHERE value = 'dog'")
+
+
+def test_an_older_cursor_takes_no_later_presumption(private, client, writer):
+    before, _ = client.agreed(ONE_WORD), client.agreed(ONE_WORD)
+    with RawClient(private.url) as raw:
+        raw.talk(messages.query(b"BEGIN"))
+        raw.talk(Parse(b"s", ONE_WORD.encode(), ()), Bind(b"old", b"s", (), (), ()), SYNC)
+        writer.execute(WRITES["a neighbour is renamed"])
+        assert client.agreed(ONE_WORD) == client.agreed(ONE_WORD) != before
+        raw.talk(Bind(b"", b"s", (), (), ()), messages.execute(b""), SYNC)
+        rows = [reply[1][0].decode() for reply in raw.talk(messages.execute(b"old"), SYNC) if reply[0] == "D"]
+    assert rows == [word for word, _ in before]

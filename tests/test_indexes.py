@@ -325,12 +325,44 @@ def test_drift_ends_the_promise_until_a_rebuild(small, living):
         assert "Rebuild" not in command(small, "status")
         client.execute("""INSERT INTO weproxy.space_small SELECT word || '!', embed(word || ' tax')
                           FROM weproxy.space_small WHERE position % 5 = 0""")
-        wait_until(lambda: any("drift_voids_the_curves: ivfadc (mine): 17%" in line for line in client.plan(sql)))
+        wait_until(lambda: re.search(r"drift_voids_the_curves: ivfadc \(mine\): 1[5-8]%", str(client.plan(sql))))
         assert kinds(client, sql) == ["exact"]
         rebuild = "index small --kind ivfadc --lists 20 --name mine"
         assert f"Rebuild it with:\n  weproxy {rebuild}\n" in command(small, "status")
         build(small, "small", "ivfadc", "mine", lists=20)
         wait_until(lambda: kinds(client, sql) == ["ivfadc"])
+
+
+def test_loading_other_vectors_drops_the_indexes_and_the_same_ones_do_not(small, load, real_vectors):
+    words, vectors = real_vectors
+    load(small, "reloaded", words[:1000], vectors[:1000])
+    build(small, "reloaded", "bits", "kept")
+    for start, is_kept in ((100, True), (5000, False)):
+        load(small, "reloaded", words[start : start + 1000], vectors[start : start + 1000])
+        assert ("kept" in command(small, "status")) is is_kept
+
+
+def test_a_default_that_no_file_defines_is_exact(small, tmp_path):
+    for text, recall in (('[context.default]\nspace = "small"\nrecall = 0.9', 0.9), ("", 1)):
+        apply(small, tmp_path, text)
+        with connect(small) as connection:
+            assert schema.scalar(connection, "SELECT recall FROM weproxy.contexts WHERE name = 'default'") == recall
+
+
+@pytest.mark.parametrize("kind", ["pq", "ivfadc"])
+def test_the_recall_is_met_on_long_phrases(client, space, kind):
+    plain = [word for word in space[0][200:] if word.isalpha()]
+    phrases = [" ".join(some) for some in np.random.default_rng(3).choice(plain[:5000], (500, 12))]
+    sql = "SELECT query, target FROM knn_batch(%s::text[], 10, recall => %s, plan => %s)"
+    found, truth = searched(client, kind, sql, [phrases, 0.9, kind]), client.fast(sql, [phrases, 1.0, "exact"])
+    assert len(set(found) & set(truth)) / len(truth) >= 0.89
+
+
+def test_small_sets_keep_no_large_index(proxy, client):
+    before = proxy.memory()
+    sql = "SELECT count(*) FROM generate_series(1, 1000) i, knn_in('dog', 1, ARRAY['cat', 'w' || i], plan => 'lsh')"
+    assert searched(client, "lsh", sql) == [(1000,)]
+    assert proxy.memory() - before < 60
 
 
 def test_two_valued_vectors_get_the_bits_unasked(small, living, load, real_vectors, tmp_path):

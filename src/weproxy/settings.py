@@ -50,6 +50,7 @@ class Settings(BaseModel):
     backend: str | None = Field(default=None, repr=False)
     rules: Path | None = None
     take_over: frozenset[FunctionName] = frozenset()
+    shadow: Annotated[float, Field(gt=0, le=1)] | None = None
     cache: Path = Field(default_factory=lambda: platformdirs.user_cache_path("weproxy") / "mirrors")
 
     listen: Address = "127.0.0.1:6543"

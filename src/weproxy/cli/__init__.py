@@ -5,13 +5,25 @@ import sys
 import psycopg
 import typer
 
-from weproxy.cli import data, indexing, running
+from weproxy.cli import attaching, data, indexing, running
 from weproxy.errors import UserError
 from weproxy.logs import configure_logs
 
-app = typer.Typer(help="Word embeddings in SQL, for any Postgres client.", no_args_is_help=True, add_completion=False)
+app = typer.Typer(
+    help="Word embeddings in SQL, and faster pgvector searches.", no_args_is_help=True, add_completion=False
+)
 app.pretty_exceptions_enable = False  # its tracebacks can show local variables, and passwords with them
-for command in (running.demo, running.serve, data.load, indexing.index, data.status, data.drop, data.uninstall):
+for command in (
+    running.demo,
+    running.serve,
+    data.load,
+    attaching.attach,
+    attaching.detach,
+    indexing.index,
+    data.status,
+    data.drop,
+    data.uninstall,
+):
     app.command()(command)
 app.add_typer(data.rules, name="rules")
 

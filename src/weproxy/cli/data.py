@@ -16,6 +16,7 @@ from weproxy.context.rules import apply_rules, read_rules
 from weproxy.errors import UserError
 from weproxy.formats import VectorFile, open_vectors
 from weproxy.store import indexes, schema, spaces
+from weproxy.store.attaching import between_other_locks
 from weproxy.store.schema import Connection
 from weproxy.store.source_table import SourceTable, open_table
 from weproxy.store.upstream import connect
@@ -88,22 +89,22 @@ def load_with_progress(
         if tally:
             typer.echo(f"  {what}: {tally.count:,}, the first at {source.unit} {tally.first:,}")
     if loaded.lost_indexes:
-        typer.echo(f"  indexes dropped, as the width changed: {', '.join(loaded.lost_indexes)}")
+        typer.echo(f"  indexes dropped, as they were built for other vectors: {', '.join(loaded.lost_indexes)}")
 
 
 def status(database: Database = "") -> None:
     """List the spaces, their indexes and the contexts."""
     with connect(database) as connection:
-        if not (version := schema.installed_version(connection)):
-            return typer.echo("weproxy is not installed in this database; start with: weproxy load FILE --space NAME")
+        if not schema.installed_version(connection):
+            return typer.echo(f"weproxy is not installed in this database; {schema.FIRST_STEPS}")
         schema.install(connection)
-        typer.echo(f"Schema weproxy, version {version[0]}\n")
+        typer.echo(f"Schema weproxy, version {schema.current_version()[0]}\n")
         _print_table(
-            ["space", "words", "dimensions", "size", "table", "changes"],
+            ["space", "rows", "dimensions", "size", "table", "changes"],
             [
                 (
                     s.name,
-                    "?" if s.words is None else f"{s.words:,}",
+                    "?" if s.rows is None else f"{s.rows:,}",
                     s.dimensions,
                     s.size,
                     s.table,
@@ -136,7 +137,7 @@ def uninstall(database: Database = "") -> None:
     with connect(database) as connection:
         if not schema.installed_version(connection):
             return typer.echo("weproxy is not installed in this database")
-        schema.uninstall(connection)
+        between_other_locks(connection, partial(schema.uninstall, connection))
     return typer.echo("Removed the schema weproxy")
 
 
@@ -165,7 +166,7 @@ def described(parameters: Mapping[str, int]) -> str:
 def _print_indexes(found: Sequence[indexes.IndexStatus]) -> None:
     if found:
         _print_table(
-            ["index", "space", "kind", "parameters", "built", "words changed"],
+            ["index", "space", "kind", "parameters", "built", "rows changed"],
             [(i.name, i.space, i.kind, described(i.parameters), i.built_at, f"{i.drift:.0%}") for i in found],
         )
     for stale in (index for index in found if index.needs_rebuild):

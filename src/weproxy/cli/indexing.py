@@ -56,9 +56,9 @@ def index(
             name,
             lambda steps, text: progress.track(steps, description=text),
         )
-    details = ", ".join(filter(None, [f"{built.words:,} words", described(built.parameters)]))
+    details = ", ".join(filter(None, [f"{built.words:,} vectors", described(built.parameters)]))
     typer.echo(f'Built index "{built.name}" of space "{space}": {details}')
     if built.is_exact:
         return typer.echo("  The vectors are two-valued, so it is exact, and also serves searches that give no recall.")
     best = built.curves.curve(10, None, has_only_words=True).recalls.max()
-    return typer.echo(f"  For a word's ten nearest, it serves a recall of up to {best:.3f}.")
+    return typer.echo(f"  For the ten nearest, it serves a recall of up to {best:.3f}.")

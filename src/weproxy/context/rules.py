@@ -4,14 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-import psycopg
-from psycopg import sql
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
 from weproxy.errors import UserError
 from weproxy.planner.tuning import PlanName
 from weproxy.settings import read_toml, validated
 from weproxy.store import schema, spaces
+from weproxy.store.attaching import split_column
 from weproxy.store.schema import Connection, scalar
 
 Step = Literal["exact", "phrase", "case", "words"]
@@ -20,7 +19,7 @@ Step = Literal["exact", "phrase", "case", "words"]
 class Context(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
-    space: str
+    space: str | None = None  # None: that of its column, which is attached
     columns: list[str] = []
     match: list[Step] = Field(["exact", "phrase", "case", "words"], min_length=1)
     language: str = "english"
@@ -71,7 +70,7 @@ def read_rules(folder: Path) -> list[Rule]:
 
 
 def apply_rules(connection: Connection, rules: list[Rule], *, only_check: bool = False) -> None:
-    """Make the database's contexts those of `rules`, all or nothing. `default` stays unless they define it."""
+    """Make the database's contexts those of `rules`, all or nothing. If they lack `default`, it stays and is exact."""
     schema.require_installed(connection)
     with connection.transaction(force_rollback=only_check):
         connection.execute("LOCK weproxy.contexts IN EXCLUSIVE MODE")
@@ -80,19 +79,47 @@ def apply_rules(connection: Connection, rules: list[Rule], *, only_check: bool =
         spaces.refuse_losing_lexicon(connection, gone, "remove a context")
         connection.execute("DELETE FROM weproxy.contexts WHERE name = ANY (%s)", (gone,))
         connection.execute("DELETE FROM weproxy.context_columns")
+        connection.execute("UPDATE weproxy.contexts SET (recall, plan, probes, verify) = (1, NULL, NULL, NULL)")
         for rule in rules:
-            _store_context(connection, rule)
-            for column in rule.context.columns:
+            space, attached_column = _space_of(connection, rule)
+            _store_context(connection, rule, space)
+            for column in rule.context.columns or filter(None, [attached_column]):
                 _store_column(connection, rule, column)
             _store_aliases(connection, rule)
 
 
-def _store_context(connection: Connection, rule: Rule) -> None:
-    context = rule.context
+def _space_of(connection: Connection, rule: Rule) -> tuple[int, str | None]:
+    """Its id, and its column if it is an attached one."""
+    name = rule.context.space
+    if name is None and rule.context.columns:
+        query = (
+            "SELECT name FROM weproxy.spaces WHERE is_attached AND relation = to_regclass(%s) AND vector_column = %s"
+        )
+        name = scalar(connection, query, *_split(connection, rule, rule.context.columns[0]))
+    if name is None:
+        raise rule.error("space", "it is required, unless the columns are attached")
     try:
-        space, _ = spaces.find(connection, context.space)
+        space, _ = spaces.find(connection, name)
     except UserError as error:
         raise rule.error("space", error) from error
+    query = "SELECT relation || '.' || quote_ident(vector_column) FROM weproxy.spaces WHERE id = %s AND is_attached"
+    column = scalar(connection, query, space)
+    if column and (
+        for_words := sorted(rule.context.model_fields_set & {"match", "language", "aliases", "min_similarity"})
+    ):
+        raise rule.error(for_words[0], f"it is for words, and {name} is an attached column")
+    return space, column
+
+
+def _split(connection: Connection, rule: Rule, column: str) -> tuple[str, str]:
+    try:
+        return split_column(connection, column)
+    except UserError as error:
+        raise rule.error("columns", error) from error
+
+
+def _store_context(connection: Connection, rule: Rule, space: int) -> None:
+    context = rule.context
     languages = scalar(
         connection,
         """SELECT array_agg(left(dictname, -5) ORDER BY dictname) || '{none}' FROM pg_ts_dict
@@ -114,17 +141,11 @@ def _store_context(connection: Connection, rule: Rule) -> None:
 
 
 def _store_column(connection: Connection, rule: Rule, column: str) -> None:
-    try:
-        *table, name = scalar(connection, "SELECT parse_ident(%s)", column)
-    except psycopg.DataError:
-        table = []
-    if len(table) not in (1, 2):
-        raise rule.error("columns", f"write {column!r} as table.column or schema.table.column, quoted as in SQL")
     found = connection.execute(
         """SELECT nspname, relname, attname
            FROM pg_attribute JOIN pg_class c ON c.oid = attrelid JOIN pg_namespace n ON n.oid = relnamespace
            WHERE attrelid = to_regclass(%s) AND attname = %s AND NOT attisdropped""",
-        (sql.Identifier(*table).as_string(), name),
+        _split(connection, rule, column),
     ).fetchone()
     if found is None:
         raise rule.error("columns", f"there is no column {column}")
@@ -149,7 +170,8 @@ def _store_aliases(connection: Connection, rule: Rule) -> None:
         "INSERT INTO weproxy.lexicon (context, value, alias_of) SELECT %s, unnest(%s::text[]), unnest(%s::text[])",
         (rule.name, list(aliases), list(aliases.values())),
     )
-    connection.execute("CALL weproxy.refresh_aliases(%s)", (rule.name,))
+    if aliases:
+        connection.execute("CALL weproxy.refresh_aliases(%s)", (rule.name,))
     query = "SELECT alias_of FROM weproxy.lexicon WHERE context = %s AND alias_of IS NOT NULL AND embedding IS NULL"
     if (unknown := scalar(connection, query, rule.name)) is not None:
         raise rule.error("aliases", f"{unknown!r} has no vector in space {rule.context.space}")

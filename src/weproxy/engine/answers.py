@@ -111,7 +111,7 @@ class Search:
         units = normalize(targets)[0]
         is_cosine = has_target(self.operation)
         if is_cosine:
-            best = index.search(units, depth, self.crew, self.shortcut)
+            best = index.search(units, depth, self.crew, self.shortcut, self._expected_exclusions(questions[0]) - 1)
         else:
             slack = (error / np.maximum(lengths, _SHORTEST_TARGET)).astype(np.float32)[:, None]
             scorer = (

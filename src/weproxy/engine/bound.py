@@ -12,11 +12,13 @@ import orjson
 
 from weproxy.engine.backend import Backend, Request
 from weproxy.engine.errand import Errand
+from weproxy.engine.probing import NoHint
 from weproxy.errors import StatementError
 from weproxy.planner.tuning import Tuning
 from weproxy.rewrite.binding import Binding, Examined, bind, is_bound
 from weproxy.rewrite.calls import Call
 from weproxy.rewrite.catalog import Catalog, Names, read_catalog
+from weproxy.rewrite.nearest.searches import Sighting
 from weproxy.rewrite.splice import Spliced
 from weproxy.rewrite.statement import Statement, Use
 
@@ -31,7 +33,7 @@ _DESCRIBE = """
 """
 _SECONDS_IN = {b"": 0.001, b"ms": 0.001, b"s": 1, b"min": 60, b"h": 3600, b"d": 86_400}
 
-_names_with_views: WeakKeyDictionary[Examined, Names] = WeakKeyDictionary()
+_names_with_views: WeakKeyDictionary[Examined | Sighting, Names] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,11 @@ class Standing:
     contexts: Mapping[str, Context]
     role: str
     timeout: float  # statement_timeout, in seconds
+
+    def require_hints(self) -> None:
+        if not self.takes_hints:
+            is_serializable = self.isolation == "serializable"
+            raise NoHint("the transaction is SERIALIZABLE" if is_serializable else "weproxy.accelerate is off")
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,7 @@ async def bind_statement(
     earlier: Bound | None = None,
 ) -> Bound:
     """`types` are those declared for the parameters. `earlier` is what a prepared statement was bound to before."""
-    catalog, standing = await _describe_through_views(query, errand)
+    catalog, standing = await describe_through_views(query, errand)
     errand.limit(standing.timeout)  # only now, as the describing query may have queued behind the client's earlier ones
     if earlier and earlier.catalog is catalog and earlier.take_over == take_over:
         return earlier if earlier.standing is standing else replace(earlier, standing=standing)
@@ -112,7 +119,7 @@ def _read_standing(session: bytes, role: bytes, timeout: bytes) -> Standing:
     return Standing(**found, role=role.decode(), timeout=int(timeout.removesuffix(unit)) * _SECONDS_IN[unit])
 
 
-async def _describe_through_views(query: Examined, backend: Backend) -> tuple[Catalog, Standing]:
+async def describe_through_views(query: Examined | Sighting, backend: Backend) -> tuple[Catalog, Standing]:
     names = _names_with_views.get(query, query.names)
     while True:
         catalog, standing = await _describe(names, backend)

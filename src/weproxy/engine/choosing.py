@@ -1,7 +1,7 @@
 """Put a search to the planner, and keep account of its choices for EXPLAIN."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -16,9 +16,11 @@ from weproxy.index.signed import are_two_valued
 from weproxy.planner.facts import Task, build_command
 from weproxy.planner.plans import counted
 from weproxy.planner.rules import is_lossless
-from weproxy.planner.searches import Choice, choose_search, milliseconds
+from weproxy.planner.searches import Choice, Way, choose_search, milliseconds
 from weproxy.planner.tuning import Tuning
 from weproxy.rewrite.functions import Function, Operation
+from weproxy.store.follower import SpaceFollower
+from weproxy.store.mirror import Mirror
 from weproxy.store.mirrors import Mirrors
 
 _MOST_SHOWN = 4  # choices of one call, whose k or set may differ from row to row
@@ -78,13 +80,20 @@ def task_of(
 
 
 def choose_way(task: Task, tuning: Tuning, survey: Survey) -> tuple[Choice, Shortcut | None]:
-    keeper = survey.follower.indexes
     while True:
-        choice = choose_search(task, tuning, keeper.facts(survey.mirror.base))
-        if (facts := (way := choice.way).index) is None:
+        choice = choose_search(task, tuning, survey.follower.indexes.facts(survey.mirror.base))
+        if (facts := choice.way.index) is None:
             return choice, None
-        if index := keeper.intact_index(facts):  # else it is off the next facts
-            return choice, Shortcut(index, Effort(way.probes, way.verify, way.is_batched), is_lossless(task, facts))
+        if shortcut := shortcut_of(choice.way, survey.follower, survey.mirror):  # else it is off the next facts
+            return choice, replace(shortcut, must_be_exact=is_lossless(task, facts))
+
+
+def shortcut_of(way: Way, follower: SpaceFollower, mirror: Mirror) -> Shortcut | None:
+    """None for the exact scan, and for an index that is no longer there."""
+    if way.index is None or way.index not in follower.indexes.facts(mirror.base).indexes:
+        return None
+    index = follower.indexes.intact_index(way.index)
+    return Shortcut(index, Effort(way.probes, way.verify, way.is_batched)) if index else None
 
 
 def has_its_index(function: Function, survey: Survey) -> bool:

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby, pairwise
@@ -19,7 +18,7 @@ from weproxy.engine.choosing import Account, Run, choose_way, has_its_index, req
 from weproxy.engine.errand import Errand
 from weproxy.engine.probing import Arguments, Batch, NoHint, probe
 from weproxy.engine.survey import Survey
-from weproxy.index.crew import CORES, SearchCancelled, search_threads
+from weproxy.index.crew import CORES
 from weproxy.planner import plans
 from weproxy.planner.plans import Plan
 from weproxy.rewrite.binding import BoundCall
@@ -30,10 +29,6 @@ from weproxy.store.mirrors import Mirrors
 Texts = tuple[str, ...]
 
 _SMALL_PORTION, _PORTION = 128, 1024  # questions
-_BRIEF_SECONDS = 0.0005  # handing such a search to a thread would cost the event loop nearly as much as doing it
-
-# More threads than cores: the system then shares the cores, and a short search never queues behind long ones.
-_searchers = search_threads(64, "weproxy-search")
 
 
 class Hinter:
@@ -101,9 +96,7 @@ class Hinter:
             return Plan(False, call.reason, has_search=False)
         if call.probes is None:
             raise NoHint(call.reason)
-        if not standing.takes_hints:
-            is_serializable = standing.isolation == "serializable"
-            raise NoHint("the transaction is SERIALIZABLE" if is_serializable else "weproxy.accelerate is off")
+        standing.require_hints()
         probed = await probe(call, self._bound.statement.query, self._arguments, self._errand)
         total = sum(map(len, probed.batches.values()))
         if total == 0:
@@ -135,7 +128,7 @@ class Hinter:
                 await require_index(call.function, survey, self._mirrors, self._errand)
                 choice, shortcut = choose_way(task_of(operation, batch, count, terms, haystack, survey), tuning, survey)
                 account.choices[choice] = None
-                is_brief = is_brief and not batch.digest and (choice.way.seconds or 1) < _BRIEF_SECONDS
+                is_brief = is_brief and not batch.digest and choice.way.is_brief
                 floor = max((c.min_similarity for c in contexts if c.min_similarity is not None), default=None)
                 spare = plans.spare_rows(len(texts), len(survey.suspects))
                 search = Search(operation, haystack, batch.k, spare, floor, self._errand.crew, shortcut)
@@ -143,9 +136,7 @@ class Hinter:
                 answer = partial(self._answer, operation, batch, _questions(texts, terms), search, account)
                 if is_brief:
                     await asyncio.sleep(0)  # so that Postgres has its questions, and works meanwhile
-                    answer()
-                else:
-                    self._searches.append(asyncio.get_running_loop().run_in_executor(_searchers, answer))
+                self._searches.append(self._errand.start_search(answer, is_brief))
         return plans.accelerated(work, account.kinds)
 
     @property
@@ -159,9 +150,7 @@ class Hinter:
 
     async def _finish_searches(self, but: int = 0) -> None:
         while len(self._searches) > but:
-            with suppress(SearchCancelled):
-                await self._searches.popleft()
-            self._errand.check()
+            await self._errand.finish_search(self._searches.popleft())
 
     def _survey(self, batch: Batch, questions: int) -> Survey:
         known = self._bound.standing.contexts

@@ -17,7 +17,7 @@ from weproxy.rewrite.functions import ARRAY_PARAMETERS
 from weproxy.rewrite.lexer import Token
 from weproxy.rewrite.shape import Gap, Template
 
-_TEXTS, _INTEGERS, _FLOAT8 = (25, 1043), (20, 21, 23), 701  # type OIDs
+_TEXTS, _INTEGERS, _FLOAT8, _NUMERIC = (25, 1043), (20, 21, 23), 701, 1700  # type OIDs
 _PLAIN_CONSTANT = re.compile(r"'([^'\\]+)'|([0-9.]+)")
 _PLAIN_OPTIONS = {
     "k": re.compile(r"[1-9][0-9]{0,17}"),
@@ -65,13 +65,13 @@ async def probe(call: BoundCall, tokens: Sequence[Token], arguments: Arguments, 
         return known
 
     def request(template: Template, limit: int) -> Request:
-        return _request(template, tokens, arguments, limit)
+        return probe_request(template, tokens, arguments, {0: str(limit)})
 
     templates = filter(None, (call.probes.narrow, call.probes.shared_set))
     (reply,), *more_replies = await backend.fetch(
         *(request(template, plans.MOST_QUESTIONS + 1) for template in templates)
     )
-    rows, shared_set = _result(reply), [_read_set(reply) for (reply,) in more_replies]
+    rows, shared_set = probe_result(reply), [_read_set(reply) for (reply,) in more_replies]
     if call.probes.wide and len(rows) <= plans.MOST_QUESTIONS:
         allowance = plans.wide_probe_allowance(len(rows), call.probes.is_filter)
         ((reply,),) = await backend.fetch(request(call.probes.wide, allowance + 1))
@@ -103,7 +103,7 @@ def _read_constants(
     values = {"k": "1", "context": "default"}
     for name, (is_parameter, number) in gaps.items():
         given = tokens[number] if not is_parameter else arguments[number - 1] if 0 < number <= len(arguments) else None
-        value = _plain_value(given)
+        value = plain_value(given)
         if value is None or (name in _PLAIN_OPTIONS and not _PLAIN_OPTIONS[name].fullmatch(value)):
             return None
         values[name] = value
@@ -113,7 +113,7 @@ def _read_constants(
     return Probed({Batch((values["context"],) * len(texts), int(values["k"]), tuning, False, None, ()): {texts}}, True)
 
 
-def _plain_value(given: Token | Parameter | str | None) -> str | None:
+def plain_value(given: Token | Parameter | str | None) -> str | None:
     if isinstance(given, Token) and (plain := _PLAIN_CONSTANT.fullmatch(given.text)):
         return plain[1] or plain[2]
     if not isinstance(given, Parameter) or not given.value:
@@ -122,7 +122,8 @@ def _plain_value(given: Token | Parameter | str | None) -> str | None:
         return str(int.from_bytes(given.value, signed=True))
     if given.is_binary and given.type == _FLOAT8:
         return repr(struct.unpack(">d", given.value)[0]) if len(given.value) == 8 else None
-    return given.value.decode() if given.type in (*_TEXTS, *_INTEGERS, _FLOAT8) and given.value.isascii() else None
+    is_text = given.type in (*_TEXTS, *_INTEGERS, _FLOAT8) or (given.type == _NUMERIC and not given.is_binary)
+    return given.value.decode() if is_text and given.value.isascii() else None
 
 
 def _tuning(call: BoundCall, given: Tuning) -> Tuning:
@@ -132,18 +133,23 @@ def _tuning(call: BoundCall, given: Tuning) -> Tuning:
     return replace(given, plan=function.plan, verify=verify) if function.plan else given
 
 
-def _request(template: Template, tokens: Sequence[Token], arguments: Arguments, limit: int) -> Request:
-    """The client's parameters go along untouched, and Postgres turns them into constants of their own type."""
+def probe_request(template: Template, tokens: Sequence[Token], arguments: Arguments, own: Mapping[int, str]) -> Request:
+    """`own` fills the gaps that are no parameters of the client's."""
     if any(number > len(arguments) for number in template.parameters):
         raise NoHint("a parameter has no value")
-    fillings, passed = {0: str(limit)}, list[Parameter]()
+    fillings, passed = dict(own), list[Parameter]()
     for number in template.parameters:
         if isinstance(argument := arguments[number - 1], Parameter):
             passed.append(argument)
         fillings[number] = f"({argument})".replace("%", "%%") if isinstance(argument, str) else f"%{len(passed)}$s"
+    return guarded_request(template.fill(tokens, fillings), passed)
+
+
+def guarded_request(query: str, passed: Sequence[Parameter]) -> Request:
+    """The client's parameters go along untouched, and format() gets them as constants of their own type."""
     literals = ", ".join(f"weproxy.literal(${number})" for number in range(2, len(passed) + 2))
-    query = Parameter.bytea(template.fill(tokens, fillings).encode())
-    return Request(f"SELECT weproxy.probe($1, ARRAY[{literals}]::pg_catalog.text[])", [query, *passed])
+    sql = f"SELECT weproxy.probe($1, ARRAY[{literals}]::pg_catalog.text[])"
+    return Request(sql, [Parameter.bytea(query.encode()), *passed])
 
 
 @dataclass(frozen=True)
@@ -165,10 +171,10 @@ def _read_set(reply: bytes | None) -> Sequence[Any]:
     """Its members and its digest."""
     if found := _SET.fullmatch(reply or b""):
         return _Lines(found["members"]), found["digest"].decode()
-    return [*reversed(_result(reply))]
+    return [*reversed(probe_result(reply))]
 
 
-def _result(reply: bytes | None) -> Any:
+def probe_result(reply: bytes | None) -> Any:
     outcome = orjson.loads(reply or b"")
     if "error" in outcome:
         raise NoHint("its arguments could not be fetched ahead", outcome["error"])

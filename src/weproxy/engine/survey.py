@@ -13,10 +13,12 @@ from weproxy.engine.backend import Request
 from weproxy.engine.bound import Standing
 from weproxy.engine.errand import Errand
 from weproxy.engine.probing import Batch, NoHint
+from weproxy.index.keyed import NARROWED_PER_CODE_BYTE
 from weproxy.kernels.jit import Floats
 from weproxy.planner import plans
 from weproxy.store.follower import SpaceFollower
-from weproxy.store.mirror import Mirror, Selection, decode_vectors
+from weproxy.store.mirror import Mirror, Selection
+from weproxy.store.rows import decode_vectors
 
 _SLICE_VALUES = 1024
 _TERMS_PER_TURN = 128  # of the event loop, which other clients need too
@@ -31,7 +33,7 @@ Found = tuple[str, Sequence[str], str | None, Floats | None]  # value, entries, 
 
 def _size(haystack: Haystack) -> int:
     indexes = [index for index, _ in haystack.index.parts]
-    codes = 2 * sum(index.coded.codes.nbytes for index in indexes)  # an approximate index may add its own
+    codes = (1 + NARROWED_PER_CODE_BYTE) * sum(index.coded.codes.nbytes for index in indexes)
     own_vectors = sum(index.coded.units.nbytes for index in indexes if not index.is_subset)
     return 1000 + 100 * len(haystack.index) + 200 * len(haystack.entries) + codes + own_vectors
 
@@ -59,7 +61,7 @@ class Survey:
         """What `weproxy.hint` checks."""
         if self._mirror is None:
             return None
-        return {"space": self._space, "tick": self._tick, "current_in": self._current_in, **_described(self._mirror)}
+        return {"space": self._space, "tick": self._tick, "current_in": self._current_in, **described(self._mirror)}
 
     def is_sound(self) -> bool:
         return self._mirror is None or self._mirror.base.is_intact()
@@ -124,7 +126,7 @@ class Survey:
                 made_of[value] = tuple(entries)
                 selection.add(value, entries[0] if vector is None else vector)
             others = {*(value for value, *_ in found), *(reply["unmatched"] or ())}
-            selection.add_words([value for value in some if value not in others] if others else some)
+            selection.add_keys([value for value in some if value not in others] if others else some)
         return Haystack(await asyncio.to_thread(selection.indexed), made_of)
 
     async def _resolve(
@@ -163,7 +165,7 @@ class Survey:
         return reply, sent
 
     async def _ask(self, request: dict[str, Any], mirror: Mirror | None) -> tuple[dict[str, Any], bytes]:
-        message = orjson.dumps({**request, "mirror": mirror and _described(mirror)})
+        message = orjson.dumps({**request, "mirror": mirror and described(mirror)})
         ((answer, vectors),) = await self._errand.fetch(Request.of("SELECT * FROM weproxy.survey($1)", message))
         reply = orjson.loads(answer or b"")
         if "error" in reply:
@@ -176,9 +178,9 @@ class Survey:
         self.suspects.update(reply["unseen"] or ())
         if self._tick < self.mirror.base.version.tick:
             raise NoHint("the transaction's snapshot is older than the mirror of its space")
-        if reply["unseen"] is None or len(self.suspects) > plans.MOST_CHANGED_WORDS:
-            raise NoHint(f"the transaction and the mirror differ in more than {plans.MOST_CHANGED_WORDS:,} words")
+        if reply["unseen"] is None or len(self.suspects) > plans.MOST_CHANGED_ROWS:
+            raise NoHint(f"the transaction and the mirror differ in more than {plans.MOST_CHANGED_ROWS:,} words")
 
 
-def _described(mirror: Mirror) -> dict[str, Any]:
-    return {"snapshot": mirror.version.snapshot, "shape": mirror.version.shape, "most": plans.MOST_CHANGED_WORDS}
+def described(mirror: Mirror) -> dict[str, Any]:
+    return {"snapshot": mirror.version.snapshot, "shape": mirror.version.shape, "most": plans.MOST_CHANGED_ROWS}

@@ -28,6 +28,7 @@ _FEWEST_MEMBERS = 2000  # no index beats the exact scan of fewer
 _QUERIES = 1000  # of each kind
 _QUERIES_PER_TASK = 125
 _COMMON_SHARE = 0.05  # files list their commonest words first
+_PHRASE = 8  # words
 _STANDARD_ERRORS = 2
 
 
@@ -81,7 +82,11 @@ def _queries(units: Floats, split: Split) -> tuple[list[_Queries], list[_Queries
         return _Queries(normalize(np.einsum("qpd,p->qd", units[parts], np.array(signs, np.float32)))[0], parts)
 
     words = [blend(split.any_words, 1), blend(split.common_words, 1)]
-    return words, [blend(split.any_words, 1, 1, -1), blend(split.any_words, 1, 1)]
+    return words, [
+        blend(split.any_words, 1, 1, -1),
+        blend(split.any_words, 1, 1),
+        blend(split.common_words, *[1] * _PHRASE),
+    ]
 
 
 def _sets(exact: ExactIndex, split: Split, share: float) -> Iterator[Rows]:

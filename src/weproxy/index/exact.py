@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum
 from functools import partial
 from itertools import pairwise
 from typing import Self
@@ -19,6 +18,7 @@ from weproxy.kernels.jit import Bytes, Floats, Rows, Shorts
 from weproxy.kernels.scan import Coded, scan
 from weproxy.kernels.scores import normalize, offer_all, products
 from weproxy.kernels.simd import BLOCK
+from weproxy.metric import Metric
 
 _QUERIES_PER_SCAN = 64
 _QUERIES_PER_PRODUCT = 256
@@ -29,19 +29,6 @@ _BREAK_EVEN_ALONE, _BREAK_EVEN_IN_BATCH = 4, 12
 
 Scorer = Callable[[slice, Floats], Floats]
 """Given some of the queries and unit vectors (rows, d), returns the scores (queries, rows)."""
-
-
-class Metric(Enum):
-    """What a score means. Higher is nearer."""
-
-    COSINE = "cosine"  # q . v / |v|, which is the cosine for a unit query; zero rows are masked
-    INNER_PRODUCT = "inner product"  # q . v
-    L2 = "l2"  # (|q|^2 - |q - v|^2) / 2
-
-    def gain_and_offset(self, lengths: Floats) -> tuple[Floats, Floats]:
-        if self is Metric.COSINE:
-            return np.ones_like(lengths), np.where(lengths > 0, np.float32(0), np.float32(-np.inf))
-        return lengths, np.zeros_like(lengths) if self is Metric.INNER_PRODUCT else -lengths * lengths / np.float32(2)
 
 
 @dataclass(frozen=True)
@@ -60,13 +47,9 @@ class ExactIndex:
         count, width = units.shape
         sample = units[:: count // 10_000 + 1]  # any centre is right; one near the mean makes the codes finer
         mean = sample.sum(axis=0) / np.float32(max(len(sample), 1))
-        codes, code_terms, metric_terms = _blank_blocks(count, width)
+        codes, code_terms, masked = _blank_blocks(count, width)
         reach = encode_rows(frozen(units), mean, codes, code_terms)
-        blocks, lanes = np.divmod(np.arange(count), BLOCK)
-        metric_terms[blocks, GAIN, lanes], metric_terms[blocks, OFFSET, lanes] = metric.gain_and_offset(lengths)
-        return cls.of_coded(
-            Coded(codes, code_terms, metric_terms, metric is Metric.COSINE, mean, reach, units, np.arange(count))
-        )
+        return cls(Coded(codes, code_terms, masked, False, mean, reach, units, np.arange(count))).under(metric, lengths)
 
     @classmethod
     def of_coded(cls, coded: Coded, is_subset: bool = False) -> Self:
@@ -74,6 +57,19 @@ class ExactIndex:
 
     def __len__(self) -> int:
         return len(self.coded.sources)
+
+    def under(self, metric: Metric, lengths: Floats) -> Self:
+        """The same rows, none of them masked, scored another way. `lengths` are those of their vectors."""
+        terms = self.coded.metric_terms.copy()
+        blocks, lanes = np.divmod(np.arange(len(self)), BLOCK)
+        terms[blocks, GAIN, lanes], terms[blocks, OFFSET, lanes] = metric.gain_and_offset(lengths)
+        return self.of_coded(self.coded._replace(metric_terms=terms, is_plain=metric is Metric.COSINE), self.is_subset)
+
+    def rescored(self, products: Best) -> Best:
+        """From the products of queries and unit vectors to the metric's scores."""
+        blocks, lanes = np.divmod(np.maximum(products.rows, 0), BLOCK)
+        gain, offset = (self.coded.metric_terms[blocks, term, lanes] for term in (GAIN, OFFSET))
+        return Best.merge([Best(products.scores * gain + offset, products.rows)])
 
     def subset(self, rows: Rows) -> Self:
         """An index whose row i is rows[i] of this one. It shares the float vectors."""
@@ -89,6 +85,8 @@ class ExactIndex:
 
     def without(self, rows: Rows) -> Self:
         """The same index with `rows` masked."""
+        if not len(rows):
+            return self
         metric_terms = self.coded.metric_terms.copy()
         metric_terms[rows // BLOCK, OFFSET, rows % BLOCK] = -np.inf
         return self.of_coded(self.coded._replace(metric_terms=metric_terms), self.is_subset)

@@ -1,7 +1,8 @@
 """Several indexes searched as one, with a key for each row."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate
 from weakref import WeakKeyDictionary
 
@@ -14,9 +15,13 @@ from weproxy.index.crew import Crew
 from weproxy.index.exact import ExactIndex, Scorer
 from weproxy.index.signed import are_two_valued
 from weproxy.kernels.jit import Floats, Rows
-from weproxy.kernels.scores import cosines
+from weproxy.kernels.scores import cosines, normalize
 
 Keys = NDArray[np.object_]
+
+NARROWED_PER_CODE_BYTE = (
+    3  # bytes of approximate indexes that a set may keep. Even an empty one of LSH has large tables.
+)
 
 
 def keys_array(keys: Sequence[str]) -> Keys:
@@ -53,11 +58,12 @@ class KeyedIndex:
 
     parts: Sequence[Part]
     masked: Rows = field(default_factory=lambda: np.empty(0, np.int64))  # rows of the first part
+    masked_elsewhere: int = 0
     _narrowed: WeakKeyDictionary[ApproximateIndex, ApproximateIndex] = field(default_factory=WeakKeyDictionary)
 
     @property
     def size(self) -> int:
-        return len(self) - len(self.masked)
+        return len(self) - len(self.masked) - self.masked_elsewhere
 
     @property
     def base_size(self) -> int:
@@ -67,10 +73,12 @@ class KeyedIndex:
     def __len__(self) -> int:
         return sum(len(index) for index, _ in self.parts)
 
-    def search(self, queries: Floats, k: int, crew: Crew, shortcut: Shortcut | None = None) -> Best:
+    def search(self, queries: Floats, k: int, crew: Crew, shortcut: Shortcut | None = None, wasted: int = 0) -> Best:
+        """`wasted` of the best rows will be dropped, so a shortcut verifies that many more."""
+
         def search_part(index: ExactIndex) -> Best:
             if shortcut and index is self.parts[0][0] and self.base_size:
-                return self._search_base(queries, k, crew, shortcut)
+                return self._search_base(queries, k, crew, shortcut, wasted)
             return index.search(queries, k, crew)
 
         return self._merged(search_part)
@@ -97,10 +105,17 @@ class KeyedIndex:
             found[here] = cosines(queries, np.nonzero(here)[0].copy(), index.coded.units, sources)
         return found
 
-    def _search_base(self, queries: Floats, k: int, crew: Crew, shortcut: Shortcut) -> Best:
+    def _search_base(self, queries: Floats, k: int, crew: Crew, shortcut: Shortcut, wasted: int) -> Best:
         """A query for which the index finds too few rows is searched exactly, so that it gets all k."""
         exact = self.parts[0][0]
-        best = self._narrow(shortcut.index).search(exact, queries, k, shortcut.effort, crew)
+        effort = replace(shortcut.effort, verify=shortcut.effort.verify + wasted) if wasted > 0 else shortcut.effort
+        search = partial(self._narrow(shortcut.index).search, exact, k=k, effort=effort, crew=crew)
+        if exact.coded.is_plain:
+            best = search(queries)
+        else:
+            units, lengths = normalize(queries)
+            by_angle = search(units)
+            best = exact.rescored(Best(by_angle.scores * lengths[:, None], by_angle.rows))
         is_unserved = best.rows[:, min(k, self.base_size) - 1] < 0
         if shortcut.must_be_exact:
             is_unserved |= ~are_two_valued(queries)
@@ -114,9 +129,13 @@ class KeyedIndex:
         exact = self.parts[0][0]
         if not exact.is_subset and not len(self.masked):
             return whole
-        if whole not in self._narrowed:
-            self._narrowed[whole] = whole.subset(exact.coded.sources) if exact.is_subset else whole.without(self.masked)
-        return self._narrowed[whole]
+        if narrowed := self._narrowed.get(whole):
+            return narrowed
+        narrowed = whole.subset(exact.coded.sources) if exact.is_subset else whole.without(self.masked)
+        held = sum(array.nbytes for index in (narrowed, *self._narrowed.values()) for array in index.codes.values())
+        if not exact.is_subset or held <= NARROWED_PER_CODE_BYTE * exact.coded.codes.nbytes:
+            self._narrowed[whole] = narrowed
+        return narrowed
 
     def _starts(self) -> list[int]:
         return list(accumulate((len(index) for index, _ in self.parts[:-1]), initial=0))

@@ -21,6 +21,7 @@ class Task:
     has_target: bool = True  # rows are ranked by their cosine with one vector
     has_only_words: bool = True  # each such vector is a word's own
     is_two_valued: bool = False  # and has the same number on every axis, but for its sign
+    ranks_by_angle: bool = True  # else the rows' lengths count too
 
     @property
     def depth(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 MOST_QUESTIONS = 200_000  # distinct arguments of one call
 MOST_HINTED_ROWS = 3_000_000  # for one statement; keeps its hint well within jsonb's 256 MB
-MOST_CHANGED_WORDS = 1_000  # a statement scores each of them for every question
+MOST_CHANGED_ROWS = 1_000  # a statement scores each of them for every question
 
 _MOST_LEFT_TO_POSTGRES = 200_000_000  # comparisons, of a call past those limits; they take minutes
 _BUILD_COST_IN_SCANS = 30  # a mirror takes about as long to build as this many searches by Postgres

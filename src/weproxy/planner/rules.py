@@ -15,6 +15,10 @@ def indexes_need_a_target(task: Task, tuning: Tuning, index: IndexFacts) -> str 
     return None if task.has_target else "this analogy does not rank by the cosine with one vector"
 
 
+def indexes_rank_by_angle(task: Task, tuning: Tuning, index: IndexFacts) -> str | None:
+    return None if task.ranks_by_angle else "this distance depends on the vectors' lengths, which differ"
+
+
 def a_named_plan_runs(task: Task, tuning: Tuning, index: IndexFacts) -> str | None:
     return None if tuning.plan in (None, index.kind) else f"the plan asked for is {tuning.plan}"
 
@@ -55,6 +59,7 @@ def _must_prove_recall(task: Task, tuning: Tuning, index: IndexFacts) -> bool:
 
 RULES = (
     indexes_need_a_target,
+    indexes_rank_by_angle,
     a_named_plan_runs,
     exact_unless_asked,
     probing_needs_a_large_set,

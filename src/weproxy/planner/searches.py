@@ -10,6 +10,7 @@ from weproxy.planner.facts import Facts, IndexFacts, Task, build_command
 from weproxy.planner.rules import RULES, is_lossless
 from weproxy.planner.tuning import Tuning
 
+_BRIEF_SECONDS = 0.0005
 _PINNED_AIM = 0.95  # of the most that it could reach, for a plan that is named without a recall
 
 
@@ -27,6 +28,11 @@ class Way:
     @property
     def kind(self) -> str:
         return self.index.kind if self.index else "exact"
+
+    @property
+    def is_brief(self) -> bool:
+        """Handing it to a thread would cost the event loop nearly as much as doing it."""
+        return self.seconds is not None and self.seconds < _BRIEF_SECONDS
 
     def __str__(self) -> str:
         settings = []

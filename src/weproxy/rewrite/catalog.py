@@ -40,12 +40,31 @@ class Relation:
     view_names: Names = Names(frozenset(), frozenset())
 
 
+@dataclass(frozen=True)
+class AttachedColumn:
+    space: int
+    name: str
+    table: str  # without its schema
+    key: str
+    key_type: str
+    vector: str
+    is_half: bool
+    schema: str  # pgvector's, quoted
+    vector_type: int  # an OID
+    halfvec_type: int | None
+
+    @property
+    def has_text_keys(self) -> bool:
+        return self.key_type.endswith(("text", "varchar"))
+
+
 @dataclass(frozen=True, eq=False)
 class Catalog:
     relations: Mapping[str, Relation]
     volatile: frozenset[str]  # names of functions
     visible: frozenset[str]  # names of functions on the search path that are not weproxy's
     ruled: frozenset[str]  # names of columns that have a rule in some table
+    set_returning: frozenset[str] = frozenset()  # names of functions
 
     def relation(self, table: exp.Table) -> Relation | None:
         return self.relations.get(table_key(table))
@@ -78,7 +97,8 @@ def read_catalog(reply: bytes) -> Catalog:
     relations = {
         key: _relation(table["columns"] or {}, table["view"]) for key, table in found["tables"].items() if table
     }
-    return Catalog(relations, *(frozenset(found[names] or ()) for names in ("volatile", "visible", "ruled")))
+    kinds = ("volatile", "visible", "ruled", "set_returning")
+    return Catalog(relations, *(frozenset(found.get(kind) or ()) for kind in kinds))
 
 
 def table_key(table: exp.Table) -> str:

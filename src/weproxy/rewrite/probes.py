@@ -64,13 +64,14 @@ def write_probes(call: Call, scopes: Scopes, printer: Printer) -> Probes:
     used += [members] if members is not None and not shares_set else []
 
     projection = ", ".join(f"{value} AS {name}" for name, value in values.items())
-    surroundings = Surroundings(call, scopes, printer, is_wide=False)
+    is_pair = call.function.operation is Operation.SIMILARITY
+    surroundings = Surroundings(call.node, scopes, printer, is_wide=False, is_cheap=is_pair)
     narrow = surroundings.select(projection, used)
     queries = [narrow]
     wide = shared_set = None
-    is_limited_pair = call.function.operation is Operation.SIMILARITY and may_stop_early(call.node, scopes)
+    is_limited_pair = is_pair and may_stop_early(call.node, scopes)
     if narrow.reads_rows and not narrow.aggregates and not is_limited_pair:
-        candidate = Surroundings(call, scopes, printer, is_wide=True).select(projection, used)
+        candidate = Surroundings(call.node, scopes, printer, is_wide=True).select(projection, used)
         if candidate.sql != narrow.sql:
             queries.append(wide := candidate)
     if members is not None and shares_set:

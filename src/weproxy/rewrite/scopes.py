@@ -94,7 +94,7 @@ class Scopes:
                 items = from_items(parent)
                 self.allowance.spend(len(path) + _STEPS_PER_ITEM * len(items))
                 clause, items = _visible_items(parent, items, path)
-                yield Level(parent, clause, [self._source(item) for item in items])
+                yield Level(parent, clause, [self.source(item) for item in items])
             path.append(parent)
         self.allowance.spend(len(path))
 
@@ -162,7 +162,7 @@ class Scopes:
         if isinstance(item, exp.Star):
             yield from self._star(top_items(query))
         elif isinstance(item, exp.Column) and isinstance(item.this, exp.Star):
-            for source in map(self._source, from_items(query)):
+            for source in map(self.source, from_items(query)):
                 self.allowance.spend(_STEPS_PER_ITEM + len(source.outputs))
                 yield from source.outputs if source.name == item.table else ()
         else:
@@ -175,7 +175,7 @@ class Scopes:
         for top in (part for first in tops for part in (first, *_joins(first))):
             item = top.this if isinstance(top, exp.Join) else top
             is_flattened = _is_bracketed_join(item) and not item.alias
-            right = self._star([item.this]) if is_flattened else list(self._source(item).outputs)
+            right = self._star([item.this]) if is_flattened else list(self.source(item).outputs)
             self.allowance.spend(_STEPS_PER_ITEM + len(before_comma) + len(left) + len(right))
             if not isinstance(top, exp.Join) or not any(
                 top.args.get(part) for part in ("on", "using", "method", "kind")
@@ -192,7 +192,7 @@ class Scopes:
                 left += self._star(_joins(item))
         return before_comma + left
 
-    def _source(self, item: exp.Expr) -> Source:
+    def source(self, item: exp.Expr) -> Source:
         if id(item) in self._expanding:  # a recursive CTE's reference to itself, whose columns are being worked out
             return Source(item.alias_or_name, item, [], Output(""))
         if id(item) not in self._sources:

@@ -1,7 +1,7 @@
 """A query with its constants taken out. Parsing and binding are cached by shape, so a new constant costs neither."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ filled in again."""
 
 GROUPING = "weproxy_grouping"  # in trees; under its own name, sqlglot would not record where it stands
 CANNOT_BE_PARSED = "it cannot be parsed"
+MOST_PARAMETERS = 65_535
 
 _NUMBER_BASE = 900_000_000
 _CLAUSES = frozenset(
@@ -99,7 +100,7 @@ def _conflicts_after_joins(words: Sequence[str]) -> Iterator[int]:
 
 
 def _for_sqlglot(before: str, word: str, after: str) -> str:
-    if word[0] in "+-*/<>=~!@#%^&|`?" and word not in _OPERATORS_FOR_SQLGLOT:
+    if word[0] in "+-*/<>=~!@#%^&|`?" and word not in _OPERATORS_FOR_SQLGLOT and after != ")":
         return f"operator({word})"  # the same precedence in Postgres, and sqlglot leaves it as it is
     if word == "array" and after == "[":
         return quoted(word)  # sqlglot still makes an array of it, without first trying all of it as a type
@@ -134,9 +135,11 @@ class Template:
                 self._gaps.append(gap)
                 end = token.end
         self._texts.append(sql[end:])
-        self.parameters = sorted({number for is_parameter, number in self._gaps if is_parameter and number})
+        self.parameters = sorted(
+            {number for is_parameter, number in self._gaps if is_parameter and 0 < number <= MOST_PARAMETERS}
+        )
 
-    def fill(self, tokens: Sequence[Token], parameters: dict[int, str]) -> str:
+    def fill(self, tokens: Sequence[Token], parameters: Mapping[int, str]) -> str:
         """A template for Postgres's format(). `parameters` is put in as it is; all else has its % doubled."""
         parts = [self._texts[0].replace("%", "%%")]
         for (is_parameter, number), text in zip(self._gaps, self._texts[1:], strict=True):
@@ -145,6 +148,11 @@ class Template:
                 text.replace("%", "%%"),
             )
         return "".join(parts)
+
+    def text(self, tokens: Sequence[Token], parameters: Mapping[int, str]) -> str:
+        """As SQL, in which the other parameters stay parameters."""
+        fillings = (parameters.get(n, f"${n}") if is_parameter else tokens[n].text for is_parameter, n in self._gaps)
+        return "".join(part for pair in zip(self._texts, [*fillings, ""], strict=True) for part in pair)
 
 
 def gap_of(token: Token) -> Gap | None:

@@ -6,8 +6,6 @@ from typing import TypeVar
 
 from sqlglot import exp
 
-from weproxy.rewrite.calls import Call
-from weproxy.rewrite.functions import Operation
 from weproxy.rewrite.limits import aggregates, cutoff, may_stop_early
 from weproxy.rewrite.printing import Printer
 from weproxy.rewrite.scopes import Clause, Level, Scopes, Source, from_items, top_items
@@ -37,17 +35,21 @@ class Query:
 
 
 class Surroundings:
-    """Those of one call. Wide ones have only the FROM items that the select list needs, and no LIMIT."""
+    """Those of one call or search. Wide ones have only the FROM items that the select list needs, and no LIMIT."""
 
-    def __init__(self, call: Call, scopes: Scopes, printer: Printer, is_wide: bool) -> None:
-        self._call, self._scopes, self._printer, self._is_wide = call, scopes, printer, is_wide
+    def __init__(
+        self, place: exp.Expr, scopes: Scopes, printer: Printer, is_wide: bool, is_cheap: bool = False
+    ) -> None:
+        """`is_cheap` says that Postgres takes little time for a row that the probe has missed."""
+        self._place, self._scopes, self._printer = place, scopes, printer
+        self._is_wide, self._is_cheap = is_wide, is_cheap
         self._sql = printer.sql
 
     def select(self, projection: str, used: Sequence[exp.Expr]) -> Query:
         """`used` are the nodes that `projection` was printed from."""
         query = Query(f"SELECT {projection}", tuple(used), any(aggregates(node, self._scopes) for node in used))
-        levels = {id(level.statement): level for level in self._scopes.levels(self._call.node)}
-        node = self._call.node.parent
+        levels = {id(level.statement): level for level in self._scopes.levels(self._place)}
+        node: exp.Expr | None = self._place
         while node is not None:
             self._scopes.allowance.spend(1)
             if level := levels.get(id(node)):
@@ -67,7 +69,7 @@ class Surroundings:
             return query
         if isinstance(level.statement, exp.Merge):
             raise Unprobeable("its arguments come from the rows that MERGE joins")
-        if isinstance(level.statement, exp.Insert) or _part_of(level.statement, self._call.node) == "returning":
+        if isinstance(level.statement, exp.Insert) or _part_of(level.statement, self._place) == "returning":
             raise Unprobeable("its arguments come from rows that the statement itself writes")
         conditions = _conjuncts(level.statement.args.get("where"))
         tops = None if self._is_wide else self._visible_tops(level)
@@ -102,7 +104,7 @@ class Surroundings:
             if not visible:
                 break
             inside = set(map(id, self._scopes.allowance.walk(top)))
-            if id(self._call.node) in inside:
+            if id(self._place) in inside:
                 return None
             visible -= inside
             tops.append(top)
@@ -122,9 +124,11 @@ class Surroundings:
             return False
         if level.clause is Clause.OUTPUT and not self._is_wide:
             return True
+        if any(part is self._place for part in _own_parts(condition, self._scopes)):
+            return False
         calls = [node for node in parts([condition], exp.Anonymous, self._scopes) if id(node) in self._scopes.calls]
         # A call that depends on this statement's rows may need our answers for its own probe.
-        return not any(node is self._call.node or row_sources(self._outermost_query(node, condition)) for node in calls)
+        return not any(row_sources(self._outermost_query(node, condition)) for node in calls)
 
     def _outermost_query(self, node: exp.Expr, within: exp.Expr) -> exp.Expr:
         outermost = node
@@ -152,13 +156,13 @@ class Surroundings:
         return next(aliased, key) if isinstance(key, exp.Column) and not self._scopes.resolve(key) else key
 
     def _with_limit(self, query: Query, level: Level, has_all_filters: bool) -> Query:
-        is_cheap = self._call.function.operation is Operation.SIMILARITY
+        is_cheap = self._is_cheap
         if has_all_filters and (cut := cutoff(level, self._scopes)):
             rows = f"({self._sql(cut.count)})::bigint + ({self._sql(cut.offset)})::bigint"
             # A search gets a margin: values without a vector give no row, and one miss costs a scan of the space.
             limit = f"{self._sql(cut.order) if cut.order else ''} LIMIT {rows if is_cheap else f'2 * ({rows}) + 64'}"
             return query.extended(limit, filter(None, (cut.order, cut.count, cut.offset)))
-        if is_cheap and may_stop_early(self._call.node, self._scopes):
+        if is_cheap and may_stop_early(self._place, self._scopes):
             return query.extended(f"LIMIT {_MOST_PAIRS_IN_VAIN}")
         return query
 
@@ -175,10 +179,10 @@ class Surroundings:
         for cte in chosen.values():
             if not isinstance(cte.this, exp.Query | exp.Values):
                 raise Unprobeable("its arguments come from rows that the statement itself writes")
-            if any(inner is self._call.node for inner in cte.walk()):
+            if any(inner is self._place for inner in cte.walk()):
                 raise Unprobeable("its arguments come from the recursive query that it is part of")
         is_recursive = bool(with_.args.get("recursive"))
-        if is_recursive and may_stop_early(self._call.node, self._scopes):
+        if is_recursive and may_stop_early(self._place, self._scopes):
             raise Unprobeable("its arguments come from a recursive query that perhaps only a LIMIT ends")
         ctes = ", ".join(self._sql(cte) for cte in with_.expressions if id(cte) in chosen)
         return query.enclosed(f"WITH {'RECURSIVE ' * is_recursive}{ctes} SELECT * FROM", "probe", chosen.values())

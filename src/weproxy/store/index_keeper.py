@@ -111,7 +111,7 @@ class IndexKeeper:
                 await self._try_loading(identity, mirror, folder)
             await asyncio.to_thread(_sweep, folder, {_name(identity, mirror.base) for identity in self._listed or ()})
         finally:
-            await self._link.close()
+            await self._link.aclose()
             self._loading = None
 
     async def _try_loading(self, identity: str, mirror: Mirror, folder: Path) -> None:

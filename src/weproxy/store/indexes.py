@@ -3,11 +3,9 @@
 import io
 import re
 import shlex
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import psycopg
 from psycopg import sql
 from psycopg.types.json import Jsonb
 from threadpoolctl import threadpool_limits
@@ -24,13 +22,13 @@ from weproxy.kernels.scores import normalize
 from weproxy.planner.curves import Curves
 from weproxy.planner.facts import MOST_DRIFT, build_command
 from weproxy.store import schema, spaces
-from weproxy.store.mirror import decode_vectors
+from weproxy.store.rows import decode_rows
 from weproxy.store.schema import Connection, scalar
 
 _NAME = re.compile(r"[A-Za-z0-9_][\w-]{0,79}", re.ASCII)
 _FEWEST_WORDS = 64
-_WITNESSES = 2000
 _BATCH_BYTES = 4 << 20
+_WIDTH = "SELECT coalesce(weproxy.width(relation, vector_column), dimensions) FROM weproxy.spaces WHERE id = %s"
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ class IndexStatus:
 class _Rows:
     units: Floats
     words: int  # with those that have no vector
-    witnesses: dict[str, str]
+    witnesses: list[str]
 
 
 def build(connection: Connection, space: str, kind: str, options: Parameters, name: str | None, track: Track) -> Built:
@@ -99,9 +97,12 @@ def build(connection: Connection, space: str, kind: str, options: Parameters, na
     with connection.transaction():
         # The lock waits for a load, which may be changing the width.
         connection.execute("SELECT pg_advisory_xact_lock(hashtext('weproxy.load'), hashtext(%s))", (space,))
-        if scalar(connection, "SELECT dimensions FROM weproxy.spaces WHERE id = %s", space_id) != width:
+        if scalar(connection, _WIDTH, space_id) != width:
             raise UserError(f'space "{space}" was dropped or got another width meanwhile')
-        connection.execute("DELETE FROM weproxy.indexes WHERE space = %s AND name = %s", (space_id, name))
+        query = "UPDATE weproxy.spaces SET dimensions = %(width)s WHERE id = %(id)s AND dimensions <> %(width)s"
+        has_widened = bool(connection.execute(query, {"width": width, "id": space_id}).rowcount)
+        query = "DELETE FROM weproxy.indexes WHERE space = %s AND (name = %s OR %s)"
+        connection.execute(query, (space_id, name, has_widened))
         documents = map(Jsonb, (options, parameters, curves.as_json(), rows.witnesses))
         connection.execute(
             """INSERT INTO weproxy.indexes (space, name, kind, model, words, options, parameters, curves, witnesses)
@@ -161,26 +162,21 @@ def _read_rows(connection: Connection, space: int, track: Track) -> _Rows:
             SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0;
             SET LOCAL synchronize_seqscans = off
         """)
-        query = "SELECT relation::text, key_column, vector_column, dimensions FROM weproxy.spaces WHERE id = %s"
-        table, key, vector, width = connection.execute(query, (space,)).fetchall()[0]
-        names = {"table": sql.SQL(table), "key": sql.Identifier(key), "vector": sql.Identifier(vector)}
-        words = scalar(connection, sql.SQL("SELECT count(*) FROM {table}").format(**names))
-        sample = sql.SQL("SELECT {key}::text FROM {table} ORDER BY random() LIMIT {most}").format(
-            most=_WITNESSES, **names
+        query = """SELECT relation::text, sent, vector_type = 'halfvec'
+                   FROM weproxy.spaces s, weproxy.layout(s) WHERE id = %s"""
+        table, sent, is_half = connection.execute(query, (space,)).fetchall()[0]
+        if sent is None:
+            raise UserError("the space's table has lost or changed its column of vectors")
+        names = {"table": sql.SQL(table), "sent": sql.SQL(sent)}
+        width = scalar(connection, _WIDTH, space)
+        total = scalar(connection, sql.SQL("SELECT count(*) FROM {table}").format(**names))
+        witnesses = scalar(
+            connection, "SELECT weproxy.witnesses(s, %s) FROM weproxy.spaces s WHERE id = %s", total, space
         )
-        query_witnesses = sql.SQL("SELECT weproxy.witnesses(s, ARRAY({})) FROM weproxy.spaces s WHERE id = {}")
-        witnesses = scalar(connection, query_witnesses.format(sample, space))
-        send = sql.SQL(f"{schema.vector_schema(connection)}.vector_send")
-        vectors = sql.SQL("SELECT {send}({vector}) FROM {table} WHERE weproxy.has_direction({vector})")
-        units, count = np.empty((words, width), np.float32), 0
+        units, count, size = np.empty((total, width), np.float32), 0, _BATCH_BYTES // (4 * width + 100)
         with connection.cursor("vectors", binary=True) as cursor:
-            cursor.execute(vectors.format(send=send, **names))
-            for batch in _batches(cursor, words, width, track):
+            cursor.execute(sql.SQL("SELECT ''::text, {sent} FROM {table}").format(**names))
+            for _ in track(slices(total, size), "Reading the vectors"):
+                batch = normalize(decode_rows(cursor.fetchmany(size), width, is_half).vectors)[0]
                 units[count : count + len(batch)], count = batch, count + len(batch)
-    return _Rows(units[:count], words, witnesses)
-
-
-def _batches(cursor: psycopg.ServerCursor[tuple[bytes]], words: int, width: int, track: Track) -> Iterator[Floats]:
-    size = _BATCH_BYTES // (4 * width + 100)
-    for _ in track(slices(words, size), "Reading the vectors"):
-        yield normalize(decode_vectors(b"".join(sent for (sent,) in cursor.fetchmany(size)), width))[0]
+    return _Rows(units[:count], total, witnesses)

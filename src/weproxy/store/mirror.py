@@ -1,6 +1,6 @@
 """The proxy's copy of a space, as of a known Postgres snapshot."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import repeat
@@ -10,6 +10,14 @@ import numpy as np
 from weproxy.index.exact import ExactIndex
 from weproxy.index.keyed import KeyedIndex, Keys, Part, SomeKeys, keys_array
 from weproxy.kernels.jit import Floats, Rows
+from weproxy.kernels.scores import normalize
+from weproxy.metric import Metric
+from weproxy.store.rows import Oddity
+
+_MOST_UNSETTLED = 1000  # changes that are encoded anew with each further one
+
+Content = Floats | Oddity | None
+"""What a key has. None: it is gone."""
 
 
 @dataclass(frozen=True)
@@ -22,19 +30,50 @@ class Version:
 
 
 @dataclass(frozen=True, eq=False)
-class Base:
+class Layer:
+    """Vectors with their keys."""
+
+    keys: Keys
+    index: ExactIndex  # by the cosine
+    lengths: Floats
+    _by_metric: dict[Metric, ExactIndex] = field(default_factory=dict, init=False)
+
+    @staticmethod
+    def of(rows: Sequence[tuple[str, Floats]]) -> "list[Layer]":
+        """Empty if there are no rows."""
+        if not rows:
+            return []
+        units, lengths = normalize(np.stack([vector for _, vector in rows]))
+        return [Layer(keys_array([key for key, _ in rows]), ExactIndex.of_units(units, lengths), lengths)]
+
+    @cached_property
+    def rows(self) -> dict[str, int]:
+        return {key: row for row, key in enumerate(self.keys)}
+
+    @cached_property
+    def length_range(self) -> tuple[float, float]:
+        return float(self.lengths.min(initial=np.inf)), float(self.lengths.max(initial=0))
+
+    def rows_of(self, keys: Collection[str]) -> Rows:
+        """Those that it has."""
+        rows = np.fromiter(map(self.rows.get, keys, repeat(-1)), np.int64, len(keys))
+        return rows[rows >= 0]
+
+    def under(self, metric: Metric) -> ExactIndex:
+        if metric not in self._by_metric:
+            self._by_metric[metric] = self.index if metric is Metric.COSINE else self.index.under(metric, self.lengths)
+        return self._by_metric[metric]
+
+
+@dataclass(frozen=True, eq=False)
+class Base(Layer):
     """The whole space at one version, memory-mapped."""
 
     version: Version
     history: str  # see weproxy.history
     digest: str  # of its rows, in their order
-    keys: Keys
-    index: ExactIndex
+    odd: Mapping[Oddity, frozenset[str]]
     is_intact: Callable[[], bool]  # whether nobody has cut or overwritten the mapped files
-
-    @cached_property
-    def rows(self) -> dict[str, int]:
-        return {key: row for row, key in enumerate(self.keys)}
 
     @property
     def width(self) -> int:
@@ -43,8 +82,12 @@ class Base:
 
 @dataclass(frozen=True)
 class Change:
-    vector: Floats | None  # None: the key is gone, or its vector has no direction
+    content: Content
     tick: int
+
+    @property
+    def vector(self) -> Floats | None:
+        return None if isinstance(self.content, Oddity) else self.content
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,10 +98,21 @@ class Mirror:
     base: Base
     version: Version
     changes: Mapping[str, Change] = field(default_factory=dict)
+    settled: Sequence[Layer] = ()  # at most one, with the vectors of the changes up to `settled_tick`
+    settled_tick: int = 0
+    _searchable: dict[Metric, KeyedIndex] = field(default_factory=dict, init=False)
 
-    def advanced(self, version: Version, vectors: Mapping[str, Floats | None]) -> "Mirror":
-        changes = {key: Change(vector, version.tick) for key, vector in vectors.items()}
-        return replace(self, version=version, changes={**self.changes, **changes})
+    def advanced(self, version: Version, contents: Mapping[str, Content]) -> "Mirror":
+        changes = {**self.changes, **{key: Change(content, version.tick) for key, content in contents.items()}}
+        mirror = replace(self, version=version, changes=changes)
+        if len(mirror._unsettled) <= _MOST_UNSETTLED:
+            return mirror
+        return replace(mirror, settled=mirror._layer_of(changes), settled_tick=version.tick)
+
+    def rebased(self, base: Base) -> "Mirror":
+        """On a base that has all of its changes up to some tick."""
+        later = {key: self.changes[key] for key in self.changed_after(base.version.tick)}
+        return Mirror(self.space, base, self.version, later)
 
     def changed_after(self, tick: int) -> list[str]:
         """The keys whose changes are here, and may be invisible to a statement that sees only `tick`."""
@@ -71,13 +125,46 @@ class Mirror:
         row = self.base.rows.get(key)
         return None if row is None else self.base.index.coded.units[row]
 
-    @cached_property
+    @property
     def everything(self) -> KeyedIndex:
-        if not self.changes:
-            return KeyedIndex([(self.base.index, self.base.keys)])
-        outdated = np.array([self.base.rows[key] for key in self.changes if key in self.base.rows], np.int64)
-        present = [(key, change.vector) for key, change in self.changes.items() if change.vector is not None]
-        return KeyedIndex([(self.base.index.without(outdated), self.base.keys), *_loose_part(present)], outdated)
+        return self.searchable(Metric.COSINE)
+
+    def searchable(self, metric: Metric) -> KeyedIndex:
+        if metric not in self._searchable:
+            parts = [(layer.under(metric).without(outdated), layer.keys) for layer, outdated in self._layers]
+            first, *others = (outdated for _, outdated in self._layers)
+            self._searchable[metric] = KeyedIndex(parts, first, sum(map(len, others)))
+        return self._searchable[metric]
+
+    @cached_property
+    def length_range(self) -> tuple[float, float]:
+        """No vector is shorter or longer."""
+        shortest, longest = zip(*(layer.length_range for layer, _ in self._layers), strict=True)
+        return min(shortest), max(longest)
+
+    @cached_property
+    def odd(self) -> Mapping[Oddity, frozenset[str]]:
+        changed = [(key, change.content) for key, change in self.changes.items() if isinstance(change.content, Oddity)]
+        return {
+            oddity: keys.difference(self.changes).union(key for key, other in changed if other is oddity)
+            for oddity, keys in self.base.odd.items()
+        }
+
+    @cached_property
+    def _unsettled(self) -> list[str]:
+        return self.changed_after(self.settled_tick)
+
+    @cached_property
+    def _layers(self) -> list[tuple[Layer, Rows]]:
+        """Each with its outdated rows."""
+        return [
+            (self.base, self.base.rows_of(self.changes)),
+            *((layer, layer.rows_of(self._unsettled)) for layer in self.settled),
+            *((layer, layer.rows_of(())) for layer in self._layer_of(self._unsettled)),
+        ]
+
+    def _layer_of(self, keys: Collection[str]) -> list[Layer]:
+        return Layer.of([(key, vector) for key in keys if (vector := self.changes[key].vector) is not None])
 
 
 class Selection:
@@ -90,7 +177,7 @@ class Selection:
         self._loose: list[tuple[str, Floats]] = []
 
     def add(self, key: str, source: str | Floats) -> None:
-        """`source` is a word of the mirror, or a vector."""
+        """`source` is a key of the mirror, or a vector."""
         if not isinstance(source, str):
             self._loose.append((key, source))
         elif change := self._mirror.changes.get(source):
@@ -98,31 +185,18 @@ class Selection:
         elif (row := self._mirror.base.rows.get(source)) is not None:
             self._renamed[key] = row
 
-    def add_words(self, words: Sequence[str]) -> None:
+    def add_keys(self, keys: Sequence[str]) -> None:
         """Each under its own name. It is much quicker than `add`."""
-        if changed := self._mirror.changes.keys() & words:
-            words = [word for word in words if word not in changed]
-            for word in changed:
-                self.add(word, word)
-        rows = np.fromiter(map(self._mirror.base.rows.get, words, repeat(-1)), np.int64, len(words))
-        self._rows.append(rows[rows >= 0])
+        if changed := self._mirror.changes.keys() & keys:
+            keys = [key for key in keys if key not in changed]
+            for key in changed:
+                self.add(key, key)
+        self._rows.append(self._mirror.base.rows_of(keys))
 
-    def indexed(self) -> KeyedIndex:
+    def indexed(self, metric: Metric = Metric.COSINE) -> KeyedIndex:
         base, rows = self._mirror.base, np.concatenate([np.empty(0, np.int64), *self._rows])
-        parts: list[Part] = [(base.index.subset(rows), SomeKeys(base.keys, rows))]
+        whole = base.under(metric)
+        parts: list[Part] = [(whole.subset(rows), SomeKeys(base.keys, rows))]
         if self._renamed:
-            parts.append(
-                (base.index.subset(np.fromiter(self._renamed.values(), np.int64)), keys_array([*self._renamed]))
-            )
-        return KeyedIndex([*parts, *_loose_part(self._loose)])
-
-
-def decode_vectors(sent: bytes, width: int) -> Floats:
-    """Read vectors in pgvector's binary form: four bytes of header, then big-endian floats."""
-    return np.frombuffer(sent, ">f4").reshape(-1, 1 + width)[:, 1:].astype(np.float32, order="C")
-
-
-def _loose_part(rows: Sequence[tuple[str, Floats]]) -> list[Part]:
-    if not rows:
-        return []
-    return [(ExactIndex.of_vectors(np.stack([vector for _, vector in rows])), keys_array([key for key, _ in rows]))]
+            parts.append((whole.subset(np.fromiter(self._renamed.values(), np.int64)), keys_array([*self._renamed])))
+        return KeyedIndex([*parts, *((layer.under(metric), layer.keys) for layer in Layer.of(self._loose))])

@@ -1,14 +1,16 @@
 """Find the database's spaces, and follow each."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from itertools import starmap
 from pathlib import Path
 
 import psycopg
 import structlog
 
 from weproxy.planner.facts import IndexName
+from weproxy.rewrite.catalog import AttachedColumn
 from weproxy.store.follower import SpaceFollower
 from weproxy.store.index_keeper import Listing
 from weproxy.store.upstream import AsyncConnection, Link, Upstream, fetch_value
@@ -18,6 +20,14 @@ _SPACES = """
     SELECT id, (SELECT json_object_agg(identity, ARRAY[name, kind] ORDER BY name) FROM weproxy.indexes WHERE space = id)
     FROM weproxy.spaces
 """
+_ATTACHED = """
+    SELECT s.id, s.name, c.relname, key_column, key_type, vector_column, vector_type = 'halfvec',
+           extnamespace::regnamespace::text,
+           (SELECT oid FROM pg_type WHERE typnamespace = extnamespace AND typname = 'vector'),
+           (SELECT oid FROM pg_type WHERE typnamespace = extnamespace AND typname = 'halfvec')
+    FROM weproxy.spaces s JOIN pg_class c ON c.oid = relation, weproxy.layout(s), pg_extension
+    WHERE is_attached AND extname = 'vector' AND key_type IS NOT NULL AND vector_type IS NOT NULL
+"""
 
 log = structlog.get_logger(__name__)
 
@@ -26,6 +36,7 @@ class Mirrors:
     def __init__(self, upstream: Upstream, cache: Path) -> None:
         self.upstream = upstream
         self.is_connected: bool | None = None
+        self.attached: Mapping[str, Sequence[AttachedColumn]] = {}  # by the bare name of their table
         self._is_installed: bool | None = None
         self._cache = cache
         self._followers: dict[int, SpaceFollower] = {}
@@ -76,7 +87,7 @@ class Mirrors:
         finally:
             for follower in self.followers:
                 await follower.close()
-            await self._link.close()
+            await self._link.aclose()
 
     async def _pause(self) -> None:
         if not (self._is_installed and self._listening and not self._listening.closed):
@@ -110,6 +121,7 @@ class Mirrors:
     async def _spaces(self) -> dict[int, Listing]:
         async with self._link.transaction(is_snapshot=True) as connection:
             self._is_installed = await fetch_value(connection, "SELECT to_regclass('weproxy.spaces') IS NOT NULL")
+            self.attached = await _attached(connection) if self._is_installed else {}
             if not self._is_installed:
                 return {}
             if connection is not self._listening and not await _is_pooled(connection):
@@ -120,6 +132,13 @@ class Mirrors:
                 space: {identity: IndexName(*index) for identity, index in (indexes or {}).items()}
                 for space, indexes in await (await connection.execute(_SPACES)).fetchall()
             }
+
+
+async def _attached(connection: AsyncConnection) -> dict[str, list[AttachedColumn]]:
+    found: dict[str, list[AttachedColumn]] = {}
+    for column in starmap(AttachedColumn, await (await connection.execute(_ATTACHED)).fetchall()):
+        found.setdefault(column.table, []).append(column)
+    return found
 
 
 async def _is_pooled(connection: AsyncConnection) -> bool:

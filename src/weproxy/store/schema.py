@@ -17,6 +17,8 @@ from weproxy.errors import UserError
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 
+FIRST_STEPS = "start with: weproxy load FILE --space NAME, or weproxy attach TABLE.COLUMN"
+
 _OLDEST_POSTGRES = 15
 _OLDEST_PGVECTOR = (0, 5)
 _READING = "context text DEFAULT NULL, contexts text[] DEFAULT NULL, options jsonb DEFAULT NULL"
@@ -26,12 +28,14 @@ _USERS_OBJECTS = """
     FROM pg_depend, pg_identify_object(refclassid, refobjid, 0) used,
          pg_identify_object_as_address(classid, objid, 0) dependent
     WHERE deptype = 'n' AND used.schema = 'weproxy' AND split_part(dependent.object_names[1], '.', 1) <> 'weproxy'
+      AND NOT EXISTS (SELECT FROM weproxy.spaces WHERE to_regproc('weproxy.' || weproxy.logger(name)) = refobjid)
     UNION
     SELECT pg_describe_object(classid, objid, 0)
     FROM pg_depend, pg_identify_object_as_address(classid, objid, 0) member,
          regexp_replace(member.object_names[cardinality(member.object_names)], '^weproxy[.]', '') AS short_name
     WHERE refclassid = 'pg_namespace'::regclass AND refobjid = 'weproxy'::regnamespace AND short_name <> ALL (%s)
-      AND NOT EXISTS (SELECT FROM weproxy.spaces WHERE relation = objid OR 'match_' || id = member.object_names[2])
+      AND NOT EXISTS (SELECT FROM weproxy.spaces WHERE relation = objid AND NOT is_attached
+                                                    OR member.object_names[2] IN ('match_' || id, weproxy.logger(name)))
       AND objid <> 'weproxy.spaces_id_seq'::regclass
     ORDER BY 1
 """
@@ -55,10 +59,10 @@ def installed_version(connection: Connection) -> tuple[int, str] | None:
     return version, digest
 
 
-def install(connection: Connection) -> None:
-    """Bring the schema up to date, all or nothing."""
+def install(connection: Connection) -> str:
+    """Bring the schema up to date, all or nothing. Returns the SQL that this took."""
     if installed_version(connection) == current_version():
-        return
+        return ""
     if connection.info.server_version < _OLDEST_POSTGRES * 10_000:
         raise UserError(f"weproxy needs Postgres {_OLDEST_POSTGRES} or later")
     with connection.transaction():
@@ -70,22 +74,24 @@ def install(connection: Connection) -> None:
                 f"the schema weproxy has version {version}, and this release knows {latest}: upgrade weproxy"
             )
         macros = _macros(connection)
+        steps = [_expand(script, macros) for script in scripts("migrations")[version:] + scripts("functions")]
+        steps.append(f"UPDATE weproxy.schema_version SET version = {latest}, functions_digest = '{digest}';\n")
         try:
-            for script in scripts("migrations")[version:] + scripts("functions"):
-                connection.execute(_expand(script, macros).encode())
+            for step in steps:
+                connection.execute(step.encode())
         except psycopg.errors.InsufficientPrivilege as error:
             database, role = (
                 sql.Identifier(name).as_string() for name in (connection.info.dbname, connection.info.user)
             )
             remedy = "run this as its owner" if version else f"ask for: GRANT CREATE ON DATABASE {database} TO {role}"
             raise UserError(f"cannot set up the schema weproxy ({error.diag.message_primary}); {remedy}") from error
-        connection.execute("UPDATE weproxy.schema_version SET version = %s, functions_digest = %s", (latest, digest))
+    return "\n".join(steps)
 
 
 def require_installed(connection: Connection) -> None:
     """Migrate an existing schema, and refuse a database that has none."""
     if installed_version(connection) is None:
-        raise UserError("this database has no spaces yet; start with: weproxy load FILE --space NAME")
+        raise UserError(f"this database has no spaces yet; {FIRST_STEPS}")
     install(connection)
 
 
@@ -93,6 +99,7 @@ def uninstall(connection: Connection) -> None:
     """Drop the schema, unless that would take any of the user's own objects with it."""
     own_names = re.findall(r"CREATE [A-Z ]+ weproxy\.(\w+)", "".join(scripts("migrations") + scripts("functions")))
     with connection.transaction():
+        install(connection)
         if dependents := connection.execute(_USERS_OBJECTS, (own_names,)).fetchall():
             names = "; ".join(name.removeprefix("rule _RETURN on ") for (name,) in dependents)
             raise UserError(f"these are in the schema weproxy or depend on it; move or drop them first: {names}")

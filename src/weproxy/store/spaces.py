@@ -1,6 +1,7 @@
 """Load, list and drop spaces."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ class Loaded:
 class SpaceStatus:
     name: str
     table: str
-    words: int | None  # None if the role may not count them
+    rows: int | None  # None if the role may not count them
     dimensions: int
     size: str
     is_tracked: bool
@@ -61,6 +62,7 @@ def load(connection: Connection, name: str, source: VectorFile, readers: Sequenc
             if old_dimensions != source.dimensions:
                 lost_indexes = _change_width(connection, name, table, vector, source.dimensions)
             _replace_rows(connection, table, incoming)
+            lost_indexes = lost_indexes or _drop_outdated_indexes(connection, name)
             for context in _contexts_of(connection, name):
                 connection.execute("CALL weproxy.refresh_aliases(%s)", (context,))
         connection.execute(
@@ -80,6 +82,8 @@ def drop(connection: Connection, name: str) -> None:
     schema.require_installed(connection)
     with connection.transaction():
         space, table = find(connection, name)
+        if scalar(connection, "SELECT is_attached FROM weproxy.spaces WHERE id = %s", space):
+            raise UserError(f"{name} is a column of your own table; run: weproxy detach {shlex.quote(name)}")
         contexts = _contexts_of(connection, name)
         if others := [context for context in contexts if context != "default"]:
             raise UserError(f'the contexts {", ".join(others)} use space "{name}"; apply rules without them first')
@@ -89,7 +93,8 @@ def drop(connection: Connection, name: str) -> None:
                 connection.execute(sql.SQL("DROP TABLE {}").format(sql.SQL(table)))
         except psycopg.errors.DependentObjectsStillExist as error:
             raise UserError(f'cannot drop space "{name}": {error.diag.message_detail}') from error
-        connection.execute(sql.SQL("DROP FUNCTION {}").format(sql.Identifier("weproxy", f"match_{space}")))
+        for function in (f"match_{space}", scalar(connection, "SELECT weproxy.logger(%s)", name)):
+            connection.execute(sql.SQL("DROP FUNCTION {}").format(sql.Identifier("weproxy", function)))
         connection.execute("DELETE FROM weproxy.contexts WHERE space = %s", (space,))
         connection.execute("DELETE FROM weproxy.changes WHERE space = %s", (space,))
         connection.execute("DELETE FROM weproxy.spaces WHERE id = %s", (space,))
@@ -97,10 +102,11 @@ def drop(connection: Connection, name: str) -> None:
 
 def find(connection: Connection, name: str) -> tuple[int, str]:
     """A space's id and table."""
-    row = connection.execute("SELECT id, relation::text FROM weproxy.spaces WHERE name = %s", (name,)).fetchone()
+    query = "SELECT id, relation::text FROM weproxy.spaces WHERE %s IN (name, 'public.' || name)"
+    row = connection.execute(query, (name,)).fetchone()
     if row is None:
         known = scalar(connection, "SELECT string_agg(name, ', ' ORDER BY name) FROM weproxy.spaces") or "none"
-        raise UserError(f'there is no space "{name}" (loaded spaces: {known})')
+        raise UserError(f'there is no space "{name}" (spaces: {known})')
     return row[0], row[1]
 
 
@@ -114,7 +120,10 @@ def refuse_losing_lexicon(connection: Connection, contexts: Sequence[str], actio
 def statuses(connection: Connection) -> list[SpaceStatus]:
     rows = connection.execute("""
         SELECT name, relation::text, id IN (SELECT id FROM weproxy.readable_spaces), dimensions,
-               coalesce(pg_size_pretty(pg_total_relation_size(relation)), ''), weproxy.shape(s) IS NOT NULL
+               coalesce(pg_size_pretty(coalesce(
+                 (SELECT sum(pg_total_relation_size(relid)) FROM pg_partition_tree(relation)),
+                 pg_total_relation_size(relation))), ''),
+               weproxy.shape(s) IS NOT NULL
         FROM weproxy.spaces s ORDER BY name
     """).fetchall()
     count = sql.SQL("SELECT count(*) FROM {}")
@@ -204,6 +213,13 @@ def _change_width(
     )
     query = "DELETE FROM weproxy.indexes WHERE space = %s RETURNING name"
     return [index for (index,) in connection.execute(query, (space,))]
+
+
+def _drop_outdated_indexes(connection: Connection, name: str) -> list[str]:
+    """Their codebooks would tell the space's readers of vectors that it no longer has."""
+    query = """DELETE FROM weproxy.indexes i WHERE CASE WHEN space = (SELECT id FROM weproxy.spaces WHERE name = %s)
+               THEN weproxy.drift(i) > 0.5 END RETURNING name"""
+    return [index for (index,) in connection.execute(query, (name,))]
 
 
 def _replace_rows(connection: Connection, table: sql.Identifier, incoming: sql.Identifier) -> None:

@@ -140,7 +140,7 @@ class Link:
 
     async def _connected(self) -> AsyncConnection:
         if self._connection is None or self._connection.closed or self._opened_to != self._upstream():
-            await self.close()
+            await self.aclose()
             self._opened_to = self._upstream()
             self._connection = await self._opened_to.connect()
         return self._connection
@@ -153,7 +153,7 @@ class Link:
             await connection.execute(f"SET TRANSACTION ISOLATION LEVEL {mode}; {_LINK_SETTINGS}")
             yield connection
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         if self._connection:
             await self._connection.close()
 

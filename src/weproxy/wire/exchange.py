@@ -138,6 +138,11 @@ def _parse(sql: bytes, *types: int) -> bytes:
     return bytes(Parse(_NAME, sql, types))
 
 
+def in_place_of(bind: Bind, sql: bytes, types: Sequence[int]) -> tuple[list[bytes], bytes]:
+    """What prepares a stand-in for the Bind's statement, and the Bind for that. Its portal outlives `CLOSE`."""
+    return [*CLOSE, bytes(Parse(_NAME, sql, types))], bytes(replace(bind, statement=_NAME))
+
+
 def trial(parse: Parse) -> list[bytes]:
     """Messages that fail if `parse` would, and leave nothing behind."""
     return [*CLOSE, bytes(replace(parse, name=_NAME)), *CLOSE]

@@ -1,4 +1,4 @@
-"""Pick out the client messages that have word operations, and hold the client while each is seen through."""
+"""Pick out the client messages with word operations or distances, and hold the client while each is seen through."""
 
 import asyncio
 import re
@@ -6,19 +6,21 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 
-from weproxy.engine.backend import Request
+from weproxy.engine.backend import Parameter, Request
 from weproxy.engine.errand import Errand
+from weproxy.engine.nearest.values import UNKNOWN_TYPE
 from weproxy.errors import StatementError
 from weproxy.rewrite.functions import may_call
+from weproxy.rewrite.nearest.searches import may_measure
 from weproxy.rewrite.statement import Use
 from weproxy.wire import messages
-from weproxy.wire.exchange import Aborted, Exchange, encode
+from weproxy.wire.exchange import CLOSE, Aborted, Awaited, Exchange, encode, in_place_of
 from weproxy.wire.framing import HEAD
 from weproxy.wire.messages import FLUSH, HEADER, STATEMENT, SYNC, Bind, Parse, ProtocolError, Reader
-from weproxy.wire.reading import LONGEST_READ, Reading
+from weproxy.wire.reading import LEXICAL_SETTINGS, LONGEST_READ, Reading
 from weproxy.wire.reports import may_ask_for_report
 from weproxy.wire.rewriter import Hint, Prepared, Rewriter
-from weproxy.wire.script import run_script
+from weproxy.wire.script import can_be_split, run_script
 from weproxy.wire.session import Filter
 from weproxy.wire.shown import Commit, Shown
 
@@ -26,6 +28,9 @@ Work = Coroutine[None, None, None]
 
 _QUERY, _PARSE, _BIND, _EXECUTE, _CLOSE = b"QPBEC"
 _NAMES_A_STATEMENT = re.compile(rb"execute|deallocate")
+# Postgres works out such a constant, and those that depend on these settings, once when it prepares a statement.
+_NAMES_A_MOMENT = re.compile(rb"'\s*(?:now|today|tomorrow|yesterday)\b", re.IGNORECASE)
+_READING_SETTINGS = (b"TimeZone", b"DateStyle", b"IntervalStyle", *LEXICAL_SETTINGS)
 _CHANGES_PREPARED = (Use.PREPARE, Use.DEALLOCATE)
 _OVERLAP = 64  # of the slices in which a long text is tested; more than any name
 
@@ -44,10 +49,17 @@ class Interceptor(Filter):
         just_parsed, self._just_parsed = self._just_parsed, None
         if tag in (_QUERY, _PARSE):
             self._forget_replaced(tag, data)
-            if len(data) > HEAD or self._may_concern_us(data):
+            if len(data) > HEAD or self._may_concern_us(data, tag == _PARSE and data[HEADER : HEADER + 1] != b"\0"):
                 return self._hold(self._query(data) if tag == _QUERY else self._parse(data, Parse.read(data)), tag)
         elif tag == _BIND and (self._prepared or self._portals):
-            if prepared := self._bound_by(data):
+            if (prepared := self._bound_by(data)) and prepared.reading.measuring:
+                means_the_same = prepared.read_under == self._reading_settings
+                return (
+                    self._rewriter.has_attached
+                    and means_the_same
+                    and self._hold(self._bind_search(data, prepared), tag)
+                )
+            if prepared:
                 return self._hold(self._bind(data, prepared, is_fresh=prepared is just_parsed), tag)
         elif tag == _EXECUTE and self._portals and (portal := self._portals.pop(Reader(data).string(), None)):
             return self._execute(data, *portal)
@@ -57,7 +69,7 @@ class Interceptor(Filter):
         return False
 
     def ignores(self, data: bytes) -> bool:
-        return not self._prepared and not self._portals and not self._may_concern_us(data)
+        return not self._prepared and not self._portals and not self._may_concern_us(data, is_kept=True)
 
     def needs_whole(self, tag: int, head: bytes) -> bool:
         if tag in (_QUERY, _PARSE):
@@ -71,14 +83,21 @@ class Interceptor(Filter):
     def _forget_replaced(self, tag: int, data: bytes) -> None:
         if self._prepared and (tag == _QUERY or data[HEADER : HEADER + 1] == b"\0"):  # both replace the unnamed one
             self._prepared.pop(b"", None)
+        elif self._prepared:
+            old = self._prepared.get(name := data[HEADER : data.find(0, HEADER)])
+            if old and old.reading.measuring:  # even if the Parse fails, as no other text may ever run in its place
+                del self._prepared[name]
 
     def _bound_by(self, bind: bytes) -> Prepared | None:
         reader = Reader(bind)
         self._portals.pop(reader.string(), None)
         return self._prepared.get(reader.string())
 
-    def _may_concern_us(self, data: bytes) -> bool:
+    def _may_concern_us(self, data: bytes, is_kept: bool) -> bool:
+        """A statement that `is_kept` may still run after a column has been attached."""
         lower = data.lower()
+        if (is_kept or self._rewriter.has_attached) and may_measure(lower):
+            return True
         return may_call(lower) or may_ask_for_report(lower) or bool(self._prepared and _NAMES_A_STATEMENT.search(lower))
 
     def _hold(self, work: Work, tag: int) -> bool:
@@ -117,7 +136,7 @@ class Interceptor(Filter):
 
     async def _read(self, sql: bytes) -> list[Reading]:
         for start in range(0, len(sql), HEAD):
-            if self._may_concern_us(sql[start : start + HEAD + _OVERLAP]):
+            if self._may_concern_us(sql[start : start + HEAD + _OVERLAP], is_kept=True):
                 return await self._rewriter.read(sql)
             await asyncio.sleep(0)  # other clients get their turn
         return []
@@ -127,7 +146,9 @@ class Interceptor(Filter):
         readings = await self._read(sql) if data.find(0, HEADER) == len(data) - 1 else []
         if len(readings) == 1:
             await self._run_alone(readings[0], data)
-        elif any(map(self._rewriter.concerns_us, readings)):
+        elif any(map(self._rewriter.concerns_us, readings)) or (
+            any(map(self._rewriter.may_accelerate, readings)) and can_be_split(readings)
+        ):
             await run_script(self._exchange, data, sql.decode(self._codec), readings, self._run_in_script)
         else:
             self._session.send(data)
@@ -136,12 +157,11 @@ class Interceptor(Filter):
         prepared = await self._rewriter.bind(reading)
         hint = await self._rewriter.hint(prepared)
         shown = self._shown(prepared, hint)
-        if not self._rewriter.concerns_us(reading):
+        if not self._rewriter.concerns_us(reading) and not self._rewriter.errand.has_fetched:
             return self._session.send(data, shown)
         shown.hides_ready, shown.commit = True, Commit()
-        if hint.delivery:
-            self._exchange.start(*encode(hint.delivery))
-        self._exchange.send_and_commit(self._as_query(prepared), shown, shown.commit)
+        self._deliver(hint)
+        self._exchange.send_and_commit(self._as_query(prepared, hint), shown, shown.commit)
         if prepared.statement.use in _CHANGES_PREPARED:
             await self._complete(prepared, shown)
         return None
@@ -155,11 +175,11 @@ class Interceptor(Filter):
             self._rewriter.errand.started = time.monotonic()
             prepared = await self._rewriter.bind(reading)
             hint = await self._rewriter.hint(prepared)
-            if hint.delivery:
-                await self._exchange.fetch(hint.delivery)
+            if hint.deliveries:
+                await self._exchange.fetch(*hint.deliveries)
             shown = self._shown(prepared, hint)
             shown.hides_ready, shown.hidden_codes = True, hidden_codes
-            self._session.send(self._as_query(prepared), shown)
+            self._session.send(self._as_query(prepared, hint), shown)
             is_done = await self._complete(prepared, shown)
 
         if not await self._attempt(run()):
@@ -168,6 +188,8 @@ class Interceptor(Filter):
 
     async def _parse(self, data: bytes, parse: Parse) -> None:
         readings = await self._read(parse.sql)
+        if len(readings) == 1 and readings[0].measuring and not (parse.name and _NAMES_A_MOMENT.search(parse.sql)):
+            return self._parse_search(data, parse.name, Prepared(readings[0], None, read_under=self._reading_settings))
         is_ours = len(readings) == 1 and (readings[0].obstacle or self._rewriter.concerns_us(readings[0]))
         if not is_ours:
             self._prepared.pop(parse.name, None)
@@ -191,10 +213,46 @@ class Interceptor(Filter):
         hint = await self._rewriter.hint(
             prepared, bind.parameters(prepared.types), None if is_fresh else bind.statement
         )
-        if hint.delivery:
-            self._exchange.start(*encode(hint.delivery))
+        self._deliver(hint)
         self._session.send(data, self._shown(prepared))
         self._portals[bind.portal] = prepared, hint
+
+    def _parse_search(self, data: bytes, name: bytes, prepared: Prepared) -> None:
+        """It is prepared as it is, as each execution may be left to Postgres."""
+
+        def forget_if_failed(done: asyncio.Future[bool]) -> None:
+            if (done.cancelled() or not done.result()) and self._prepared.get(name) is prepared:
+                del self._prepared[name]
+
+        self._prepared[name] = prepared
+        self._session.send(data, parsing := Awaited())
+        parsing.done.add_done_callback(forget_if_failed)
+
+    async def _bind_search(self, data: bytes, prepared: Prepared) -> None:
+        bind = Bind.read(data)
+
+        async def typed() -> Sequence[Parameter]:
+            """Each time, as it also fails where the Bind would, such as when the result's columns have changed."""
+            prepared.types = (await self._exchange.run(messages.describe(STATEMENT, bind.statement))).types
+            return bind.parameters(prepared.types)
+
+        hint = await self._rewriter.accelerate(
+            prepared.reading, bind.parameters([UNKNOWN_TYPE] * len(bind.values)), typed
+        )
+        if self._prepared.get(bind.statement) is not prepared:  # its Parse has failed, and the name is an older one's
+            return self._session.send(data)
+        self._portals[bind.portal] = prepared, hint
+        if not hint.spliced:
+            return self._session.send(data)
+        preparation, stand_in = in_place_of(bind, hint.spliced.text.encode(self._codec), prepared.types or ())
+        self._exchange.start(*encode(*hint.deliveries), *preparation)
+        self._session.send(stand_in, self._shown(prepared, Hint(spliced=hint.spliced)))
+        self._exchange.start(CLOSE[1])
+        return None
+
+    def _deliver(self, hint: Hint) -> None:
+        if hint.deliveries:
+            self._exchange.start(*encode(*hint.deliveries))
 
     def _execute(self, data: bytes, prepared: Prepared, hint: Hint) -> bool:
         async def complete() -> None:
@@ -212,13 +270,17 @@ class Interceptor(Filter):
 
     def _shown(self, prepared: Prepared, hint: Hint | None = None) -> Shown:
         lines = [line for function, plan in hint.plans for line in plan.describe(function)] if hint else []
-        shown = Shown(prepared.statement, prepared.spliced, self._codec, lines)
+        shown = Shown(prepared.statement, (hint and hint.spliced) or prepared.spliced, self._codec, lines)
         if hint and (tally := hint.tally):
             shown.done.add_done_callback(lambda done: tally.finish(not done.cancelled() and done.result()))
         return shown
 
-    def _as_query(self, prepared: Prepared) -> bytes:
-        return messages.query(prepared.spliced.text.encode(self._codec))
+    def _as_query(self, prepared: Prepared, hint: Hint) -> bytes:
+        return messages.query((hint.spliced or prepared.spliced).text.encode(self._codec))
+
+    @property
+    def _reading_settings(self) -> list[bytes | None]:
+        return [*map(self._session.settings.get, _READING_SETTINGS)]
 
     @property
     def _codec(self) -> str:

@@ -10,6 +10,7 @@ from itertools import starmap
 from weproxy.rewrite.binding import Examined, examine, is_examined
 from weproxy.rewrite.functions import FUNCTIONS
 from weproxy.rewrite.lexer import TooLong, Unterminated, called_names
+from weproxy.rewrite.nearest.searches import has_distance
 from weproxy.rewrite.shape import Shape, shape_of
 from weproxy.rewrite.statement import Statement, Use, read_statements
 from weproxy.wire.reports import report_in
@@ -27,6 +28,7 @@ class Reading:
     query: Examined | None = None  # None unless it seems to have word operations
     report: str | None = None  # that it asks to be shown
     obstacle: str = ""  # why its word operations cannot be examined
+    measuring: Shape | None = None  # its shape, if it has distances like pgvector's and no word operation
 
 
 async def read(sql: bytes, settings: Mapping[bytes, bytes]) -> list[Reading]:
@@ -58,11 +60,16 @@ def _readings(shaped: list[tuple[Statement, Shape | None]]) -> list[Reading]:
 
 def _reading(statement: Statement, shape: Shape | None) -> Reading:
     if shape is None:
-        return Reading(statement, report=report_in(statement))
+        return Reading(statement, report=report_in(statement), measuring=_measuring(statement))
     if isinstance(query := examine(shape), str):
-        return Reading(statement, obstacle=query)
+        return Reading(statement, obstacle=query, measuring=None if query else _measuring(statement))
     is_bound_already = statement.use is Use.STORE and all(call.is_qualified for call in query.calls)
     return Reading(statement, None if is_bound_already else query)
+
+
+def _measuring(statement: Statement) -> Shape | None:
+    is_measuring = statement.use is Use.RUN and has_distance([token.text for token in statement.query])
+    return shape_of(statement.query) if is_measuring else None
 
 
 @lru_cache

@@ -1,4 +1,4 @@
-"""SHOW weproxy.stats and SHOW weproxy.statements.
+"""SHOW weproxy.stats, weproxy.statements and weproxy.shadow.
 
 Each becomes a query over JSON that the proxy leaves in a setting, so that Postgres serves it in whichever protocol,
 format and encoding the client asks for.
@@ -19,10 +19,14 @@ from weproxy.wire.statistics import COUNTERS, ShapeRecord, Snapshot
 Gather = Callable[[bool], Awaitable[Sequence[Snapshot]]]
 """Every process's snapshot, with or without its shapes."""
 
+Records = Sequence[tuple[tuple[str, str], ShapeRecord]]
+
 _COLUMNS = {
     "stats": "name text, value numeric, description text",
     "statements": "statement text, role text, calls bigint, accelerated bigint, errors bigint, total_ms numeric,"
     " mean_ms numeric, proxy_ms numeric, last_run timestamptz, plan text",
+    "shadow": "statement text, role text, compared bigint, differed bigint, missing_rows bigint, extra_rows bigint,"
+    " postgres_ms numeric, weproxy_ms numeric, speedup numeric",
 }
 _LEAVE = "SELECT pg_catalog.set_config('weproxy.report', pg_catalog.convert_from($1, 'UTF8'), true) IS NULL"
 _ROLES_HELD = """
@@ -51,7 +55,8 @@ async def delivery_of(report: str, backend: Backend, gather: Gather) -> Request:
     if report == "stats":
         return Request.of(_LEAVE, orjson.dumps(_stats(await gather(False))))
     ((roles,),) = await backend.fetch(Request.of(_ROLES_HELD))
-    return Request.of(_LEAVE, orjson.dumps(_statements(await gather(True), set(orjson.loads(roles or b"")))))
+    records = _records(await gather(True), set(orjson.loads(roles or b"")))
+    return Request.of(_LEAVE, orjson.dumps(_statements(records) if report == "statements" else _comparisons(records)))
 
 
 def _stats(snapshots: Sequence[Snapshot]) -> list[dict[str, Any]]:
@@ -66,13 +71,17 @@ def _stats(snapshots: Sequence[Snapshot]) -> list[dict[str, Any]]:
     ]
 
 
-def _statements(snapshots: Sequence[Snapshot], roles: set[str]) -> list[dict[str, Any]]:
+def _records(snapshots: Sequence[Snapshot], roles: set[str]) -> Records:
     """A client can read the setting, so it holds only what pg_stat_activity would show that role."""
     records: dict[tuple[str, str], ShapeRecord] = defaultdict(ShapeRecord)
     for snapshot in snapshots:
         for (role, text), record in snapshot.shapes.items():
             if role in roles or "pg_read_all_stats" in roles:
                 records[role, text].add(record)
+    return sorted(records.items(), key=lambda item: -item[1].seconds)
+
+
+def _statements(records: Records) -> list[dict[str, Any]]:
     return [
         {
             "statement": text,
@@ -86,5 +95,23 @@ def _statements(snapshots: Sequence[Snapshot], roles: set[str]) -> list[dict[str
             "last_run": datetime.fromtimestamp(record.last_at, UTC),
             "plan": record.plan or None,
         }
-        for (role, text), record in sorted(records.items(), key=lambda item: -item[1].seconds)
+        for (role, text), record in records
+    ]
+
+
+def _comparisons(records: Records) -> list[dict[str, Any]]:
+    return [
+        {
+            "statement": text,
+            "role": role,
+            "compared": record.compared,
+            "differed": record.differed,
+            "missing_rows": record.missing_rows,
+            "extra_rows": record.extra_rows,
+            "postgres_ms": round(1000 * record.plain_seconds / record.compared, 1),
+            "weproxy_ms": round(1000 * record.accelerated_seconds / record.compared, 1),
+            "speedup": round(record.plain_seconds / record.accelerated_seconds, 1),
+        }
+        for (role, text), record in records
+        if record.compared
     ]

@@ -1,19 +1,21 @@
 """One session's use of the engine: read, bind and hint its statements, and remember the prepared ones."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
-from weproxy.engine.backend import Request
+from weproxy.engine.backend import Parameter, Request
 from weproxy.engine.bound import Bound, any_volatile, bind_statement
 from weproxy.engine.errand import Errand
 from weproxy.engine.hints import Hinter
+from weproxy.engine.nearest.accelerator import Accelerator, Outcome
 from weproxy.engine.probing import Arguments
 from weproxy.errors import StatementError
 from weproxy.planner.plans import Plan, left_to_postgres
 from weproxy.rewrite.lexer import called_names, quoted, tokenize
 from weproxy.rewrite.splice import Spliced
 from weproxy.rewrite.statement import Explain, Statement, Use
+from weproxy.settings import Settings
 from weproxy.store.mirrors import Mirrors
 from weproxy.wire import messages, reports
 from weproxy.wire.exchange import Aborted, Exchange, command, trial
@@ -35,7 +37,7 @@ class Shared:
     mirrors: Mirrors
     statistics: Statistics
     gather: reports.Gather
-    take_over: Callable[[], frozenset[str]]  # the setting, which a reload may change
+    settings: Callable[[], Settings]  # which a reload may change
 
 
 @dataclass
@@ -46,6 +48,7 @@ class Prepared:
     bound: Bound | None
     types: Sequence[int] | None = None  # of its parameters, as Postgres settled them
     is_from_sql: bool = False
+    read_under: Sequence[bytes | None] = ()  # the settings by which Postgres read its constants
 
     @property
     def statement(self) -> Statement:
@@ -60,9 +63,10 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Hint:
-    delivery: Request | None = None
+    deliveries: Sequence[Request] = ()
     plans: Sequence[tuple[str, Plan]] = ()  # each with its function's name
     tally: Tally | None = None
+    spliced: Spliced | None = None  # to run in the statement's place, this once
 
 
 class Rewriter:
@@ -89,23 +93,61 @@ class Rewriter:
             return [replace(reading, query=None) for reading in readings]
         return readings
 
+    @property
+    def has_attached(self) -> bool:
+        return bool(self._shared.mirrors.attached)
+
     def concerns_us(self, reading: Reading) -> bool:
+        """Whether it cannot run as it is."""
         return bool(reading.query or reading.report) or self._key(reading.statement) in self.prepared
+
+    def may_accelerate(self, reading: Reading) -> bool:
+        tokens = reading.statement.query if reading.measuring else ()
+        return not self._shared.mirrors.attached.keys().isdisjoint(token.name for token in tokens)
+
+    async def accelerate(
+        self, reading: Reading, given: Sequence[Parameter], typed: Callable[[], Awaitable[Sequence[Parameter]]]
+    ) -> Hint:
+        """For a statement with pgvector's distances. See `Accelerator.run`."""
+        assert reading.measuring
+        statement, shared = reading.statement, self._shared
+        accelerator = Accelerator(statement, reading.measuring, self.errand, shared.mirrors, shared.settings().shadow)
+        try:
+            outcome = await accelerator.run(given, typed)
+            if outcome.spliced:
+                outcome.spliced.text.encode(self.codec)
+        except UnicodeEncodeError:
+            outcome = Outcome([("search", left_to_postgres("the client's encoding cannot spell the name of the key"))])
+        except (Aborted, StatementError):
+            raise
+        except Exception as fault:
+            self.statistics.note_bug("failed to work out a hint, so Postgres does without", fault)
+            outcome = Outcome([("search", left_to_postgres("weproxy failed on it; its log says why"))])
+        finally:
+            self.errand.limit(0)
+        self.errand.check()
+        is_executed = statement.explain is None or statement.explain.analyze
+        tally = self._tally_of(statement, outcome.plans, outcome.role) if is_executed and outcome.plans else None
+        if tally:
+            tally.comparison, tally.note_seconds = outcome.comparison, outcome.note_seconds
+        return Hint(outcome.deliveries, outcome.plans, tally, outcome.spliced)
 
     async def bind(self, reading: Reading, declared: Sequence[int] = ()) -> Prepared:
         statement, query = reading.statement, reading.query
         if query is None:
             return Prepared(reading, None)
         types = statement.arguments if statement.use is Use.PREPARE else [str(oid) for oid in declared]
-        bound = await bind_statement(statement, query, self.errand, types, self._shared.take_over())
+        bound = await bind_statement(statement, query, self.errand, types, self._shared.settings().take_over)
         self.errand.check()  # after a Parse, the next message has a new errand, which would not know of a cancel
         return Prepared(reading, bound)
 
     async def hint(self, prepared: Prepared, arguments: Arguments = (), stale_name: bytes | None = None) -> Hint:
         """`stale_name` is that of a statement which was bound some time ago, and must be bound again."""
         statement = prepared.statement
+        if prepared.reading.measuring:
+            return await self.accelerate(prepared.reading, (), _no_parameters) if self.has_attached else Hint()
         if report := prepared.reading.report:
-            return Hint(await reports.delivery_of(report, self.errand, self._shared.gather))
+            return Hint([await reports.delivery_of(report, self.errand, self._shared.gather)])
         if statement.use is Use.EXECUTE and (executed := self.prepared.get(stale_name := self._key(statement))):
             prepared, arguments = executed, await self._values(statement, executed)
         elif statement.use is not Use.RUN:
@@ -144,7 +186,7 @@ class Rewriter:
             return Hint(plans=[("statement", left_to_postgres(obstacle))] if obstacle else ())
         hinter = Hinter(bound, arguments, self.errand, self._shared.mirrors, explain)
         try:
-            return Hint(await hinter.run(), hinter.plans)
+            return Hint([*filter(None, [await hinter.run()])], hinter.plans)
         except (Aborted, StatementError):
             raise
         except Exception as fault:
@@ -172,7 +214,8 @@ class Rewriter:
         if (old := prepared.bound) is None:
             return
         types = old.statement.arguments or [str(oid) for oid in prepared.types or ()]
-        new = await bind_statement(old.statement, old.query, self.errand, types, self._shared.take_over(), earlier=old)
+        take_over = self._shared.settings().take_over
+        new = await bind_statement(old.statement, old.query, self.errand, types, take_over, earlier=old)
         if new.spliced.text != old.spliced.text:
             label, sql = name.decode(self.codec), new.spliced.text.encode(self.codec)
             check = Request.of(_IS_REPLACED, label.encode(), old.spliced.text.encode())
@@ -190,12 +233,14 @@ class Rewriter:
     def _tally(self, prepared: Prepared, hint: Hint) -> Tally | None:
         if not prepared.bound and not prepared.reading.obstacle:
             return None
-        login = self._session.settings.get(b"session_authorization", b"").decode(self.codec, "replace")
-        role = prepared.bound.standing.role if prepared.bound else login
-        lines = dict.fromkeys(plan.summarize(function) for function, plan in hint.plans)
-        searches = [plan.is_accelerated for _, plan in hint.plans if plan.has_search]
+        return self._tally_of(prepared.statement, hint.plans, prepared.bound.standing.role if prepared.bound else None)
+
+    def _tally_of(self, statement: Statement, plans: Sequence[tuple[str, Plan]], role: str | None) -> Tally:
+        role = role or self._session.settings.get(b"session_authorization", b"").decode(self.codec, "replace")
+        lines = dict.fromkeys(plan.summarize(function) for function, plan in plans)
+        searches = [plan.is_accelerated for _, plan in plans if plan.has_search]
         plan, is_accelerated = "\n".join(lines), bool(searches) and all(searches)
-        return Tally(self.statistics, role, prepared.statement.tokens, self.errand.started, plan, is_accelerated)
+        return Tally(self.statistics, role, statement.tokens, self.errand.started, plan, is_accelerated)
 
     async def _values(self, execute: Statement, prepared: Prepared) -> list[str]:
         """EXECUTE's arguments as SQL, cast to their declared types. Empty if a probe must not evaluate them."""
@@ -206,3 +251,7 @@ class Rewriter:
 
     def _key(self, statement: Statement) -> bytes:
         return b"\0" if statement.name is None else statement.name.encode(self.codec)  # no name has a NUL
+
+
+async def _no_parameters() -> Sequence[Parameter]:
+    return ()

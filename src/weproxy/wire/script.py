@@ -22,12 +22,18 @@ RunStatement = Callable[[Reading, Sequence[bytes]], Awaitable[bool]]
 """Runs a statement without showing its ReadyForQuery or notices with the given codes. Returns whether it succeeded."""
 
 
+def can_be_split(readings: Sequence[Reading]) -> bool:
+    """Postgres reads the whole message under the settings that hold at its start."""
+    openings = ([token.text for token in reading.statement.tokens[:3]] for reading in readings[:-1])
+    return not any(words[0] in ("set", "reset") and _CHANGES_READING.intersection(words[1:]) for words in openings)
+
+
 async def run_script(
     exchange: Exchange, original: bytes, text: str, readings: Sequence[Reading], run: RunStatement
 ) -> None:
     session = exchange.session
     spelled = [[token.text for token in reading.statement.tokens] for reading in readings]
-    if any(words[0] in ("set", "reset") and _CHANGES_READING.intersection(words[1:3]) for words in spelled[:-1]):
+    if not can_be_split(readings):
         message = "cannot change how text is read in the same query message as a word operation"
         raise StatementError("0A000", message, "Send the SET on its own.")
     await exchange.run(*CLOSE)  # waits for all earlier replies

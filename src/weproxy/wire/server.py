@@ -50,7 +50,7 @@ class Proxy:
         self.gate = gate
         self._fleet, self._mirrors, self._statistics = fleet, mirrors, Statistics()
         self._counters = self._statistics.counters
-        self._shared = Shared(mirrors, self._statistics, fleet.gather, lambda: self.gate.settings.take_over)
+        self._shared = Shared(mirrors, self._statistics, fleet.gather, lambda: self.gate.settings)
         self._relays: set[Relay] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_draining = False

@@ -1,13 +1,14 @@
 """What one process has done: counters, and a record of each shape of statement."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 from itertools import pairwise
 
 import structlog
 from cachetools import LRUCache
 
+from weproxy.engine.nearest.shadow import Comparison
 from weproxy.rewrite.lexer import Kind, Token
 
 _MOST_SHAPES = 2000
@@ -19,11 +20,13 @@ COUNTERS = {
     "client_bytes": "Bytes received from clients",
     "server_bytes": "Bytes received from Postgres for clients",
     "cancel_requests": "Cancel requests received",
-    "statements": "Executions of statements with word operations",
+    "statements": "Executions of statements with word operations or pgvector searches",
     "accelerated_statements": "Those in which every search had a hint",
     "failed_statements": "Those that ended in an error",
     "statement_seconds": "Their time from arrival to completion",
     "proxy_seconds": "The part of that time spent binding, probing and searching",
+    "compared_statements": "Statements that shadow mode ran both ways",
+    "differing_statements": "Those that gave other rows with shortlists",
     "internal_errors": "Faults in the proxy's own code; the log has each",
 }
 
@@ -39,15 +42,21 @@ class ShapeRecord:
     proxy_seconds: float = 0
     last_at: float = 0
     plan: str = ""  # of the last call that had one
+    compared: int = 0  # in shadow mode, as are the rest
+    differed: int = 0
+    missing_rows: int = 0
+    extra_rows: int = 0
+    plain_seconds: float = 0
+    accelerated_seconds: float = 0
 
     def add(self, other: "ShapeRecord") -> None:
-        self.calls += other.calls
-        self.accelerated += other.accelerated
-        self.errors += other.errors
-        self.seconds += other.seconds
-        self.proxy_seconds += other.proxy_seconds
+        for name in _SUMS:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
         self.plan = (other.plan or self.plan) if other.last_at > self.last_at else (self.plan or other.plan)
         self.last_at = max(self.last_at, other.last_at)
+
+
+_SUMS = [field.name for field in fields(ShapeRecord) if field.name not in ("last_at", "plan")]
 
 
 @dataclass(frozen=True)
@@ -85,10 +94,19 @@ class Statistics:
         counters["failed_statements"] += call.errors
         counters["statement_seconds"] += call.seconds
         counters["proxy_seconds"] += call.proxy_seconds
+        counters["compared_statements"] += call.compared
+        counters["differing_statements"] += call.differed
+        if call.differed:
+            log.warning(
+                "shadow mode found a difference", statement=shape, missing=call.missing_rows, extra=call.extra_rows
+            )
 
 
 class Tally:
     """Times one execution of a statement."""
+
+    comparison: Comparison | None = None
+    note_seconds: Callable[[float], None] | None = None
 
     def __init__(
         self,
@@ -108,6 +126,12 @@ class Tally:
     def finish(self, is_success: bool) -> None:
         call = self._call
         call.errors, call.seconds, call.last_at = not is_success, time.monotonic() - self._started, time.time()
+        if self.note_seconds:
+            self.note_seconds(call.seconds)
+        if found := self.comparison:
+            call.compared, call.differed = 1, bool(found.missing or found.extra)
+            call.missing_rows, call.extra_rows = found.missing, found.extra
+            call.plain_seconds, call.accelerated_seconds = found.plain_seconds, found.accelerated_seconds
         self._statistics.record(self._role, without_constants(self._tokens), call)
 
 

@@ -9,7 +9,7 @@ CREATE TABLE weproxy.indexes (
   model bytea NOT NULL,       -- numpy's .npz
   curves jsonb NOT NULL,
   words bigint NOT NULL,      -- the space's rows at the time
-  witnesses jsonb NOT NULL,   -- a sample of them: each key with its vector's digest
+  witnesses jsonb NOT NULL,   -- digests of a sample of them
   built_at timestamptz NOT NULL DEFAULT now(),
   UNIQUE (space, name)
 );

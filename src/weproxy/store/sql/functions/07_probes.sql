@@ -31,6 +31,7 @@ BEGIN
     'tables', tables,
     'ruled', ARRAY(SELECT DISTINCT column_name FROM weproxy.context_columns ORDER BY 1),
     'volatile', array_agg(proname) FILTER (WHERE provolatile = 'v'),
+    'set_returning', array_agg(proname) FILTER (WHERE proretset),
     'visible', array_agg(proname) FILTER (WHERE pg_function_is_visible(oid))))
   INTO catalog FROM pg_catalog.pg_proc
   WHERE proname = ANY (ARRAY(SELECT jsonb_array_elements_text(names -> 'functions')::name))

@@ -40,6 +40,9 @@ BEGIN
         'Pass one of these as context => ''name'', or define it in a rule file: '
           || (SELECT string_agg(name, ', ' ORDER BY name) FROM weproxy.contexts) || '.',
         'Load word vectors first: weproxy load FILE --space NAME');
+    ELSIF space.is_attached THEN
+      RAISE invalid_parameter_value USING
+        MESSAGE = format('context "%s" is that of the attached column %s, which has no words', context_name, space.name);
     ELSIF space.id <> first_space.id THEN
       RAISE invalid_parameter_value USING
         MESSAGE = format('cannot compare vectors of the spaces "%s" and "%s"', first_space.name, space.name),
@@ -94,7 +97,7 @@ BEGIN
   $matcher$, space.id, space.relation);
 END $$;
 
-SELECT weproxy.write_matcher(s) FROM weproxy.spaces s;
+SELECT weproxy.write_matcher(s) FROM weproxy.spaces s WHERE NOT is_attached;
 
 -- The distinct values that have a vector, in no order: by the lexicon, else by the context's first step that succeeds.
 CREATE OR REPLACE FUNCTION weproxy.terms(texts text[], context_name text, entry_vectors boolean DEFAULT true)

@@ -43,7 +43,9 @@ BEGIN
   END IF;
   FOR i IN 0 .. jsonb_array_length(hint -> 'mirrors') - 1 LOOP
     mirror := hint -> 'mirrors' -> i;
-    CONTINUE WHEN mirror ->> 'current_in' = weproxy.current_view();
+    -- An older cursor may find the hint of a later statement, so its own snapshot must be that one too.
+    CONTINUE WHEN mirror ->> 'current_in' = weproxy.current_view()
+      AND starts_with(mirror ->> 'current_in', concat(pg_current_snapshot(), ' '));
     unseen := weproxy.unseen((mirror ->> 'space')::integer, (mirror ->> 'snapshot')::pg_snapshot,
                              (mirror ->> 'tick')::bigint, mirror ->> 'shape', (mirror ->> 'most')::integer);
     IF unseen IS NULL THEN

@@ -1,0 +1,1 @@
+"""Work out the shortlists of the pgvector searches in a statement."""

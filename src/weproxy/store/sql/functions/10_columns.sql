@@ -1,0 +1,108 @@
+-- Attached columns: what can be attached, and how its rows are read.
+
+-- The name of a key column's type, or NULL if its values cannot be told apart by their text.
+CREATE OR REPLACE FUNCTION weproxy.key_type(relation regclass, key_column name) RETURNS text
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+  RETURN (
+    SELECT 'pg_catalog.' || typname FROM pg_catalog.pg_attribute JOIN pg_catalog.pg_type t ON t.oid = atttypid
+    WHERE attrelid = relation AND attname = key_column AND attnotnull
+      AND typnamespace = 'pg_catalog'::regnamespace AND typname IN ('int2', 'int4', 'int8', 'uuid', 'text', 'varchar')
+      AND NOT EXISTS (SELECT FROM pg_catalog.pg_collation c WHERE c.oid = attcollation AND NOT collisdeterministic));
+END $$;
+
+-- 'vector' or 'halfvec', or NULL for any other type.
+CREATE OR REPLACE FUNCTION weproxy.vector_type(relation regclass, vector_column name) RETURNS text
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+  RETURN (
+    SELECT typname FROM pg_catalog.pg_attribute JOIN pg_catalog.pg_type t ON t.oid = atttypid
+    WHERE attrelid = relation AND attname = vector_column AND typname IN ('vector', 'halfvec')
+      AND typnamespace = (SELECT extnamespace FROM pg_catalog.pg_extension WHERE extname = 'vector'));
+END $$;
+
+-- `sent` is the SQL for a row's vector in pgvector's binary form. Parts are NULL where the table no longer fits.
+CREATE OR REPLACE FUNCTION weproxy.layout(space weproxy.spaces, OUT key_type text, OUT vector_type text, OUT sent text)
+LANGUAGE plpgsql STABLE @search_path@ AS $$
+BEGIN
+  key_type := weproxy.key_type(space.relation, space.key_column);
+  vector_type := weproxy.vector_type(space.relation, space.vector_column);
+  sent := (SELECT extnamespace::regnamespace FROM pg_extension WHERE extname = 'vector')
+    || '.' || vector_type || format('_send(%I)', space.vector_column);
+END $$;
+
+-- The declared width of a column, or else the commonest. NULL if it has neither.
+CREATE OR REPLACE FUNCTION weproxy.width(relation regclass, vector_column name) RETURNS integer
+LANGUAGE plpgsql STABLE @search_path@ AS $$
+DECLARE
+  width integer := (SELECT nullif(atttypmod, -1) FROM pg_attribute WHERE attrelid = relation AND attname = vector_column);
+BEGIN
+  IF width IS NULL THEN  -- a size can be had without fetching a large value
+    EXECUTE format($sql$
+      SELECT vector_dims(%1$I) FROM %2$s WHERE pg_column_size(%1$I) = (
+        SELECT pg_column_size(%1$I) FROM %2$s WHERE %1$I IS NOT NULL GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 1)
+      LIMIT 1
+    $sql$, vector_column, relation) INTO width;
+  END IF;
+  RETURN width;
+END $$;
+
+-- As the command line writes it.
+CREATE OR REPLACE FUNCTION weproxy.column_name(relation regclass, vector_column name) RETURNS text
+LANGUAGE sql STABLE
+RETURN (SELECT concat_ws('.', quote_ident(nullif(nspname, 'public')), quote_ident(relname), quote_ident(vector_column))
+        FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace WHERE c.oid = relation);
+
+-- Makes a column a space, for a table's owner who need not own this schema. The owner then adds weproxy.triggers.
+CREATE OR REPLACE FUNCTION weproxy.register(attached regclass, by_key name, vectors name, width integer) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  table_owner regrole := (SELECT relowner FROM pg_class WHERE oid = attached);
+  space_name text := weproxy.column_name(attached, vectors);
+  space weproxy.spaces;
+BEGIN
+  IF pg_has_role(session_user, table_owner, 'MEMBER') IS NOT TRUE THEN
+    RAISE insufficient_privilege USING MESSAGE = format('only the owner of %s can attach its columns', attached);
+  END IF;
+  PERFORM weproxy.unregister(name) FROM weproxy.spaces  -- as it was called before the table was renamed
+  WHERE is_attached AND relation = attached AND vector_column = vectors AND name <> space_name;
+  SELECT * INTO space FROM weproxy.spaces WHERE name = space_name;
+  IF NOT FOUND THEN
+    INSERT INTO weproxy.spaces (name, relation, key_column, vector_column, dimensions, is_attached)
+    VALUES (space_name, attached, by_key, vectors, width, true) RETURNING * INTO space;
+    INSERT INTO weproxy.change_horizons VALUES (space.id);
+  ELSIF (space.relation, space.key_column) <> (attached, by_key) THEN  -- its context stays
+    DELETE FROM weproxy.indexes i WHERE i.space = space.id AND NOT EXISTS (  -- the old table may have been another's
+      SELECT FROM pg_class WHERE oid = 'weproxy.spaces'::regclass AND pg_has_role(session_user, relowner, 'MEMBER'));
+    EXECUTE format('DROP FUNCTION weproxy.%I CASCADE', weproxy.logger(space_name));
+    DELETE FROM weproxy.changes c WHERE c.space = space.id;
+    UPDATE weproxy.spaces SET relation = attached, key_column = by_key WHERE id = space.id RETURNING * INTO space;
+  END IF;
+  PERFORM weproxy.write_logger(space);
+  EXECUTE format('GRANT EXECUTE ON FUNCTION weproxy.%I TO %s', weproxy.logger(space_name), table_owner);
+  NOTIFY weproxy_indexed;
+END $$;
+-- The proxy's role reads what is attached, and in Postgres a table's owner can have its readers run code.
+REVOKE EXECUTE ON FUNCTION weproxy.register FROM PUBLIC;
+
+-- Removes an attached space with its triggers, log and indexes. Returns the contexts that went with it.
+CREATE OR REPLACE FUNCTION weproxy.unregister(space_name text) RETURNS text[]
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
+DECLARE
+  gone weproxy.spaces := (SELECT s FROM weproxy.spaces s WHERE name = space_name AND is_attached);
+  lost text[];
+BEGIN
+  IF gone.id IS NULL OR EXISTS (SELECT FROM pg_class WHERE oid = gone.relation) AND NOT EXISTS (
+    SELECT FROM pg_class
+    WHERE oid IN (gone.relation, 'weproxy.spaces'::regclass) AND pg_has_role(session_user, relowner, 'MEMBER')
+  ) THEN
+    RAISE insufficient_privilege USING MESSAGE = format('only the owner of its table can detach %s', space_name);
+  END IF;
+  EXECUTE format('DROP FUNCTION IF EXISTS weproxy.%I CASCADE', weproxy.logger(space_name));
+  WITH removed AS (DELETE FROM weproxy.contexts WHERE space = gone.id RETURNING name)
+  SELECT coalesce(array_agg(name ORDER BY name), '{}') INTO lost FROM removed;
+  DELETE FROM weproxy.changes WHERE space = gone.id;
+  DELETE FROM weproxy.spaces WHERE id = gone.id;
+  NOTIFY weproxy_indexed;
+  RETURN lost;
+END $$;
