@@ -60,22 +60,29 @@ class _Race:
 
     def exact(self):
         for share, at_least in ((1, 20), (0.5, 10), (0.1, 5), (0.01, 1), (0.001, None)):
-            before, theirs = accelerated_count(self._proxy.url), 4 if share > 0.05 else 40
-            assert self._ask(self._client, "items", share, 20, 0) == self._ask(self._direct, "items", share, 20, 0)
-            ours, peer, passing = in_turns(
-                15,
-                partial(self._ask, self._client, "items", share, 40),
-                partial(self._ask, self._direct, "items", share, theirs),
-                partial(self._ask, self._client, "unattached", share, 0 if at_least else 40),
-            )
-            served = (accelerated_count(self._proxy.url) - before) / (20 + 15 * 40)
-            work = f"{self._name}: exact, {_described(share)}; {served:.0%} accelerated"
-            if at_least:
-                report_speedup(work, ours / 40, "Postgres alone", peer / theirs, at_least)
-            else:
-                added = (ours - passing) / 40
-                peers = f"passing through: {duration(passing / 40)}; Postgres alone: {duration(peer / theirs)}"
-                report(work, duration(ours / 40), peers, f"{added * 1000:+.2f} ms", "+0.3 ms", added <= 0.0003)
+            self._exact(share, at_least, 4 if share > 0.05 else 40, _described(share))
+        self._direct.execute("DROP INDEX items_category_idx")
+        self._exact(0.01, 1, 4, f"{_described(0.01)}, with no index for it")
+        self._direct.execute("CREATE INDEX ON items (category)")
+
+    def _exact(self, share, at_least, theirs, described):
+        """Postgres alone gets `theirs` queries in each round."""
+        before = accelerated_count(self._proxy.url)
+        assert self._ask(self._client, "items", share, 20, 0) == self._ask(self._direct, "items", share, 20, 0)
+        ours, peer, passing = in_turns(
+            15,
+            partial(self._ask, self._client, "items", share, 40),
+            partial(self._ask, self._direct, "items", share, theirs),
+            partial(self._ask, self._client, "unattached", share, 0 if at_least else 40),
+        )
+        served = (accelerated_count(self._proxy.url) - before) / (20 + 15 * 40)
+        work = f"{self._name}: exact, {described}; {served:.0%} accelerated"
+        if at_least:
+            report_speedup(work, ours / 40, "Postgres alone", peer / theirs, at_least)
+        else:
+            added = (ours - passing) / 40
+            peers = f"passing through: {duration(passing / 40)}; Postgres alone: {duration(peer / theirs)}"
+            report(work, duration(ours / 40), peers, f"{added * 1000:+.2f} ms", "+0.3 ms", added <= 0.0003)
 
     def join(self):
         results = {}

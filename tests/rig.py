@@ -22,6 +22,9 @@ from weproxy.store.upstream import connect
 WEPROXY = Path(sys.executable).with_name("weproxy")
 PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
 
+# Most tests of hints have small sets, which the planner would rightly leave to Postgres.
+_HINTS_FOR_SMALL_SETS = "from weproxy.planner import plans; plans.LEAST_WORTH_A_HINT = 0\n"
+
 
 def wait_until(condition, seconds=30):
     deadline = time.monotonic() + seconds
@@ -140,7 +143,7 @@ class RunningProxy:
 
 
 @contextmanager
-def proxy(database, cache, *options, is_awaited=True, patch="", **settings):
+def proxy(database, cache, *options, is_awaited=True, patch="", hints_small_sets=True, **settings):
     """`weproxy serve` on a free port. Its url has the same login as `database`.
 
     `patch` is Python that each of its processes runs first, to bring about what a test cannot from outside.
@@ -148,7 +151,7 @@ def proxy(database, cache, *options, is_awaited=True, patch="", **settings):
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         running = RunningProxy(None, Path(log.name), Path(folder, "weproxy.toml"))
         running.configure(**settings)
-        Path(folder, "sitecustomize.py").write_text(patch)
+        Path(folder, "sitecustomize.py").write_text(f"{_HINTS_FOR_SMALL_SETS * hints_small_sets}{patch}")
         variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))}
         command = [WEPROXY, "serve", "--config", running.config, "--cache", cache, *options]
         command += ["--database", database] + ["--listen", "127.0.0.1:0"] * ("--listen" not in options)

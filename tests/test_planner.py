@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests import rig
+from tests.helpers import Client
 from weproxy.planner.costs import Labour, approximate_labour, exact_labour, fit_unit_costs
 from weproxy.planner.curves import Curves
 from weproxy.planner.facts import Facts, IndexFacts, IndexName, Task
@@ -111,3 +113,12 @@ def test_a_call_under_its_contexts(call, contexts, expected):
 def test_postgres_and_the_proxy_write_the_same_key(direct, tuning):
     assert direct.value("SELECT weproxy.tuning(%s, %s, %s, %s)", list(vars(tuning).values())[:4]) == tuning.key
     assert read_tuning(tuning.key) == tuning
+
+
+def test_one_search_of_a_small_set_is_left_to_postgres(small, tmp_path):
+    once = "SELECT * FROM knn_in('dog', 3, ARRAY(SELECT 'cat' UNION SELECT 'w' || generate_series(2, {})))"
+    with rig.proxy(small, tmp_path, hints_small_sets=False) as proxy, Client(proxy.url) as client:
+        assert "not accelerated, because Postgres is faster" in client.plan(once.format(199))[0]
+        assert client.column(once.format(199)) == ["cat"]
+        assert [word for word, _ in client.fast(once.format(200))] == ["cat"]
+        assert client.fast("SELECT analogy_in('man', 'king', 'woman', '{queen, cat}') FROM generate_series(1, 9)")

@@ -7,10 +7,11 @@ from psycopg.conninfo import make_conninfo
 from tests import rig
 from tests.items import TOP_10, Searcher, accelerated, attach, open_shop, reasons, text_of
 from weproxy.context.rules import apply_rules, read_rules
+from weproxy.engine.nearest.experience import Habit
 from weproxy.errors import UserError
 from weproxy.index.approximate import quietly
 from weproxy.planner.facts import Facts
-from weproxy.planner.nearest import Demand, Estimate, Strategy, decide, first_share
+from weproxy.planner.nearest import Decision, Demand, Estimate, Option, Strategy, decide, first_share
 from weproxy.planner.tuning import Tuning
 from weproxy.store import indexes
 from weproxy.store.upstream import connect
@@ -64,6 +65,29 @@ def test_the_planner(questions, width, estimate, expected):
     shares = {Strategy.SEARCH_FIRST: first_share(demand, Tuning(), Facts("")), Strategy.FILTER_FIRST: None}
     demand = Demand(**vars(demand) | {"shares": shares})
     assert decide(demand, Tuning(), Facts("")).option.strategy is expected
+
+
+def test_a_filter_that_kept_passing_goes_unchecked_and_is_still_exact_when_few_rows_pass(client, query):
+    sql = "SELECT id FROM items WHERE (meta->>'year')::int < %s::int ORDER BY embedding <=> %s::vector LIMIT 10"
+    for _ in range(40):
+        client.same(sql, [2029, *query])
+    unhinted = client.unhinted
+    for _ in range(2):  # one of them may be a spot check
+        assert client.rows(sql, [2001, *query]) == client.plain(sql, [2001, *query])
+    assert client.unhinted > unhinted
+
+
+def test_a_habit_needs_a_longer_streak_the_more_a_miss_would_cost():
+    def decision(postgres_seconds, depth=100):
+        return Decision(Option(Strategy.SEARCH_FIRST, 0.005, depth), [Option(Strategy.POSTGRES, postgres_seconds)])
+
+    habit = Habit(None, decision(0.05), streak=40)
+    assert [habit.is_trusted() for _ in range(32)].count(False) == 2
+    assert not Habit(None, decision(5), streak=40).is_trusted()
+    assert habit.continued(None, decision(0.05, depth=150)).streak == 41
+    assert habit.continued(None, decision(0.05, depth=300)).streak == 1
+    habit.note_seconds(0.05)
+    assert not habit.is_trusted()
 
 
 def test_a_narrow_filter_is_left_alone_and_a_wide_one_of_the_same_shape_is_not(client, query):

@@ -101,6 +101,8 @@ class Hinter:
         total = sum(map(len, probed.batches.values()))
         if total == 0:
             raise NoHint("no row has a value to search for")
+        if total == 1 and call.probes.runs_once and self._is_trifle(*probed.batches):
+            raise NoHint("Postgres is faster, as it searches a small set once")
         work = plans.Work(operation is not Operation.SIMILARITY, probed.is_complete)
         rows_before, account = self._hinted_rows, self._accounts[call]
         for batch, texts, is_first in _portions(probed.batches, _PORTION if self._has_all_cores else _SMALL_PORTION):
@@ -138,6 +140,12 @@ class Hinter:
                     await asyncio.sleep(0)  # so that Postgres has its questions, and works meanwhile
                 self._searches.append(self._errand.start_search(answer, is_brief))
         return plans.accelerated(work, account.kinds)
+
+    def _is_trifle(self, batch: Batch) -> bool:
+        """A plan that is asked for by name runs whatever it costs."""
+        contexts = filter(None, map(self._bound.standing.contexts.get, batch.contexts))
+        is_pinned = any(tuning.plan for tuning in (batch.tuning, *(context.tuning for context in contexts)))
+        return batch.digest is not None and not is_pinned and plans.is_small_set(batch.members)
 
     @property
     def _has_all_cores(self) -> bool:

@@ -6,7 +6,7 @@ The unit costs are typical of a server whose table is in memory. They only have 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from math import ceil, sqrt
+from math import ceil, inf, sqrt
 from typing import Any
 
 from weproxy.planner.costs import Labour, exact_labour
@@ -102,6 +102,11 @@ class Decision:
     losers: Sequence[Option] = ()
     reason: str = ""  # for leaving it to Postgres
 
+    @property
+    def postgres_seconds(self) -> float:
+        """Infinite if that is no option."""
+        return next((o.seconds for o in (self.option, *self.losers) if o.strategy is Strategy.POSTGRES), inf)
+
     def describe(self) -> list[str]:
         search = self.option.search.describe() if self.option.search else []
         lost = (f"lost by the_cheapest_wins: {option}" for option in self.losers)
@@ -126,6 +131,12 @@ def decide(demand: Demand, tuning: Tuning, facts: Facts) -> Decision:
         is_narrow = demand.estimate.rows < demand.rows / 4
         return Decision(alone, options, "Postgres is faster" + ", as few rows pass its filters" * is_narrow)
     return Decision(options[0], [*options[1:], alone])
+
+
+def is_worth_the_risk(decision: Decision, risk: float) -> bool:
+    """Whether to do without an estimate and a check, if that leaves Postgres to search in this share of the cases."""
+    saved = 2 * _PROBE_SECONDS + decision.option.depth * _CANDIDATE_SECONDS
+    return risk * MARGIN * decision.postgres_seconds < saved
 
 
 def first_share(demand: Demand, tuning: Tuning, facts: Facts) -> float:

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 MOST_QUESTIONS = 200_000  # distinct arguments of one call
 MOST_HINTED_ROWS = 3_000_000  # for one statement; keeps its hint well within jsonb's 256 MB
 MOST_CHANGED_ROWS = 1_000  # a statement scores each of them for every question
+LEAST_WORTH_A_HINT = 200  # values in a set that is searched once
 
 _MOST_LEFT_TO_POSTGRES = 200_000_000  # comparisons, of a call past those limits; they take minutes
 _BUILD_COST_IN_SCANS = 30  # a mirror takes about as long to build as this many searches by Postgres
@@ -60,6 +62,11 @@ def past_the_limits(work: Work, hinted_rows: int) -> Plan | None:
     if is_costly and not work.is_complete:
         return Plan(False, f"it has more than {MOST_QUESTIONS:,} distinct values", is_too_large=True)
     return None
+
+
+def is_small_set(members: Iterable[str]) -> bool:
+    """Whether Postgres searches it once in less time than a hint takes."""
+    return len([*islice(members, LEAST_WORTH_A_HINT)]) < LEAST_WORTH_A_HINT
 
 
 def accelerated(work: Work, kinds: Iterable[str]) -> Plan:

@@ -38,6 +38,7 @@ class Probes:
     shared_set: Template | None
     constants: Mapping[str, Gap] | None  # by parameter, if every argument is a bare constant or parameter
     is_filter: bool  # Postgres evaluates a filter as early as it can
+    runs_once: bool  # for certain
     needs: frozenset[int]  # the ids of the call nodes that these queries contain
 
 
@@ -81,12 +82,14 @@ def write_probes(call: Call, scopes: Scopes, printer: Printer) -> Probes:
         return printer.template(_as_rows(query, texts, has_own_sets=members is not None and not shares_set))
 
     contained = parts((node for query in queries for node in query.used), exp.Anonymous, scopes)
+    levels = scopes.levels(call.node)
     return Probes(
         rows(narrow),
         rows(wide) if wide else None,
         printer.template(_SHARED_SET.format(shared_set.sql)) if shared_set else None,
         _constants(call, printer),
-        any(level.clause is Clause.FILTER for level in scopes.levels(call.node)),
+        any(level.clause is Clause.FILTER for level in levels),
+        len(levels) == 1 and not levels[0].sources,
         frozenset(id(node) for node in contained if id(node) in scopes.calls),
     )
 

@@ -81,8 +81,8 @@ class Accelerator:
         constants = untyped.without_vectors(sighting.gaps)
         if not self._statement.explain:
             if verdict := experience.verdict(constants):
-                note_seconds = partial(experience.note_time_without_a_look, constants)
-                return Outcome([(self._label, left_to_postgres(verdict))], note_seconds=note_seconds)
+                note_time = partial(experience.note_time_without_a_look, constants)
+                return Outcome([(self._label, left_to_postgres(verdict))], note_seconds=note_time)
             if self._shadow is not None and random.random() >= self._shadow:
                 raise NoHint("the proxy is in shadow mode")
 
@@ -108,7 +108,9 @@ class Accelerator:
         await self._check_analysis(seekers, values, experience)
         if self._shadow is None:
             deliveries = [seeker.delivery(precedes_statement=True) for seeker in seekers]
-            return Outcome(plans, _restricted(seekers, values).on_text(self._statement), deliveries)
+            note_seconds = habit.note_seconds if len(seekers) == 1 and (habit := seekers[0].habit) else None
+            spliced = _restricted(seekers, values).on_text(self._statement)
+            return Outcome(plans, spliced, deliveries, note_seconds=note_seconds)
         plans = [(label, _in_shadow(plan)) for label, plan in plans]
         if self._statement.explain or not can_compare(sighting, catalog):
             return Outcome(plans)

@@ -2,16 +2,17 @@
 
 import time
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
 from cachetools import LRUCache, TTLCache
 
-from weproxy.planner.nearest import LEAST_SECONDS, Estimate, Option, Strategy
+from weproxy.planner.nearest import LEAST_SECONDS, Decision, Estimate, Option, Strategy, is_worth_the_risk
 from weproxy.rewrite.nearest.searches import Search, Sighting
 
 _ESTIMATE_SECONDS, _VERDICT_SECONDS = 10, 2
 _MOST_VALUES, _MOST_FORMS = 256, 16
+_TRUSTED_IN_A_ROW = 16
 
 
 @dataclass
@@ -24,10 +25,39 @@ class Outlook:
 
 
 @dataclass
+class Habit:
+    """A filtered search whose first shortlist was enough many times in a row, whatever its constants.
+
+    Asking for an estimate and a check then costs more than the rare statement that has to search for itself.
+    """
+
+    outlook: Outlook  # that took the longest shortlist
+    decision: Decision
+    streak: int = 0
+    _times_trusted = 0
+
+    def is_trusted(self) -> bool:
+        """Now and then it is not, so that it is put to the test."""
+        self._times_trusted += 1
+        return is_worth_the_risk(self.decision, 1 / (self.streak + 2)) and self._times_trusted % _TRUSTED_IN_A_ROW > 0
+
+    def continued(self, outlook: Outlook, decision: Decision) -> "Habit":
+        ratio = decision.option.depth / self.decision.option.depth
+        if not 1 / 2 <= ratio <= 2:
+            return Habit(outlook, decision, 1)
+        return Habit(outlook, decision, self.streak + 1) if ratio > 1 else replace(self, streak=self.streak + 1)
+
+    def note_seconds(self, seconds: float) -> None:
+        if seconds > self.decision.option.seconds + self.decision.postgres_seconds / 2:
+            self.streak = 0
+
+
+@dataclass
 class Experience:
     outlooks: TTLCache[Hashable, Outlook] = field(default_factory=lambda: TTLCache(_MOST_VALUES, _ESTIMATE_SECONDS))
     searches: LRUCache[Hashable, Sequence[Search | str]] = field(default_factory=lambda: LRUCache(_MOST_FORMS))
     accepted: LRUCache[Hashable, bool] = field(default_factory=lambda: LRUCache(_MOST_FORMS))  # by Postgres
+    habits: LRUCache[Hashable, Habit] = field(default_factory=lambda: LRUCache(_MOST_FORMS))
     last_search: tuple[Search, Option] | None = None
     _worth_a_look: LRUCache[Hashable, bool] = field(default_factory=lambda: LRUCache(_MOST_VALUES))
     _times_left_alone = 0

@@ -13,7 +13,7 @@ import orjson
 from weproxy.engine.backend import Request
 from weproxy.engine.choosing import shortcut_of
 from weproxy.engine.errand import Errand
-from weproxy.engine.nearest.experience import Experience, Outlook
+from weproxy.engine.nearest.experience import Experience, Habit, Outlook
 from weproxy.engine.nearest.shortlists import Lister, Shortlist, array_literal, rounding, search
 from weproxy.engine.nearest.values import Values
 from weproxy.engine.nearest.views import View
@@ -39,6 +39,7 @@ _MOST_HELD = 1 << 18  # candidates of one batch
 _DEEPEST_BRIEF = 200
 _FEW_ODD_ROWS = 16  # so few are listed whether or not they could matter
 _ROWS_EXPECTED_IN_A_RADIUS = 32
+_NEARLY = 1.15  # a shortlist that is this much shorter than planned is worth a try
 _SAME_LENGTH = 1.002  # among rows whose lengths differ by less, every metric ranks by the angle
 
 
@@ -54,7 +55,7 @@ class HeadStart:
     def serves(self, index: KeyedIndex, sent: Sequence[bytes], way: Way, depth: int) -> bool:
         own = self.option.way
         is_same_way = (own.index, own.probes, own.verify) == (way.index, way.probes, way.verify)
-        return index is self.index and sent == [self.sent] and is_same_way and depth <= self.option.depth
+        return index is self.index and sent == [self.sent] and is_same_way and depth <= _NEARLY * self.option.depth
 
 
 class Seeker:
@@ -74,10 +75,12 @@ class Seeker:
         self._ticket, self._needed = ticket, _ROWS_EXPECTED_IN_A_RADIUS
         self._thresholds = self._valid_thresholds()
         self._is_half, self._is_halved = found.is_half, found.is_half and not found.column.is_half
+        self.habit: Habit | None = None  # that it relies on
         self._pool: tuple[KeyedIndex, str] | None = None
         self._lists: dict[str, Shortlist] = {}
         self._also: frozenset[str] | None = None
         self._questions = self._rounds = 0
+        self._was_enough_at_once = False
         self._seconds = 0.0
 
     @property
@@ -106,7 +109,18 @@ class Seeker:
         self._check_direction()
         await self._read_row_counts()
         waiting = await self._read_questions()
-        outlook = await self._outlook()
+        habits, form = self._experience.habits, (self.writer, self._needed, self._tuning)
+        habit = habits.get(form) if len(waiting) == 1 else None
+        self.habit = habit if habit and habit.is_trusted() else None
+        outlook = self.habit.outlook if self.habit else await self._outlook()
+        plan = await self._seek(waiting, outlook, head_start)
+        if self._was_enough_at_once:
+            habits[form] = habit.continued(outlook, self.decision) if habit else Habit(outlook, self.decision, 1)
+        elif habit and not self.habit:
+            habits.pop(form, None)
+        return plan
+
+    async def _seek(self, waiting: dict[str, bytes], outlook: Outlook, head_start: HeadStart | None) -> Plan:
         demand, first = self._demand(outlook, len(waiting)), None
         while waiting:
             facts = self._view.follower.indexes.facts(self._mirror.base)
@@ -119,9 +133,10 @@ class Seeker:
                 continue
             first, share = first or self.decision, demand.shares[option.strategy]
             await self._list(waiting, option, self._needed * (share is None), head_start)
-            if share is None:
+            if share is None or (self.habit and option.strategy is Strategy.SEARCH_FIRST):
                 break
             waiting, lower = await self._check(waiting, option, share, outlook)
+            self._was_enough_at_once = not waiting and self._rounds == self._questions == 1 and self._pool is None
             demand = replace(demand, shares={**demand.shares, option.strategy: lower})
         if first is None or not self._lists:
             return Plan(False, self.decision.reason or "too many rows are equally near", notes=self.decision.describe())
