@@ -55,7 +55,7 @@ def main(parts):
             attached.weather_a_storm(cluster, words, vectors, Path(folder))
         if parts & THROUGH_THE_PROXY:
             rig.weproxy("load", downloads.word_vectors(), "--space", "english", "--database", cluster.url(), check=True)
-            with rig.proxy(cluster.url(), folder) as proxy:
+            with rig.proxy(cluster.url(), folder, hints_small_sets=False) as proxy:
                 if "client" in parts:
                     client.run(cluster.url(), proxy.url, words, vectors)
                 if "analogies" in parts:

@@ -165,6 +165,27 @@ def test_a_partitioned_table(shop, client, query):
     assert client.same(SEARCH.format("id < 20", "<=>"), query)[:3] == [(-4,), (-3,), (7,)]
 
 
+def test_a_search_locks_no_partition_that_postgres_would_not(shop, client, query):
+    client.execute(PARTITIONED)
+    attach(shop.database, "things.embedding")
+    client.await_mirror(sql := SEARCH.format("part = 1", "<=>"), query)
+    with Searcher(shop.database) as other, client.connection.transaction(), other.connection.transaction():
+        rows = client.same(sql, query)
+        other.execute("LOCK things_0 NOWAIT")
+        client.execute("SET LOCAL statement_timeout = '5s'")
+        assert client.rows(sql, query) == rows
+
+
+def test_a_key_that_may_hold_old_nulls_is_refused(shop, client):
+    if client.connection.info.server_version < 180000:
+        pytest.skip("NOT NULL NOT VALID came with Postgres 18")
+    client.execute(
+        "CREATE TABLE things (id int UNIQUE, embedding vector); ALTER TABLE things ADD NOT NULL id NOT VALID"
+    )
+    with pytest.raises(UserError, match="no key"):
+        attach(shop.database, "things.embedding")
+
+
 def test_two_columns_and_odd_names(shop, client, query):
     client.execute('''CREATE SCHEMA "A b"; CREATE TABLE "A b"."T%s.""" AS
                       SELECT id AS "k$$%", embedding AS vector, embedding + embedding AS "V" FROM items;

@@ -68,23 +68,38 @@ def test_the_planner(questions, width, estimate, expected):
 
 
 def test_a_filter_that_kept_passing_goes_unchecked_and_is_still_exact_when_few_rows_pass(client, query):
-    sql = "SELECT id FROM items WHERE (meta->>'year')::int < %s::int ORDER BY embedding <=> %s::vector LIMIT 10"
+    sql = "SELECT id FROM items WHERE (meta->>'year' < %s::text) ORDER BY embedding <=> %s::vector LIMIT 10"
+
+    def has_missed():  # a slow statement or a spot check may come between
+        for _ in range(20):
+            client.served(sql, ["2029", *query])
+        before, rows = client.unhinted, client.rows(sql, ["2001", *query])
+        assert rows == client.plain(sql, ["2001", *query])
+        return client.unhinted > before
+
+    rig.wait_until(has_missed)
+
+
+def test_a_filter_that_can_fail_is_always_tried_first(client, query):
+    """Postgres reads only the rows below the key's bound, and never divides by zero."""
+    sql = "SELECT id FROM items WHERE 1 / (id - 19000) < 2 AND id < 15000 ORDER BY embedding <=> %s::vector LIMIT 10"
     for _ in range(40):
-        client.same(sql, [2029, *query])
-    unhinted = client.unhinted
-    for _ in range(2):  # one of them may be a spot check
-        assert client.rows(sql, [2001, *query]) == client.plain(sql, [2001, *query])
-    assert client.unhinted > unhinted
+        client.served(sql, query)
+    near_the_bad_row = client.column("SELECT embedding FROM items WHERE id = 19000")
+    with client.connection.transaction():
+        client.execute("SET LOCAL enable_seqscan = off")
+        for _ in range(2):
+            assert client.rows(sql, near_the_bad_row) == client.plain(sql, near_the_bad_row)
 
 
 def test_a_habit_needs_a_longer_streak_the_more_a_miss_would_cost():
     def decision(postgres_seconds, depth=100):
         return Decision(Option(Strategy.SEARCH_FIRST, 0.005, depth), [Option(Strategy.POSTGRES, postgres_seconds)])
 
-    habit = Habit(None, decision(0.05), streak=40)
+    habit = Habit(None, decision(0.05), streak=50)
     assert [habit.is_trusted() for _ in range(32)].count(False) == 2
     assert not Habit(None, decision(5), streak=40).is_trusted()
-    assert habit.continued(None, decision(0.05, depth=150)).streak == 41
+    assert habit.continued(None, decision(0.05, depth=150)).streak == 51
     assert habit.continued(None, decision(0.05, depth=300)).streak == 1
     habit.note_seconds(0.05)
     assert not habit.is_trusted()

@@ -136,7 +136,7 @@ def decide(demand: Demand, tuning: Tuning, facts: Facts) -> Decision:
 def is_worth_the_risk(decision: Decision, risk: float) -> bool:
     """Whether to do without an estimate and a check, if that leaves Postgres to search in this share of the cases."""
     saved = 2 * _PROBE_SECONDS + decision.option.depth * _CANDIDATE_SECONDS
-    return risk * MARGIN * decision.postgres_seconds < saved
+    return risk * MARGIN * _PARALLEL_GAIN * decision.postgres_seconds < saved  # it would have no workers
 
 
 def first_share(demand: Demand, tuning: Tuning, facts: Facts) -> float:

@@ -76,6 +76,10 @@ class Detachment:
 def attach(connection: Connection, column: str, key: str | None = None, *, is_dry_run: bool = False) -> Attachment:
     """All or nothing. It also mends a column whose triggers were turned off, or whose table was made anew."""
     table_name, vector = split_column(connection, column)
+    if schema.installed_version(connection) not in (None, schema.current_version()):
+        if is_dry_run:
+            raise UserError("the schema weproxy is an older release's; weproxy status brings it up to date")
+        schema.install(connection)  # by itself, so that its locks are gone before the table is read
 
     def attempt() -> Attachment:
         installs_schema = schema.installed_version(connection) is None

@@ -61,7 +61,8 @@ class Source:
         if not self.is_readable:
             raise Unmirrorable(f"""the proxy's role "{role}" may not read all of space "{self.name}\"""")
         if not self.shape:
-            raise Unmirrorable(f'changes to space "{self.name}" are not tracked, as its triggers are off{remedy}')
+            cause = "a partition is locked, or " * self.is_attached + "its triggers are off"
+            raise Unmirrorable(f'changes to space "{self.name}" are not tracked, as {cause}{remedy}')
 
     async def width(self, connection: AsyncConnection) -> int:
         query = "SELECT coalesce(weproxy.width(relation, vector_column), dimensions) FROM weproxy.spaces WHERE id = $1"

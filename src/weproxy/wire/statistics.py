@@ -127,7 +127,7 @@ class Tally:
         call = self._call
         call.errors, call.seconds, call.last_at = not is_success, time.monotonic() - self._started, time.time()
         if self.note_seconds:
-            self.note_seconds(call.seconds)
+            self.note_seconds(call.seconds - call.proxy_seconds)
         if found := self.comparison:
             call.compared, call.differed = 1, bool(found.missing or found.extra)
             call.missing_rows, call.extra_rows = found.missing, found.extra

@@ -48,7 +48,7 @@ class Habit:
         return Habit(outlook, decision, self.streak + 1) if ratio > 1 else replace(self, streak=self.streak + 1)
 
     def note_seconds(self, seconds: float) -> None:
-        if seconds > self.decision.option.seconds + self.decision.postgres_seconds / 2:
+        if seconds > self.decision.postgres_seconds / 2:
             self.streak = 0
 
 

@@ -36,6 +36,7 @@ from weproxy.store.rows import Oddity, decode_vectors, has_direction, lengths_of
 _SETTINGS = 64  # as in weproxy.shortlists_setting
 _MOST_BYTES_ASKED = 64 << 20  # of query vectors
 _MOST_HELD = 1 << 18  # candidates of one batch
+_LONGEST_LISTS = 50 << 20  # characters; at four bytes each, they still fit in a jsonb
 _DEEPEST_BRIEF = 200
 _FEW_ODD_ROWS = 16  # so few are listed whether or not they could matter
 _ROWS_EXPECTED_IN_A_RADIUS = 32
@@ -109,16 +110,18 @@ class Seeker:
         self._check_direction()
         await self._read_row_counts()
         waiting = await self._read_questions()
-        habits, form = self._experience.habits, (self.writer, self._needed, self._tuning)
+        habits, form = self._experience.habits, (self.writer, self._needed, self._tuning, self._view.allows_indexes)
         habit = habits.get(form) if len(waiting) == 1 else None
-        self.habit = habit if habit and habit.is_trusted() else None
-        outlook = self.habit.outlook if self.habit else await self._outlook()
-        plan = await self._seek(waiting, outlook, head_start)
-        if self._was_enough_at_once:
-            habits[form] = habit.continued(outlook, self.decision) if habit else Habit(outlook, self.decision, 1)
-        elif habit and not self.habit:
-            habits.pop(form, None)
-        return plan
+        if habit and habit.is_trusted():
+            self.habit = habit
+            return await self._seek(waiting, habit.outlook, head_start)
+        try:
+            return await self._seek(waiting, outlook := await self._outlook(), head_start)
+        finally:
+            if self._was_enough_at_once and self.search.has_safe_filters:  # a check also catches their errors
+                habits[form] = habit.continued(outlook, self.decision) if habit else Habit(outlook, self.decision, 1)
+            else:
+                habits.pop(form, None)
 
     async def _seek(self, waiting: dict[str, bytes], outlook: Outlook, head_start: HeadStart | None) -> Plan:
         demand, first = self._demand(outlook, len(waiting)), None
@@ -138,6 +141,8 @@ class Seeker:
             waiting, lower = await self._check(waiting, option, share, outlook)
             self._was_enough_at_once = not waiting and self._rounds == self._questions == 1 and self._pool is None
             demand = replace(demand, shares={**demand.shares, option.strategy: lower})
+        if sum(len(shortlist.keys) for shortlist in self._lists.values()) > _LONGEST_LISTS:
+            raise NoHint("the keys of its candidates are too long")
         if first is None or not self._lists:
             return Plan(False, self.decision.reason or "too many rows are equally near", notes=self.decision.describe())
         self.decision = first if self.decision.option.strategy is Strategy.POSTGRES else self.decision

@@ -25,6 +25,9 @@ LONGEST_SEARCH = 20_000  # tokens
 _DISTANCES = frozenset({*OPERATORS, *FUNCTIONS})
 _DISTANCE_IN_BYTES = re.compile("|".join(_DISTANCES).encode())
 _RANKS = (("rank", "(", ")"), ("row_number", "(", ")"))
+_HARMLESS_SIGNS = frozenset({*"().,[]=<>?", "<=", ">=", "<>", "!=", "->", "->>", "@>", "<@", "&&"})
+_CONNECTIVES = frozenset({"where", "and", "or", "not", "in", "any", "all"})
+_MAY_FAIL = frozenset({"select", "table", "like", "ilike", "similar", "at"})
 _PICK_ROWS_FREELY = frozenset({"limit", "offset", "fetch", "over", "tablesample"})
 
 
@@ -120,6 +123,12 @@ class Search:
     @cached_property
     def is_filtered(self) -> bool:
         return bool(self.filters) or self._has_filtering_from
+
+    @cached_property
+    def has_safe_filters(self) -> bool:
+        """They fail on no row, such as one that Postgres's own plan would never get to."""
+        words = self.tracer.words
+        return not self._has_filtering_from and all(_is_harmless(words, at) for span in self.filters for at in span)
 
     @cached_property
     def can_filter_first(self) -> bool:
@@ -321,6 +330,15 @@ def _window_key(tracer: Tracer, over: int, *direction: bool) -> range:
         if (*own_direction,) == direction:
             return key
     raise Unserved("a window function in it sees all rows before the LIMIT")
+
+
+def _is_harmless(words: Shape, at: int) -> bool:
+    before, word = words[at - 1 : at + 1]
+    if word == "(":
+        return before in _CONNECTIVES or before in _HARMLESS_SIGNS
+    if word == "::":
+        return bool(gaps_in(words, range(at - 1, at)))
+    return word in _HARMLESS_SIGNS or ((word[0].isalnum() or word[0] in "_\"'$") and word not in _MAY_FAIL)
 
 
 def _is_constant(tracer: Tracer, span: range) -> bool:

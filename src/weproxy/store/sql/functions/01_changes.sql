@@ -109,6 +109,20 @@ CREATE OR REPLACE FUNCTION weproxy.hold_changes(space_id integer) RETURNS boolea
 LANGUAGE sql
 RETURN pg_try_advisory_xact_lock_shared(hashtext('weproxy.trim'), space_id);
 
+-- Listing them locks them all, so this neither waits for a lock nor keeps one. NULL if it would have to wait.
+CREATE OR REPLACE FUNCTION weproxy.partitions(relation regclass) RETURNS oid[]
+LANGUAGE plpgsql STABLE SET lock_timeout = '5ms' AS $$
+DECLARE
+  members oid[];
+BEGIN
+  BEGIN
+    members := ARRAY(SELECT relid FROM pg_catalog.pg_partition_tree(relation) ORDER BY relid::oid);
+    RAISE SQLSTATE 'WP000';
+  EXCEPTION WHEN SQLSTATE 'WP000' OR lock_not_available THEN
+    RETURN members;
+  END;
+END $$;
+
 -- Differs whenever rows could have changed without a log entry (TRUNCATE, a rewritten column, another partition, a
 -- trigger that was off for a while), and is NULL while they still can. pg_relation_filenode and pg_partition_tree read
 -- the current catalog, as the executor does. xmax and currtid2 show an old snapshot that a catalog row has been replaced.
@@ -124,7 +138,10 @@ DECLARE
   shape text := space.identity;
 BEGIN
   IF is_partitioned THEN
-    members := ARRAY(SELECT relid FROM pg_partition_tree(space.relation) ORDER BY relid::oid);
+    members := weproxy.partitions(space.relation);
+    IF members IS NULL THEN
+      RETURN NULL;
+    END IF;
     names := ARRAY[logger || '_row'];
     modes := 'A';
   END IF;

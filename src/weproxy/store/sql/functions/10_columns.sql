@@ -8,6 +8,8 @@ BEGIN
     SELECT 'pg_catalog.' || typname FROM pg_catalog.pg_attribute JOIN pg_catalog.pg_type t ON t.oid = atttypid
     WHERE attrelid = relation AND attname = key_column AND attnotnull
       AND typnamespace = 'pg_catalog'::regnamespace AND typname IN ('int2', 'int4', 'int8', 'uuid', 'text', 'varchar')
+      AND NOT EXISTS (SELECT FROM pg_catalog.pg_constraint
+                      WHERE conrelid = relation AND contype = 'n' AND NOT convalidated AND attnum = ANY (conkey))
       AND NOT EXISTS (SELECT FROM pg_catalog.pg_collation c WHERE c.oid = attcollation AND NOT collisdeterministic));
 END $$;
 
@@ -53,6 +55,18 @@ LANGUAGE sql STABLE
 RETURN (SELECT concat_ws('.', quote_ident(nullif(nspname, 'public')), quote_ident(relname), quote_ident(vector_column))
         FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace WHERE c.oid = relation);
 
+-- Dropping the triggers locks the user's table, so the bulk of the log goes first.
+CREATE OR REPLACE FUNCTION weproxy.stop_logging(logged weproxy.spaces) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  running pg_snapshot := pg_current_snapshot();
+BEGIN
+  DELETE FROM weproxy.changes WHERE space = logged.id;
+  EXECUTE format('DROP FUNCTION IF EXISTS weproxy.%I CASCADE', weproxy.logger(logged.name));
+  DELETE FROM weproxy.changes
+  WHERE space = logged.id AND (xid >= pg_snapshot_xmax(running) OR xid = ANY (ARRAY(SELECT pg_snapshot_xip(running))));
+END $$;
+
 -- Makes a column a space, for a table's owner who need not own this schema. The owner then adds weproxy.triggers.
 CREATE OR REPLACE FUNCTION weproxy.register(attached regclass, by_key name, vectors name, width integer) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -74,8 +88,7 @@ BEGIN
   ELSIF (space.relation, space.key_column) <> (attached, by_key) THEN  -- its context stays
     DELETE FROM weproxy.indexes i WHERE i.space = space.id AND NOT EXISTS (  -- the old table may have been another's
       SELECT FROM pg_class WHERE oid = 'weproxy.spaces'::regclass AND pg_has_role(session_user, relowner, 'MEMBER'));
-    EXECUTE format('DROP FUNCTION weproxy.%I CASCADE', weproxy.logger(space_name));
-    DELETE FROM weproxy.changes c WHERE c.space = space.id;
+    PERFORM weproxy.stop_logging(space);
     UPDATE weproxy.spaces SET relation = attached, key_column = by_key WHERE id = space.id RETURNING * INTO space;
   END IF;
   PERFORM weproxy.write_logger(space);
@@ -98,10 +111,9 @@ BEGIN
   ) THEN
     RAISE insufficient_privilege USING MESSAGE = format('only the owner of its table can detach %s', space_name);
   END IF;
-  EXECUTE format('DROP FUNCTION IF EXISTS weproxy.%I CASCADE', weproxy.logger(space_name));
+  PERFORM weproxy.stop_logging(gone);
   WITH removed AS (DELETE FROM weproxy.contexts WHERE space = gone.id RETURNING name)
   SELECT coalesce(array_agg(name ORDER BY name), '{}') INTO lost FROM removed;
-  DELETE FROM weproxy.changes WHERE space = gone.id;
   DELETE FROM weproxy.spaces WHERE id = gone.id;
   NOTIFY weproxy_indexed;
   RETURN lost;

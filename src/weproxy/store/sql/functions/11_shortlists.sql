@@ -137,6 +137,6 @@ END $$;
 GRANT EXECUTE ON FUNCTION
   weproxy.decoded, weproxy.encoded, weproxy.describe, weproxy.probe, weproxy.literal, weproxy.syntax_fault,
   weproxy.analysis_fault, weproxy.fail, weproxy.takes_hints, weproxy.current_view, weproxy.may_read, weproxy.logger,
-  weproxy.shape, weproxy.unseen, weproxy.survey_columns, weproxy.sent, weproxy.shortlists_setting,
+  weproxy.partitions, weproxy.shape, weproxy.unseen, weproxy.survey_columns, weproxy.sent, weproxy.shortlists_setting,
   weproxy.leave_shortlists, weproxy.suspend_jit, weproxy.shortlists, weproxy.shortlist, weproxy.lacks_hint, weproxy.compare
 TO PUBLIC;
