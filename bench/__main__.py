@@ -1,6 +1,7 @@
 """python -m bench [PART ...]
 
-The parts: kernel load client analogies relay crowd latency soak faiss hnsw regret attached sentences storm.
+The parts: kernel load client analogies relay crowd latency soak faiss hnsw regret attached sentences storm
+senses impute retrofit axis certainty align advise.
 The part scale runs only if it is named.
 """
 
@@ -17,6 +18,7 @@ from bench import (
     kernel,
     loading,
     measure,
+    quality,
     regret,
     relay,
     scale,
@@ -27,7 +29,18 @@ from tests import rig
 from weproxy.demo import downloads
 
 THROUGH_THE_PROXY = {"client", "analogies", "relay", "crowd", "latency", "soak", "hnsw"}
-PARTS = {"kernel", "load", "faiss", "regret", "scale", "attached", "sentences", "storm", *THROUGH_THE_PROXY}
+PARTS = {
+    "kernel",
+    "load",
+    "faiss",
+    "regret",
+    "scale",
+    "attached",
+    "sentences",
+    "storm",
+    *THROUGH_THE_PROXY,
+    *quality.PARTS,
+}
 
 
 def main(parts):
@@ -53,6 +66,8 @@ def main(parts):
             attached.run(cluster, "sentences", sentences.vectors(), Path(folder))
         if "storm" in parts:
             attached.weather_a_storm(cluster, words, vectors, Path(folder))
+        if parts & quality.PARTS.keys():
+            quality.run(cluster, Path(folder), parts, words, vectors)
         if parts & THROUGH_THE_PROXY:
             rig.weproxy("load", downloads.word_vectors(), "--space", "english", "--database", cluster.url(), check=True)
             with rig.proxy(cluster.url(), folder, hints_small_sets=False) as proxy:

@@ -9,7 +9,8 @@ from psycopg.conninfo import make_conninfo
 
 from tests import rig
 from tests.helpers import Client
-from weproxy.context.rules import apply_rules, read_rules
+from weproxy.context.applying import apply_rules
+from weproxy.context.rules import read_rules
 from weproxy.errors import UserError
 from weproxy.settings import Settings, read_settings
 from weproxy.store import schema
@@ -205,7 +206,10 @@ def test_rules_reach_a_prepared_statement(private, apply):
         ('[context.pets]\nspace = "nope"', 'context.pets.space: there is no space "nope"'),
         ("[context.pets]", "context.pets.space: it is required"),
         ('[contexts.pets]\nspace = "small"', "contexts: unknown key"),
-        (RULE + "colums = []", "context.pets.colums: unknown key"),
+        (RULE + "colums = []", "context.pets.colums: unknown key; did you mean columns"),
+        ('[context.pets]\nspace = "smal"', "did you mean small"),
+        (RULE + "columns = ['\"Pets\".nam']", "did you mean name"),
+        (RULE + 'columns = ["Pets.name"]', 'did you mean "Pets"'),
         (RULE + 'columns = ["name"]', "as table.column"),
         (RULE + 'columns = ["a b.c"]', "as table.column"),
         (RULE + 'columns = ["pets.name"]', "there is no column pets.name"),

@@ -51,7 +51,7 @@ def test_the_demo_answers_as_the_readme_says_and_keeps_changes(environment):
         examples = re.findall(r"^(SELECT [^;]+;)\n-- (.+)", (ROOT / "README.md").read_text(), re.MULTILINE)
         assert examples
         for sql, answer in examples:
-            assert ", ".join(": ".join(map(str, row)) for row in client.fast(sql)) == answer
+            assert ", ".join(": ".join(map(str, row)) for row in client.rows(sql)) == answer
         subprocess.run([*psql, "-Xc", "INSERT INTO fruit VALUES ('kept')"], check=True)
     with demo(environment) as psql, Client(psql[-1]) as client:
         assert client.rows("SELECT FROM fruit WHERE name = 'kept'")

@@ -141,7 +141,7 @@ def test_the_rewriter_knows_each_functions_parameters_and_columns(direct):
             "SELECT DISTINCT proargnames FROM pg_proc WHERE pronamespace = 'weproxy'::regnamespace AND proname = %s",
             [function.name],
         )
-        assert names[: len(function.parameters) + 1] == [*function.parameters, "context"]
+        assert names[: names.index("context")] == [*function.parameters, *function.optional]
         assert names[len(names) - len(function.columns) :] == list(function.columns)
 
 

@@ -12,7 +12,8 @@ from tests import rig
 from tests.helpers import Client, assert_same
 from tests.rig import wait_until
 from tests.test_kernels import units
-from weproxy.context.rules import apply_rules, read_rules
+from weproxy.context.applying import apply_rules
+from weproxy.context.rules import read_rules
 from weproxy.errors import UserError
 from weproxy.index.approximate import quietly
 from weproxy.index.calibration import Split

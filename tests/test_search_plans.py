@@ -6,7 +6,8 @@ from psycopg.conninfo import make_conninfo
 
 from tests import rig
 from tests.items import TOP_10, Searcher, accelerated, attach, open_shop, reasons, text_of
-from weproxy.context.rules import apply_rules, read_rules
+from weproxy.context.applying import apply_rules
+from weproxy.context.rules import read_rules
 from weproxy.engine.nearest.experience import Habit
 from weproxy.errors import UserError
 from weproxy.index.approximate import quietly

@@ -2,6 +2,7 @@
 
 import os
 import tomllib
+from collections.abc import Mapping
 from ipaddress import ip_network
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -9,7 +10,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import platformdirs
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, IPvAnyNetwork, ValidationError, model_validator
 
-from weproxy.errors import UserError
+from weproxy.errors import UserError, did_you_mean
 from weproxy.index.crew import CORES
 from weproxy.rewrite.functions import FUNCTIONS
 
@@ -89,13 +90,18 @@ def read_settings(file: Path | None, **options: object) -> Settings:
     return validated(Settings, values | given, str(file or "options"))
 
 
-def read_toml(file: Path) -> dict[str, Any]:
+def read_text(file: Path) -> str:
     try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        return file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{file}: this is not UTF-8 text; save it as UTF-8") from error
     except OSError as error:
         raise UserError(f"{file}: {error.strerror}") from error
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(file))
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{file}: {error}") from error
 
@@ -108,9 +114,17 @@ def validated(model: type[Model], values: dict[str, Any], source: str) -> Model:
             (
                 source,
                 ".".join(map(str, fault["loc"])),
-                "unknown key" if fault["type"] == "extra_forbidden" else fault["msg"].removeprefix("Value error, "),
+                _complaint(model, fault),
             )
             for fault in error.errors()
         )
         # Not chained: pydantic's own message quotes the values, and one may hold a password.
         raise UserError("\n".join(": ".join(filter(None, parts)) for parts in complaints)) from None
+
+
+def _complaint(model: type[BaseModel], fault: Mapping[str, Any]) -> str:
+    if fault["type"] != "extra_forbidden":
+        return str(fault["msg"]).removeprefix("Value error, ")
+    whole = model.model_json_schema()
+    tables = whole.get("$defs", {}).values() if len(fault["loc"]) > 1 else [whole]
+    return "unknown key" + did_you_mean(fault["loc"][-1], [key for table in tables for key in table["properties"]])

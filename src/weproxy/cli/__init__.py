@@ -5,7 +5,7 @@ import sys
 import psycopg
 import typer
 
-from weproxy.cli import attaching, data, indexing, running
+from weproxy.cli import adapting, attaching, data, indexing, running
 from weproxy.errors import UserError
 from weproxy.logs import configure_logs
 
@@ -20,12 +20,14 @@ for command in (
     attaching.attach,
     attaching.detach,
     indexing.index,
+    adapting.advise,
     data.status,
     data.drop,
     data.uninstall,
 ):
     app.command()(command)
 app.add_typer(data.rules, name="rules")
+app.add_typer(adapting.adapt, name="adapt")
 
 
 def main() -> None:

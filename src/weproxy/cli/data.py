@@ -12,7 +12,9 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
-from weproxy.context.rules import apply_rules, read_rules
+from weproxy.context import adaptations
+from weproxy.context.applying import apply_rules
+from weproxy.context.rules import read_rules
 from weproxy.errors import UserError
 from weproxy.formats import VectorFile, open_vectors
 from weproxy.store import indexes, schema, spaces
@@ -82,7 +84,9 @@ def load_with_progress(
             progress.update(task, completed=done, total=total)
 
         with open_source(on_progress=show) as source:
-            loaded = spaces.load(connection, space, source, readers)
+            loaded = spaces.load(
+                connection, space, source, readers, partial(adaptations.follow_load, connection, space)
+            )
     verb = "Replaced the words of" if loaded.replaced else "Loaded"
     typer.echo(f'{verb} space "{space}": {loaded.words:,} words x {source.dimensions} dimensions, in {loaded.table}')
     for what, tally in {**source.oddities, "duplicates dropped": loaded.duplicates}.items():
@@ -99,7 +103,7 @@ def status(database: Database = "") -> None:
             return typer.echo(f"weproxy is not installed in this database; {schema.FIRST_STEPS}")
         schema.install(connection)
         typer.echo(f"Schema weproxy, version {schema.current_version()[0]}\n")
-        _print_table(
+        print_table(
             ["space", "rows", "dimensions", "size", "table", "changes"],
             [
                 (
@@ -122,7 +126,7 @@ def status(database: Database = "") -> None:
                     FROM weproxy.context_columns WHERE context = c.name)
             FROM weproxy.contexts c JOIN weproxy.spaces s ON s.id = c.space ORDER BY 1
         """)
-        return _print_table(["context", "space", "match", "search", "columns"], contexts.fetchall())
+        return print_table(["context", "space", "match", "search", "columns"], contexts.fetchall())
 
 
 def drop(space: Annotated[str, typer.Argument(metavar="SPACE")], database: Database = "") -> None:
@@ -165,7 +169,7 @@ def described(parameters: Mapping[str, int]) -> str:
 
 def _print_indexes(found: Sequence[indexes.IndexStatus]) -> None:
     if found:
-        _print_table(
+        print_table(
             ["index", "space", "kind", "parameters", "built", "rows changed"],
             [(i.name, i.space, i.kind, described(i.parameters), i.built_at, f"{i.drift:.0%}") for i in found],
         )
@@ -174,7 +178,7 @@ def _print_indexes(found: Sequence[indexes.IndexStatus]) -> None:
         typer.echo(f"  {stale.rebuild_command}\n")
 
 
-def _print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     table = Table(*headings, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))

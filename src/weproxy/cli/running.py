@@ -12,7 +12,9 @@ import typer
 from filelock import FileLock, Timeout
 
 from weproxy.cli.data import DATABASE, load_with_progress
-from weproxy.context.rules import apply_rules, read_rules
+from weproxy.context import adaptations
+from weproxy.context.applying import apply_rules
+from weproxy.context.rules import read_rules
 from weproxy.demo import downloads, samples
 from weproxy.demo.cluster import Cluster
 from weproxy.errors import UserError
@@ -82,6 +84,8 @@ def _fill(cluster: Cluster) -> None:
         with connection.transaction():
             if samples.create_tables(connection):
                 apply_rules(connection, read_rules(samples.rules_folder()))
+                for context in samples.AMBIGUOUS_CONTEXTS:
+                    adaptations.add(connection, "senses", context, {})
 
 
 def _invite(cluster: Cluster, settings: Settings, port: int) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from weproxy.store.schema import Connection, scalar
 
 SPACE = "english"
+AMBIGUOUS_CONTEXTS = ("brands", "fruit")
 
 _DATA = files(__package__) / "data"
 

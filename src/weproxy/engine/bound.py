@@ -40,6 +40,7 @@ _names_with_views: WeakKeyDictionary[Examined | Sighting, Names] = WeakKeyDictio
 class Context:
     space: int
     min_similarity: float | None
+    has_min_certainty: bool
     is_exact_first: bool  # so a word of the space stands for itself, unless the lexicon has it
     tuning: Tuning
 
@@ -52,6 +53,7 @@ class Standing:
     isolation: str
     rules: str
     contexts: Mapping[str, Context]
+    derived: Sequence[tuple[int, int, Sequence[int]]]  # the rows of weproxy.derived_spaces
     role: str
     timeout: float  # statement_timeout, in seconds
 
@@ -59,6 +61,23 @@ class Standing:
         if not self.takes_hints:
             is_serializable = self.isolation == "serializable"
             raise NoHint("the transaction is SERIALIZABLE" if is_serializable else "weproxy.accelerate is off")
+
+    def spaces_of(self, contexts: Sequence[str]) -> Sequence[int]:
+        """The space in which to read each, as `weproxy.spaces_of` has it."""
+        if not self.contexts.keys() >= set(contexts):
+            raise NoHint("it names a context that does not exist")
+        homes = [self.contexts[name].space for name in contexts]
+        frames = {space: frame for space, frame, _ in self.derived}
+        if len({frames.get(home, home) for home in homes}) == 1:
+            return homes
+        readings = [
+            {frames.get(home, home): home}
+            | {frame: space for space, frame, sources in self.derived if sources == [home]}
+            for home in homes
+        ]
+        if not (common := set(readings[0]).intersection(*readings)):
+            raise NoHint("the spaces of its contexts are not aligned")
+        return [by_frame[min(common)] for by_frame in readings]
 
 
 @dataclass(frozen=True)
@@ -113,9 +132,10 @@ async def _describe(names: Names, backend: Backend) -> tuple[Catalog, Standing]:
 def _read_standing(session: bytes, role: bytes, timeout: bytes) -> Standing:
     unit, found = timeout.lstrip(b"0123456789"), orjson.loads(session)
     found["contexts"] = {  # a recall of 1 is the default, which must not overrule a pinned plan
-        name: Context(space, floor, is_exact_first, Tuning(recall if recall < 1 else None, *pinned))
-        for name, (space, floor, is_exact_first, recall, *pinned) in (found["contexts"] or {}).items()
+        name: Context(space, floor, bool(is_wary), is_exact_first, Tuning(recall if recall < 1 else None, *pinned))
+        for name, (space, floor, is_wary, is_exact_first, recall, *pinned) in (found["contexts"] or {}).items()
     }
+    found["derived"] = found["derived"] or ()
     return Standing(**found, role=role.decode(), timeout=int(timeout.removesuffix(unit)) * _SECONDS_IN[unit])
 
 

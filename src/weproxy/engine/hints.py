@@ -16,6 +16,7 @@ from weproxy.engine.backend import Request
 from weproxy.engine.bound import Bound
 from weproxy.engine.choosing import Account, Run, choose_way, has_its_index, require_index, task_of
 from weproxy.engine.errand import Errand
+from weproxy.engine.floors import least_similarity
 from weproxy.engine.probing import Arguments, Batch, NoHint, probe
 from weproxy.engine.survey import Survey
 from weproxy.index.crew import CORES
@@ -108,15 +109,12 @@ class Hinter:
         for batch, texts, is_first in _portions(probed.batches, _PORTION if self._has_all_cores else _SMALL_PORTION):
             # Portions overlap, so that no core idles, unless the last core is to be left to other clients.
             await self._finish_searches(but=int(self._has_all_cores))
-            survey, count = self._survey(batch, total), len(probed.batches[batch])
-            if (
-                self._may_presume
-                and total == 1
-                and not (batch.digest or batch.is_vector)
-                and has_its_index(call.function, survey)
-            ):
+            surveys, count = self._surveys_for(batch, total), len(probed.batches[batch])
+            survey = surveys[-1]  # of what is searched
+            is_one_word = total == 1 and not (batch.digest or batch.is_vector) and len(set(surveys)) == 1
+            if self._may_presume and is_one_word and has_its_index(call.function, survey):
                 self._presumption = survey.presume([*zip(batch.contexts, texts[0], strict=True)])
-            terms = await self._terms(batch, texts, survey)
+            terms = await self._terms(batch, texts, surveys)
             haystack = await survey.haystack(batch) if work.is_search else None
             if is_first:
                 work = work.adding(count, batch.k, haystack.index.size if haystack else 1)
@@ -131,7 +129,7 @@ class Hinter:
                 choice, shortcut = choose_way(task_of(operation, batch, count, terms, haystack, survey), tuning, survey)
                 account.choices[choice] = None
                 is_brief = is_brief and not batch.digest and choice.way.is_brief
-                floor = max((c.min_similarity for c in contexts if c.min_similarity is not None), default=None)
+                floor = await least_similarity(batch, standing, self._errand)
                 spare = plans.spare_rows(len(texts), len(survey.suspects))
                 search = Search(operation, haystack, batch.k, spare, floor, self._errand.crew, shortcut)
             if needs_answers:
@@ -160,21 +158,19 @@ class Hinter:
         while len(self._searches) > but:
             await self._errand.finish_search(self._searches.popleft())
 
-    def _survey(self, batch: Batch, questions: int) -> Survey:
-        known = self._bound.standing.contexts
-        spaces = {known[context].space if context in known else None for context in batch.contexts}
-        if len(spaces) > 1 or (space := spaces.pop()) is None:
-            raise NoHint("its contexts do not name one space")
-        if space not in self._surveys:
-            follower = self._mirrors.follower(space)
-            self._surveys[space] = Survey(space, follower, self._errand, self._bound.standing, questions)
-        return self._surveys[space]
+    def _surveys_for(self, batch: Batch, questions: int) -> list[Survey]:
+        """One for each of its contexts."""
+        standing = self._bound.standing
+        for space in (spaces := standing.spaces_of(batch.contexts)):
+            if space not in self._surveys:
+                self._surveys[space] = Survey(space, self._mirrors.follower(space), self._errand, standing, questions)
+        return [self._surveys[space] for space in spaces]
 
-    async def _terms(self, batch: Batch, texts: Sequence[Texts], survey: Survey) -> list[dict[str, Term]]:
+    async def _terms(self, batch: Batch, texts: Sequence[Texts], surveys: Sequence[Survey]) -> list[dict[str, Term]]:
         """For each position in a question, the terms of those of its texts that have a vector."""
         contexts = batch.contexts[: len(texts[0])]
         terms = {}
-        for context in set(contexts):
+        for context, survey in dict(zip(contexts, surveys, strict=False)).items():
             values = {row[position] for position, other in enumerate(contexts) if other == context for row in texts}
             terms[context] = await survey.terms(values, context, batch.is_vector)
         return [terms[context] for context in contexts]

@@ -110,6 +110,8 @@ class Survey:
     async def haystack(self, batch: Batch) -> Haystack:
         if batch.digest is None:
             return Haystack(self.mirror.everything)
+        if self._mirror is None:  # the queries were read in another space
+            await self.terms([""], batch.contexts[-1], are_vectors=False)
         key = (self.mirror.version, self._standing.rules, batch.contexts[-1], batch.digest)
         if haystack := self._last_set.get(key) or _sets.get(key):
             return haystack
@@ -122,6 +124,8 @@ class Survey:
     async def _index(self, members: Iterable[str], context: str) -> Haystack:
         selection, made_of = Selection(self.mirror), dict[str, Sequence[str]]()
         async for some, reply, found in self._resolve(members, context, "set"):
+            if reply["rules"] != self._standing.rules:  # the set would be cached for roles with other rights
+                raise NoHint("the rules or the role's rights changed meanwhile")
             for value, entries, _, vector in found:
                 made_of[value] = tuple(entries)
                 selection.add(value, entries[0] if vector is None else vector)

@@ -47,11 +47,11 @@ def _qualifier(node: exp.Anonymous) -> tuple[str, exp.Expr]:
 
 
 def _by_name(node: exp.Anonymous, function: Function) -> dict[str, exp.Expr] | None:
-    arguments: dict[str, exp.Expr] = {}
+    arguments, positional = dict[str, exp.Expr](), function.parameters + function.optional
     for position, argument in enumerate(node.expressions):
         if isinstance(argument, exp.Kwarg | exp.PropertyEQ):
             arguments[argument.this.name] = argument.expression
-        elif position < len(function.parameters):
-            arguments[function.parameters[position]] = argument
-    fits = len(arguments) == len(node.expressions) and arguments.keys() - _OPTIONAL == set(function.parameters)
-    return arguments if fits else None
+        elif position < len(positional):
+            arguments[positional[position]] = argument
+    required = arguments.keys() - _OPTIONAL - {*function.optional}
+    return arguments if len(arguments) == len(node.expressions) and required == set(function.parameters) else None

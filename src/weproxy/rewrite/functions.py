@@ -9,6 +9,8 @@ ARRAY_PARAMETERS = frozenset({"set", "labels", "qs", "tokens"})
 SET_PARAMETERS = frozenset({"set", "labels"})  # searched in, and not searched for
 TUNING_PARAMETERS = {"recall": "float8", "plan": "text", "probes": "bigint", "verify": "bigint"}  # with their types
 
+_TYPES = {"k": "integer", "similarity": "real"} | dict.fromkeys(ARRAY_PARAMETERS, "text[]")
+
 
 class Operation(StrEnum):
     """What `weproxy.answer` computes."""
@@ -32,11 +34,13 @@ class Function:
     columns: Mapping[str, str | None] = field(default_factory=dict)  # each with the parameter that its text comes from
     plan: str | None = None  # if its name fixes one
     verify: int | None = None  # unless the call says otherwise
+    optional: tuple[str, ...] = ()  # parameters that may follow by position
+    gives_score: bool = False
 
     @property
     def texts(self) -> tuple[str, ...]:
         """The parameters that have a context, in the order of `contexts`."""
-        return tuple(parameter for parameter in self.parameters if parameter != "k")
+        return tuple(parameter for parameter in self.parameters if parameter not in ("k", "axis"))
 
     @property
     def set_parameter(self) -> str | None:
@@ -44,17 +48,15 @@ class Function:
 
     @property
     def usage(self) -> str:
-        kinds = (
-            "text[]" if name in ARRAY_PARAMETERS else "integer" if name == "k" else "text" for name in self.parameters
-        )
-        return f"{self.name}({', '.join(map(' '.join, zip(self.parameters, kinds, strict=True)))})"
+        typed = (f"{name} {_TYPES.get(name, 'text')}" for name in self.parameters)
+        return f"{self.name}({', '.join(typed)})"
 
 
 _ABC = ("a", "b", "c")
 FUNCTIONS = {
     function.name: function
     for function in (
-        Function("cosine_similarity", ("a", "b"), Operation.SIMILARITY),
+        Function("cosine_similarity", ("a", "b"), Operation.SIMILARITY, gives_score=True),
         Function("knn", ("q", "k"), Operation.KNN, {"word": "q", "similarity": None}),
         Function("knn_in", ("q", "k", "set"), Operation.KNN_IN, {"word": "set", "similarity": None}),
         Function("most_similar", ("q", "set"), Operation.MOST_SIMILAR, {"word": "set", "similarity": None}),
@@ -71,6 +73,8 @@ FUNCTIONS = {
         Function("cluster", ("tokens", "k"), columns={"word": "tokens", "cluster": None}),
         Function("embed", ("value",)),
         Function("centroid", ("tokens",)),
+        Function("axis_score", ("value", "axis"), gives_score=True),
+        Function("certainty", ("similarity",), optional=("candidates",), gives_score=True),
     )
 }
 _NEAREST = replace(FUNCTIONS["knn"], operation=Operation.NEAREST)

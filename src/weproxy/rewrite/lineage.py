@@ -6,7 +6,6 @@ from sqlglot import exp
 
 from weproxy.errors import StatementError
 from weproxy.rewrite.calls import Call
-from weproxy.rewrite.functions import Operation
 from weproxy.rewrite.scopes import Output, Scopes
 
 # Parts of an expression that choose or order values, and supply none.
@@ -42,15 +41,14 @@ class Lineage:
 
     def is_similarity(self, start: Origin) -> bool:
         """Whether this is a word operation's similarity, or a number computed from one that is NULL when it is."""
-        return any(map(self._is_score, self._reached(start, self._null_sources)))
+        return any(not call.is_qualified for call in self._scorers(start))
 
     def _argument_contexts(self, call: Call) -> dict[str, str]:
         if call.is_qualified or call.arguments.keys() & {"context", "contexts"}:
             return {}
         own = {}
         for parameter in call.function.texts:
-            origins = self._reached(call.arguments[parameter], self._value_sources)
-            contexts = sorted({context for origin in origins if (context := self._context(origin))})
+            contexts = sorted(set(filter(None, self._contexts_of(call.arguments[parameter], parameter))))
             if len(contexts) > 1:
                 message = (
                     f'an argument of {call.name} mixes columns of the contexts "{contexts[0]}" and "{contexts[1]}"'
@@ -58,11 +56,32 @@ class Lineage:
                 raise StatementError("42P08", message, _ASK_FOR_CONTEXT)
             if contexts:
                 own[parameter] = contexts[0]
-        return (
-            {parameter: own.get(parameter, next(iter(own.values()))) for parameter in call.function.texts}
-            if own
-            else {}
+        if not own:
+            return {}
+        borrowed = next(iter(own.values()))
+        return {
+            parameter: own.get(parameter) or ("default" if self._is_embedded(call.arguments[parameter]) else borrowed)
+            for parameter in call.function.texts
+        }
+
+    def _is_embedded(self, argument: exp.Expr) -> bool:
+        """Whether it is a vector that was made in the context `default`, and so cannot be read in another's space."""
+        calls = (self._scopes.calls.get(id(origin)) for origin in self._reached(argument, self._value_sources))
+        return any(
+            call and call.name in ("embed", "centroid") and not call.arguments.keys() & {"context", "contexts"}
+            for call in calls
         )
+
+    def _contexts_of(self, argument: exp.Expr, parameter: str) -> Iterator[str | None]:
+        """A similarity has the context of what its call searched."""
+        if parameter != "similarity":
+            yield from map(self._context, self._reached(argument, self._value_sources))
+            return
+        for call in self._scorers(argument):
+            if call.arguments.keys() & {"context", "contexts"}:
+                message = f"the similarity comes from a call of {call.name} that names a context"
+                raise StatementError("42P08", message, "Give certainty the same context => 'name'.")
+            yield self.argument_contexts(call).get(call.function.texts[-1])
 
     def _reached(self, start: Origin, sources: Callable[[Origin], Sequence[Origin]]) -> Iterator[Origin]:
         """Each origin once: CTEs can lead to one by exponentially many ways, or in a circle."""
@@ -74,11 +93,12 @@ class Lineage:
                 yield origin
                 waiting += sources(origin)
 
-    def _is_score(self, origin: Origin) -> bool:
-        if isinstance(origin, Output):
-            return origin.call is not None and origin.call_column == "similarity" and not origin.call.is_qualified
-        call = self._scopes.calls.get(id(origin))
-        return call is not None and call.function.operation is Operation.SIMILARITY and not call.is_qualified
+    def _scorers(self, start: Origin) -> Iterator[Call]:
+        for origin in self._reached(start, self._null_sources):
+            if isinstance(origin, Output):
+                yield from [origin.call] if origin.call and origin.call_column == "similarity" else ()
+            elif (call := self._scopes.calls.get(id(origin))) and call.function.gives_score:
+                yield call
 
     def _null_sources(self, origin: Origin) -> Sequence[Origin]:
         if isinstance(origin, Output):
@@ -107,7 +127,7 @@ class Lineage:
         """The context that starts here, if any."""
         if not isinstance(origin, Output):
             call = self._scopes.calls.get(id(origin))
-            if call is None or call.function.operation is Operation.SIMILARITY:
+            if call is None or call.function.gives_score:
                 return None
             return self.argument_contexts(call).get(call.function.texts[-1])
         if origin.call:

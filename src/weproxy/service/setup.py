@@ -8,7 +8,8 @@ import psycopg
 import structlog
 from psycopg.errors import LockNotAvailable
 
-from weproxy.context.rules import apply_rules, read_rules
+from weproxy.context.applying import apply_rules
+from weproxy.context.rules import read_rules
 from weproxy.errors import Refusal, UserError
 from weproxy.service.background import in_background
 from weproxy.service.configuration import Configuration

@@ -146,13 +146,8 @@ def _default_name(kind: str, options: Parameters) -> str:
 
 
 def _own_space(connection: Connection, space: str) -> int:
-    schema.require_installed(connection)
-    space_id, _ = spaces.find(connection, space)
-    query = "SELECT pg_has_role(relowner, 'USAGE'), relowner::regrole::text FROM pg_class WHERE oid = %s::regclass"
-    is_owner, owner = connection.execute(query, ("weproxy.indexes",)).fetchall()[0]
-    if not is_owner:
-        raise UserError(f"only the owner of the schema weproxy can change indexes; run this as {owner}")
-    return space_id
+    schema.require_owner(connection, "change indexes")
+    return spaces.find(connection, space)[0]
 
 
 def _read_rows(connection: Connection, space: int, track: Track) -> _Rows:

@@ -66,7 +66,7 @@ def install(connection: Connection) -> str:
     if connection.info.server_version < _OLDEST_POSTGRES * 10_000:
         raise UserError(f"weproxy needs Postgres {_OLDEST_POSTGRES} or later")
     with connection.transaction():
-        connection.execute("SELECT pg_advisory_xact_lock(hashtext('weproxy.install'))")
+        connection.execute("SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock(hashtext('weproxy.install'))")
         version, _ = installed_version(connection) or (0, "")
         latest, digest = current_version()
         if version > latest:
@@ -93,6 +93,15 @@ def require_installed(connection: Connection) -> None:
     if installed_version(connection) is None:
         raise UserError(f"this database has no spaces yet; {FIRST_STEPS}")
     install(connection)
+
+
+def require_owner(connection: Connection, action: str) -> None:
+    require_installed(connection)
+    query = (
+        "SELECT relowner::regrole::text FROM pg_class WHERE oid = %s::regclass AND NOT pg_has_role(relowner, 'USAGE')"
+    )
+    if owner := scalar(connection, query, "weproxy.spaces"):
+        raise UserError(f"only the owner of the schema weproxy can {action}; run this as {owner}")
 
 
 def uninstall(connection: Connection) -> None:

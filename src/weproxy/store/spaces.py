@@ -2,22 +2,40 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import psycopg
 from psycopg import sql
 
-from weproxy.errors import UserError
-from weproxy.formats import Batch, Tally, VectorFile
+from weproxy.errors import UserError, did_you_mean
+from weproxy.formats import Batch, Tally
 from weproxy.store import schema
 from weproxy.store.schema import Connection, scalar
 
 _SPACE_NAME = re.compile(r"[A-Za-z0-9_][\w-]{0,39}", re.ASCII)
 _COPY_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 _COPY_TRAILER = b"\xff\xff"
+_MADE_FROM = """
+    SELECT string_agg(made, ', ') FROM (SELECT %s::integer) given (id), LATERAL (
+      SELECT 'the space ' || name FROM weproxy.derived_spaces JOIN weproxy.spaces s ON s.id = space
+      WHERE given.id = ANY (sources || frame)
+      UNION ALL SELECT 'the axis ' || subject FROM weproxy.adaptations
+      JOIN weproxy.spaces s ON name = options ->> 'space' WHERE kind = 'axis' AND s.id = given.id
+      UNION ALL SELECT kind || ' of context ' || name FROM weproxy.contexts JOIN weproxy.adaptations ON subject = name
+      WHERE space = given.id AND kind NOT IN ('align', 'axis')
+    ) things (made)
+"""
+
+
+class Vectors(Protocol):
+    @property
+    def dimensions(self) -> int: ...
+
+    def batches(self) -> Iterable[Batch]: ...
 
 
 @dataclass(frozen=True)
@@ -39,7 +57,13 @@ class SpaceStatus:
     is_tracked: bool
 
 
-def load(connection: Connection, name: str, source: VectorFile, readers: Sequence[str] = ()) -> Loaded:
+def load(
+    connection: Connection,
+    name: str,
+    source: Vectors,
+    readers: Sequence[str] = (),
+    on_replaced: Callable[[], None] = lambda: None,
+) -> Loaded:
     """Make `source` the content of a space, all or nothing. Until it commits, readers go on with the old content."""
     if not _SPACE_NAME.fullmatch(name):
         raise UserError(f"{name!r} cannot name a space: use up to 40 letters, digits, underscores and hyphens")
@@ -47,6 +71,21 @@ def load(connection: Connection, name: str, source: VectorFile, readers: Sequenc
         if role != "public" and not scalar(connection, "SELECT true FROM pg_roles WHERE rolname = %s", role):
             raise UserError(f'cannot grant the space to "{role}": there is no such role')
     schema.install(connection)
+    with connection.transaction():
+        loaded = fill(connection, name, source)
+        query = """INSERT INTO weproxy.contexts SELECT 'default', id FROM weproxy.spaces WHERE name = %s
+                   ON CONFLICT DO NOTHING"""
+        if connection.execute(query, (name,)).rowcount:
+            connection.execute("SELECT weproxy.calibrate('default')")
+        for role in readers:
+            connection.execute(sql.SQL("GRANT SELECT ON {} TO {}").format(sql.SQL(loaded.table), sql.Identifier(role)))
+        if loaded.replaced:
+            on_replaced()
+    return loaded
+
+
+def fill(connection: Connection, name: str, source: Vectors) -> Loaded:
+    """Create a space of any name, or replace its words."""
     table = sql.Identifier("weproxy", f"space_{name}")
     vector = sql.SQL(f"{schema.vector_schema(connection)}.vector({source.dimensions})")
     lost_indexes: Sequence[str] = ()
@@ -65,13 +104,6 @@ def load(connection: Connection, name: str, source: VectorFile, readers: Sequenc
             lost_indexes = lost_indexes or _drop_outdated_indexes(connection, name)
             for context in _contexts_of(connection, name):
                 connection.execute("CALL weproxy.refresh_aliases(%s)", (context,))
-        connection.execute(
-            """INSERT INTO weproxy.contexts SELECT 'default', id FROM weproxy.spaces WHERE name = %s
-               ON CONFLICT DO NOTHING""",
-            (name,),
-        )
-        for role in readers:
-            connection.execute(sql.SQL("GRANT SELECT ON {} TO {}").format(table, sql.Identifier(role)))
         connection.execute(sql.SQL("ANALYZE {} (word, position)").format(table))
     table_name = scalar(connection, "SELECT relation::text FROM weproxy.spaces WHERE name = %s", name)
     return Loaded(table_name, words, duplicates, old_dimensions is not None, lost_indexes)
@@ -87,6 +119,8 @@ def drop(connection: Connection, name: str) -> None:
         contexts = _contexts_of(connection, name)
         if others := [context for context in contexts if context != "default"]:
             raise UserError(f'the contexts {", ".join(others)} use space "{name}"; apply rules without them first')
+        if dependents := scalar(connection, _MADE_FROM, space):
+            raise UserError(f'{dependents} would be lost with space "{name}"; see: weproxy adapt list')
         refuse_losing_lexicon(connection, contexts, f'drop space "{name}"')
         try:
             if scalar(connection, "SELECT true FROM pg_class WHERE oid = to_regclass(%s)", table):
@@ -95,6 +129,7 @@ def drop(connection: Connection, name: str) -> None:
             raise UserError(f'cannot drop space "{name}": {error.diag.message_detail}') from error
         for function in (f"match_{space}", scalar(connection, "SELECT weproxy.logger(%s)", name)):
             connection.execute(sql.SQL("DROP FUNCTION {}").format(sql.Identifier("weproxy", function)))
+        connection.execute("DELETE FROM weproxy.adaptations WHERE (kind, subject) = ('align', %s)", (name,))
         connection.execute("DELETE FROM weproxy.contexts WHERE space = %s", (space,))
         connection.execute("DELETE FROM weproxy.changes WHERE space = %s", (space,))
         connection.execute("DELETE FROM weproxy.spaces WHERE id = %s", (space,))
@@ -105,8 +140,9 @@ def find(connection: Connection, name: str) -> tuple[int, str]:
     query = "SELECT id, relation::text FROM weproxy.spaces WHERE %s IN (name, 'public.' || name)"
     row = connection.execute(query, (name,)).fetchone()
     if row is None:
-        known = scalar(connection, "SELECT string_agg(name, ', ' ORDER BY name) FROM weproxy.spaces") or "none"
-        raise UserError(f'there is no space "{name}" (spaces: {known})')
+        known = scalar(connection, "SELECT ARRAY(SELECT name FROM weproxy.spaces ORDER BY name)")
+        listed = ", ".join(known) or "none"
+        raise UserError(f'there is no space "{name}" (spaces: {listed}){did_you_mean(name, known)}')
     return row[0], row[1]
 
 
@@ -138,9 +174,7 @@ def _contexts_of(connection: Connection, space: str) -> list[str]:
     return [name for (name,) in connection.execute(query, (space,))]
 
 
-def _copy(
-    connection: Connection, table: sql.Identifier, vector: sql.SQL, source: VectorFile
-) -> tuple[int, Tally | None]:
+def _copy(connection: Connection, table: sql.Identifier, vector: sql.SQL, source: Vectors) -> tuple[int, Tally | None]:
     """Create `table` and fill it. Returns the number of words, and the duplicates dropped."""
     connection.execute(
         sql.SQL("""

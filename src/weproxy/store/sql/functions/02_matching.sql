@@ -24,37 +24,81 @@ BEGIN
               ELSE array_fill(coalesce(context, 'default'), ARRAY[arguments]) END;
 END $$;
 
--- The table of the one space that these contexts share, once it is clear that the role may read it.
-CREATE OR REPLACE FUNCTION weproxy.space_table(context_names text[]) RETURNS regclass
+-- The space in which to read each of these contexts, once it is clear that the role may. That is its own, unless the
+-- frames differ. engine/bound.py chooses in the same way.
+CREATE OR REPLACE FUNCTION weproxy.spaces_of(context_names text[]) RETURNS integer[]
 LANGUAGE plpgsql STABLE @search_path@ AS $$
 DECLARE
   context_name text;
-  space weproxy.spaces;
-  first_space weproxy.spaces;
+  home weproxy.spaces;
+  homes integer[] := '{}';
+  chosen integer[];
 BEGIN
   FOREACH context_name IN ARRAY context_names LOOP
-    SELECT s.* INTO space FROM weproxy.contexts c JOIN weproxy.spaces s ON s.id = c.space
+    SELECT s.* INTO home FROM weproxy.contexts c JOIN weproxy.spaces s ON s.id = c.space
     WHERE c.name = context_name COLLATE "default";
     IF NOT FOUND THEN
       RAISE undefined_object USING MESSAGE = format('context "%s" does not exist', context_name), HINT = coalesce(
         'Pass one of these as context => ''name'', or define it in a rule file: '
           || (SELECT string_agg(name, ', ' ORDER BY name) FROM weproxy.contexts) || '.',
         'Load word vectors first: weproxy load FILE --space NAME');
-    ELSIF space.is_attached THEN
+    ELSIF home.is_attached THEN
       RAISE invalid_parameter_value USING
-        MESSAGE = format('context "%s" is that of the attached column %s, which has no words', context_name, space.name);
-    ELSIF space.id <> first_space.id THEN
-      RAISE invalid_parameter_value USING
-        MESSAGE = format('cannot compare vectors of the spaces "%s" and "%s"', first_space.name, space.name),
-        HINT = 'Pass context => ''name'' to read every argument in one context.';
-    ELSIF NOT has_column_privilege(space.relation, space.vector_column, 'SELECT') THEN
-      RAISE insufficient_privilege USING MESSAGE = format(
-        'permission denied for space "%s": its owner must run GRANT SELECT ON %s TO %I',
-        space.name, space.relation, current_user);
+        MESSAGE = format('context "%s" is that of the attached column %s, which has no words', context_name, home.name);
+    ELSIF NOT has_column_privilege(home.relation, home.vector_column, 'SELECT') THEN
+      PERFORM weproxy.refuse_reader(home);
     END IF;
-    first_space := space;
+    homes := homes || home.id;
   END LOOP;
-  RETURN space.relation;
+  IF homes[1] = ALL (homes) THEN
+    RETURN homes;
+  END IF;
+  SELECT array_agg(reading ORDER BY place) INTO chosen
+  FROM unnest(homes) WITH ORDINALITY AS listed (space, place) JOIN weproxy.readings USING (space)
+  GROUP BY frame HAVING count(*) = cardinality(homes) ORDER BY bool_and(reading = space) DESC, frame LIMIT 1;
+  IF NOT FOUND THEN
+    PERFORM weproxy.refuse_mixing(homes);
+  END IF;
+  PERFORM weproxy.refuse_reader(s) FROM weproxy.spaces s
+  WHERE CASE WHEN id = ANY (chosen) THEN NOT has_column_privilege(relation, vector_column, 'SELECT') END;
+  RETURN chosen;
+END $$;
+
+CREATE OR REPLACE FUNCTION weproxy.refuse_reader(space weproxy.spaces) RETURNS void
+LANGUAGE plpgsql STABLE @search_path@ AS $$
+DECLARE
+  origins text := (  -- a derived space takes its rights from these
+    SELECT string_agg(DISTINCT s.relation::text, ', ') FROM weproxy.derived_spaces d
+    LEFT JOIN weproxy.derived_spaces part ON part.space = ANY (d.sources)
+    JOIN weproxy.spaces s ON s.id = ANY (d.sources || d.frame || part.sources)
+    WHERE d.space = (refuse_reader.space).id AND s.id NOT IN (SELECT made.space FROM weproxy.derived_spaces made));
+BEGIN
+  RAISE insufficient_privilege USING MESSAGE = format(
+    'permission denied for space "%s": its owner must run GRANT SELECT ON %s TO %I%s', space.name,
+    coalesce(origins, space.relation::text), current_user, CASE WHEN origins IS NOT NULL THEN ', and weproxy adapt refresh' END);
+END $$;
+
+CREATE OR REPLACE FUNCTION weproxy.refuse_mixing(space_ids integer[]) RETURNS void
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+  names text[] := ARRAY(
+    SELECT name FROM unnest(space_ids) WITH ORDINALITY AS listed (home, place)
+    LEFT JOIN weproxy.derived_spaces d ON d.space = home JOIN weproxy.spaces s ON s.id = coalesce(frame, home)
+    GROUP BY name ORDER BY min(place));
+BEGIN
+  RAISE invalid_parameter_value USING
+    MESSAGE = format('cannot compare vectors of the spaces "%s" and "%s"', names[1], names[2]),
+    HINT = format('Pass context => ''name'' to read every argument in one context, or run: weproxy adapt align %s --to %s',
+                  names[2], names[1]);
+END $$;
+
+-- A vector of a translation's source, in that translation.
+CREATE OR REPLACE FUNCTION weproxy.translated(embedding @vector@, space_id integer) RETURNS @vector@
+LANGUAGE plpgsql STABLE @search_path@ SET row_security = on AS $$
+DECLARE
+  direction vector := weproxy.unit(embedding);
+BEGIN
+  RETURN (SELECT array_agg(shift - (weights <#> direction) ORDER BY dimension) FROM weproxy.translations WHERE space = space_id);
 END $$;
 
 -- Gives a space the function weproxy.match_<id>, which tries one matching step and returns a term for each value,
@@ -99,49 +143,63 @@ END $$;
 
 SELECT weproxy.write_matcher(s) FROM weproxy.spaces s WHERE NOT is_attached;
 
--- The distinct values that have a vector, in no order: by the lexicon, else by the context's first step that succeeds.
-CREATE OR REPLACE FUNCTION weproxy.terms(texts text[], context_name text, entry_vectors boolean DEFAULT true)
-RETURNS SETOF weproxy.term
-LANGUAGE plpgsql STABLE @search_path@ SET jit = off SET plan_cache_mode = force_generic_plan SET row_security = on AS $$
+-- Those of some distinct values that a step of the context finds, each with the first such step.
+CREATE OR REPLACE FUNCTION weproxy.matches(texts text[], context weproxy.contexts, entry_vectors boolean)
+RETURNS TABLE (value text, entries text[], embedding @vector@, step text)
+LANGUAGE plpgsql STABLE @search_path@ SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-  context weproxy.contexts;
-  remaining text[] := weproxy.distinct_values(texts);
+  remaining text[] := texts;
   tried text[];
-  step text;
-  term weproxy.term;
 BEGIN
-  PERFORM weproxy.space_table(ARRAY[context_name]);
-  SELECT * INTO context FROM weproxy.contexts WHERE name = context_name COLLATE "default";
-  IF EXISTS (SELECT FROM weproxy.lexicon l WHERE l.context = context.name) THEN
-    RETURN QUERY
-      SELECT l.value, l.entries, l.embedding FROM weproxy.lexicon l
-      WHERE l.context = context.name AND l.value = ANY (remaining COLLATE "C") AND weproxy.has_direction(l.embedding);
-    remaining := ARRAY(
-      SELECT unnest(remaining) COLLATE "C" EXCEPT
-      SELECT l.value FROM weproxy.lexicon l WHERE l.context = context.name AND l.value = ANY (remaining COLLATE "C"));
-  END IF;
   FOREACH step IN ARRAY context.match LOOP
     EXIT WHEN cardinality(remaining) = 0;
     tried := remaining;
     remaining := '{}';
-    FOR term IN EXECUTE format('SELECT * FROM weproxy.match_%s($1, $2, $3, $4)', context.space)
+    FOR value, entries, embedding IN EXECUTE format('SELECT * FROM weproxy.match_%s($1, $2, $3, $4)', context.space)
       USING tried, step, context, entry_vectors
     LOOP
-      IF term.entries IS NULL THEN
-        remaining := array_append(remaining, term.value);
+      IF entries IS NULL THEN
+        remaining := array_append(remaining, value);
       ELSE
-        RETURN NEXT term;
+        RETURN NEXT;
       END IF;
     END LOOP;
   END LOOP;
 END $$;
 
+-- The distinct values that have a vector, in no order: by the lexicon, else by the context's steps.
+-- `reading` may name a translation of the context's space.
+CREATE OR REPLACE FUNCTION weproxy.terms(
+  texts text[], context_name text, entry_vectors boolean DEFAULT true, reading integer DEFAULT NULL
+) RETURNS SETOF weproxy.term
+LANGUAGE plpgsql STABLE @search_path@ SET jit = off SET plan_cache_mode = force_generic_plan SET row_security = on AS $$
+DECLARE
+  home integer := (weproxy.spaces_of(ARRAY[context_name]))[1];
+  context weproxy.contexts;
+  remaining text[] := weproxy.distinct_values(texts);
+BEGIN
+  SELECT * INTO context FROM weproxy.contexts WHERE name = context_name COLLATE "default";
+  context.space := coalesce(reading, home);
+  IF EXISTS (SELECT FROM weproxy.whole_lexicon l WHERE l.context = context.name) THEN
+    RETURN QUERY
+      SELECT value, entries, CASE context.space WHEN home THEN embedding ELSE weproxy.translated(embedding, reading) END
+      FROM (SELECT DISTINCT ON (value) * FROM weproxy.whole_lexicon l
+            WHERE l.context = context.name AND l.value = ANY (remaining COLLATE "C") ORDER BY value, precedence) listed
+      WHERE weproxy.has_direction(embedding);
+    remaining := ARRAY(
+      SELECT unnest(remaining) COLLATE "C" EXCEPT
+      SELECT l.value FROM weproxy.whole_lexicon l WHERE l.context = context.name AND l.value = ANY (remaining COLLATE "C"));
+  END IF;
+  RETURN QUERY SELECT value, entries, embedding FROM weproxy.matches(remaining, context, entry_vectors);
+END $$;
+
 -- Like weproxy.terms, for vectors that a caller gave in place of texts.
-CREATE OR REPLACE FUNCTION weproxy.given_terms(vectors text[], context_name text) RETURNS SETOF weproxy.term
+CREATE OR REPLACE FUNCTION weproxy.given_terms(vectors text[], context_name text, reading integer)
+RETURNS SETOF weproxy.term
 LANGUAGE plpgsql STABLE @search_path@ AS $$
 DECLARE
-  space_table regclass := weproxy.space_table(ARRAY[context_name]);
-  space weproxy.spaces := (SELECT s FROM weproxy.spaces s WHERE relation = space_table);
+  home integer := (weproxy.spaces_of(ARRAY[context_name]))[1];
+  space weproxy.spaces := (SELECT s FROM weproxy.spaces s WHERE id = home);
   given text;
   embedding vector;
 BEGIN
@@ -152,6 +210,7 @@ BEGIN
         'the vector has %s dimensions, and those of space "%s" have %s',
         vector_dims(embedding), space.name, space.dimensions);
     ELSIF weproxy.has_direction(embedding) THEN
+      embedding := CASE reading WHEN home THEN embedding ELSE weproxy.translated(embedding, reading) END;
       RETURN NEXT (given, '{}'::text[], embedding)::weproxy.term;
     END IF;
   END LOOP;
@@ -187,17 +246,16 @@ BEGIN
   RETURN result;
 END $$;
 
--- Computes the lexicon rows of aliases from the space as it is now.
+-- Computes the lexicon rows of aliases from the space as it is now. They go by no other alias and no adapted row.
 CREATE OR REPLACE PROCEDURE weproxy.refresh_aliases(context_name text)
 LANGUAGE plpgsql @search_path@ AS $$
-DECLARE
-  aliases weproxy.lexicon[];
 BEGIN
-  -- Taken out first, so that an alias resolves through the space and not through another alias or itself.
-  WITH removed AS (DELETE FROM weproxy.lexicon WHERE context = context_name AND alias_of IS NOT NULL RETURNING lexicon)
-  SELECT array_agg(lexicon) INTO aliases FROM removed;
-  INSERT INTO weproxy.lexicon (context, value, embedding, entries, alias_of)
-  SELECT context_name, a.value, t.embedding, coalesce(t.entries, '{}'), a.alias_of
-  FROM unnest(aliases) a
-  LEFT JOIN weproxy.terms(ARRAY(SELECT alias_of FROM unnest(aliases)), context_name) t ON t.value = a.alias_of;
+  UPDATE weproxy.lexicon alias SET (embedding, entries) = (
+    SELECT embedding, entries FROM (
+      SELECT 1, embedding, entries FROM weproxy.lexicon
+      WHERE context = context_name AND value = alias.alias_of AND alias_of IS NULL
+      UNION ALL SELECT 2, embedding, entries FROM weproxy.matches(ARRAY[alias.alias_of], c, true)
+      UNION ALL SELECT 3, NULL, '{}'
+    ) ways (precedence) ORDER BY precedence LIMIT 1)
+  FROM weproxy.contexts c WHERE c.name = context_name AND alias.context = context_name AND alias.alias_of IS NOT NULL;
 END $$;

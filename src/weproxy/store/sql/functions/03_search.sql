@@ -32,7 +32,8 @@ RETURN encode(substr(sha256(
 
 -- The best k rows, ranked among `shortlist` if there is one, and else among the whole set or space.
 CREATE OR REPLACE FUNCTION weproxy.rank(
-  operation text, terms weproxy.term[], k bigint, members text[], context_names text[], shortlist text[]
+  operation text, terms weproxy.term[], k bigint, members text[], context_names text[], space_ids integer[],
+  shortlist text[]
 ) RETURNS TABLE (word text, similarity real, score real)
 LANGUAGE plpgsql STABLE @search_path@ SET jit = off AS $$
 DECLARE
@@ -51,9 +52,10 @@ DECLARE
   END;
   source text := CASE
     WHEN members IS NULL THEN format(
-      '%s WHERE word <> ALL ($6) AND weproxy.has_direction(embedding) %s', weproxy.space_table(context_names[1:1]),
+      '%s WHERE word <> ALL ($6) AND weproxy.has_direction(embedding) %s',
+      (SELECT relation FROM weproxy.spaces WHERE id = space_ids[cardinality(space_ids)]),
       CASE WHEN shortlist IS NOT NULL THEN 'AND word = ANY ($8)' END)
-    ELSE 'weproxy.terms($8, $9) member (word) ' || CASE operation
+    ELSE 'weproxy.terms($8, $9, true, $10) member (word) ' || CASE operation
       WHEN 'most_similar' THEN 'WHERE word <> $7[1]'
       WHEN '3cosadd_in' THEN 'WHERE word <> ALL ($7) AND (cardinality(entries) = 0 OR NOT entries <@ $6)'
       ELSE ''
@@ -67,7 +69,7 @@ BEGIN
       ) best WHERE score IS NOT NULL
     $sql$, formula, source)
     USING k, target, a, b, c, used_entries, used_values, coalesce(shortlist, members),
-      context_names[cardinality(context_names)];
+      context_names[cardinality(context_names)], space_ids[cardinality(space_ids)];
   END IF;
 END $$;
 
@@ -79,20 +81,19 @@ CREATE OR REPLACE FUNCTION weproxy.compute(
 ) RETURNS SETOF weproxy.neighbour
 LANGUAGE plpgsql STABLE @search_path@ SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-  min_similarity real := (
-    SELECT max(min_similarity) FROM weproxy.contexts WHERE name = ANY (context_names COLLATE "default"));
+  space_ids integer[] := weproxy.spaces_of(context_names);
+  min_similarity real;
   term weproxy.term;
   terms weproxy.term[] := '{}';
   fingerprint text := '';
   best weproxy.neighbour[];
   is_proven boolean;
 BEGIN
-  PERFORM weproxy.space_table(context_names);
   FOR i IN 1 .. cardinality(texts) LOOP
     IF operation IN ('knn_vector', 'knn_in_vector', 'nearest_vector') THEN
-      SELECT * INTO term FROM weproxy.given_terms(texts, context_names[i]);
+      SELECT * INTO term FROM weproxy.given_terms(texts, context_names[i], space_ids[i]);
     ELSE
-      SELECT * INTO term FROM weproxy.terms(texts[i:i], context_names[i]);
+      SELECT * INTO term FROM weproxy.terms(texts[i:i], context_names[i], true, space_ids[i]);
     END IF;
     IF NOT FOUND THEN
       RETURN;
@@ -112,13 +113,19 @@ BEGIN
     SELECT array_agg((word, similarity)::weproxy.neighbour ORDER BY ordinality),
            hinted ->> 1 IS NULL OR count(*) FILTER (WHERE score > (hinted ->> 1)::float8) = k
     INTO best, is_proven
-    FROM weproxy.rank(operation, terms, k, members, context_names,
+    FROM weproxy.rank(operation, terms, k, members, context_names, space_ids,
                       ARRAY(SELECT jsonb_array_elements_text(hinted -> 2 || coalesce(suspects, '[]')))) WITH ORDINALITY;
   END IF;
   IF is_proven IS NOT TRUE THEN
     RAISE DEBUG 'weproxy: % computed without a hint', operation;
     best := ARRAY(
-      SELECT (word, similarity)::weproxy.neighbour FROM weproxy.rank(operation, terms, k, members, context_names, NULL));
+      SELECT (word, similarity)::weproxy.neighbour
+      FROM weproxy.rank(operation, terms, k, members, context_names, space_ids, NULL));
+  END IF;
+  IF EXISTS (SELECT FROM weproxy.contexts
+             WHERE name = ANY (context_names COLLATE "default") AND num_nonnulls(contexts.min_similarity, min_certainty) > 0) THEN
+    min_similarity := weproxy.least_similarity(
+      context_names, CASE WHEN members IS NOT NULL THEN cardinality(weproxy.distinct_values(members)) END);
   END IF;
   RETURN QUERY SELECT * FROM unnest(best) WHERE similarity >= min_similarity OR min_similarity IS NULL;
 END $$;

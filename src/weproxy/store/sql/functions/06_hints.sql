@@ -53,7 +53,7 @@ BEGIN
     END IF;
     changed := changed || unseen;
   END LOOP;
-  IF hint ->> 'rules' IS DISTINCT FROM (SELECT version::text FROM weproxy.rules_version) THEN
+  IF hint ->> 'rules' IS DISTINCT FROM (SELECT version FROM weproxy.rules_seen) THEN
     RETURN NULL;
   ELSIF changed = '{}' AND hint -> 'suspects' = '[]' THEN
     RETURN hint;

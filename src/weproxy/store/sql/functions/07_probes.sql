@@ -42,9 +42,10 @@ BEGIN
     'rules', version,
     'contexts', (
       SELECT json_object_agg(name, json_build_array(
-        space, min_similarity::float8, match[1] = 'exact', recall, plan, probes, verify))
-      FROM weproxy.contexts)))
-  INTO session FROM weproxy.rules_version;
+        space, min_similarity::float8, min_certainty > 0, match[1] = 'exact', recall, plan, probes, verify))
+      FROM weproxy.contexts),
+    'derived', (SELECT json_agg(json_build_array(space, frame, sources)) FROM weproxy.derived_spaces)))
+  INTO session FROM weproxy.rules_seen;
 END $$;
 
 -- Runs a query that gives one JSON value, where it can neither write nor fail the transaction.
@@ -76,17 +77,19 @@ CREATE OR REPLACE FUNCTION weproxy.survey(request bytea, OUT reply bytea, OUT ve
 LANGUAGE plpgsql STABLE @search_path@ SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 DECLARE
   asked jsonb := weproxy.decoded(request);
+  space_id integer := asked ->> 'space';
+  context text := asked ->> 'context';
   mirror jsonb := asked -> 'mirror';
   texts text[] := ARRAY(SELECT jsonb_array_elements_text(asked -> 'values'));
-  tick bigint := (SELECT s.tick FROM weproxy.readable_spaces s WHERE s.id = (asked ->> 'space')::integer);
+  tick bigint := (SELECT s.tick FROM weproxy.readable_spaces s WHERE s.id = space_id);
   unseen text[];
   terms json;
   matched_values text[];
   is_brief boolean := asked ->> 'kind' = 'set';
 BEGIN
   IF tick IS NOT NULL AND weproxy.takes_hints() THEN
-    unseen := weproxy.unseen((asked ->> 'space')::integer, (mirror ->> 'snapshot')::pg_snapshot, 0,
-                             mirror ->> 'shape', (mirror ->> 'most')::integer);
+    unseen := weproxy.unseen(
+      space_id, (mirror ->> 'snapshot')::pg_snapshot, 0, mirror ->> 'shape', (mirror ->> 'most')::integer);
   END IF;
   IF unseen IS NOT NULL THEN
     SELECT json_agg(json_build_array(t.value, t.entries, CASE WHEN t.embedding IS NOT NULL THEN weproxy.fingerprint(t) END))
@@ -94,12 +97,13 @@ BEGIN
            string_agg(vector_send(t.embedding), ''),
            CASE WHEN count(*) < cardinality(texts) THEN coalesce(array_agg(t.value) FILTER (WHERE is_brief), '{}') END
     INTO terms, vectors, matched_values
-    FROM (SELECT given FROM weproxy.given_terms(texts, asked ->> 'context') given WHERE asked ->> 'kind' = 'vectors'
+    FROM (SELECT given FROM weproxy.given_terms(texts, context, space_id) given WHERE asked ->> 'kind' = 'vectors'
           UNION ALL
-          SELECT matched FROM weproxy.terms(texts, asked ->> 'context', asked ->> 'kind' = 'queries') matched
+          SELECT matched FROM weproxy.terms(texts, context, asked ->> 'kind' = 'queries', space_id) matched
           WHERE asked ->> 'kind' <> 'vectors') found (term), LATERAL (SELECT (term).*) t;
   END IF;
-  reply := weproxy.encoded(json_build_object('tick', tick, 'unseen', unseen, 'terms', terms, 'unmatched',
+  reply := weproxy.encoded(json_build_object('tick', tick, 'unseen', unseen, 'terms', terms,
+    'rules', CASE WHEN is_brief THEN (SELECT version FROM weproxy.rules_seen) END, 'unmatched',
     CASE WHEN is_brief AND matched_values IS NOT NULL
       THEN ARRAY(SELECT unnest(texts) COLLATE "C" EXCEPT SELECT unnest(matched_values) COLLATE "C") END));
 EXCEPTION WHEN OTHERS THEN
@@ -123,7 +127,7 @@ BEGIN
   END IF;
   FOR i IN 0 .. jsonb_array_length(asked -> 'terms') - 1 LOOP
     term := asked -> 'terms' -> i;
-    IF EXISTS (SELECT FROM weproxy.lexicon WHERE context = term ->> 0 AND value = term ->> 1) THEN
+    IF EXISTS (SELECT FROM weproxy.whole_lexicon WHERE context = term ->> 0 AND value = term ->> 1) THEN
       RETURN NULL;
     END IF;
   END LOOP;

@@ -1,0 +1,174 @@
+"""Commands that advise on a column, and adapt vectors to it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import orjson
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from weproxy.cli.data import Database, print_table
+from weproxy.context import adaptations
+from weproxy.context.advice import examining, writing
+from weproxy.context.derived import translation_name
+from weproxy.context.dictionary import read_dictionary
+from weproxy.errors import UserError
+from weproxy.index.approximate import Track
+from weproxy.store import schema
+from weproxy.store.schema import Connection, scalar
+from weproxy.store.upstream import connect
+
+Kind = StrEnum("Kind", adaptations.KINDS)  # type: ignore[misc]
+ContextName = Annotated[str, typer.Argument(metavar="CONTEXT")]
+By = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="RELATION",
+        help="A column, or TABLE.COLUMN of a table that refers to this one. Repeatable.",
+        show_default="all text columns and foreign keys that group the rows",
+    ),
+]
+Share = Annotated[
+    bool, typer.Option("--share", help="Let roles have the result even if they may not read the columns behind it.")
+]
+Examples = Annotated[list[str], typer.Option(metavar="WORDS", help="Examples of this end, between commas. Repeatable.")]
+
+adapt = typer.Typer(help="Adapt vectors to your columns, and spaces to each other.", no_args_is_help=True)
+
+
+def advise(
+    column: Annotated[str, typer.Argument(metavar="TABLE.COLUMN")],
+    database: Database = "",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a report.")] = False,
+    write: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Save a commented rule file in this folder.")
+    ] = None,
+    language: Annotated[str, typer.Option(help="Whose stop words to drop.")] = "english",
+) -> None:
+    """Report how well the spaces know a column of text, and which rule suits it."""
+    with connect(database) as connection:
+        advice = examining.advise(connection, column, language)
+    typer.echo(orjson.dumps(advice, option=orjson.OPT_INDENT_2).decode() if as_json else writing.report(advice))
+    if write:
+        if advice.context:
+            raise UserError(f'{advice.column} has the context "{advice.context}" already; change that rule instead')
+        write.mkdir(parents=True, exist_ok=True)
+        with (file := write / f"{advice.name}.toml").open("x", encoding="utf-8") as stream:
+            stream.write(writing.rule_file(advice))
+        typer.echo(f"\nWrote {file}", err=True)
+
+
+@adapt.command()
+def senses(context: ContextName, database: Database = "", share: Share = False) -> None:
+    """Give each ambiguous value the sense that fits its column."""
+    _add(database, "senses", context, {"share": share})
+
+
+@adapt.command()
+def impute(context: ContextName, database: Database = "", by: By = None, share: Share = False) -> None:
+    """Give a vector to each value that the space lacks as a whole, from its spelling, its words and related rows."""
+    _add(database, "impute", context, {"by": by, "share": share})
+
+
+@adapt.command()
+def retrofit(
+    context: ContextName,
+    database: Database = "",
+    by: By = None,
+    strength: Annotated[float, typer.Option(min=0.01, max=0.99, help="The database's share of each vector.")] = 0.4,
+    share: Share = False,
+) -> None:
+    """Pull each value's vector toward those of the rows that it is related to."""
+    _add(database, "retrofit", context, {"by": by, "strength": strength, "share": share})
+
+
+@adapt.command()
+def align(
+    space: Annotated[str, typer.Argument(metavar="SPACE")],
+    to: Annotated[str, typer.Option(metavar="SPACE", help="The space to translate into.")],
+    database: Database = "",
+    dictionary: Annotated[
+        Path | None, typer.Option(help="A word of each space on each line.", show_default="the words that both have")
+    ] = None,
+) -> None:
+    """Learn the map from one space to another, so that their vectors can be compared."""
+    options = {"space": space, "to": to, "dictionary": dictionary and read_dictionary(dictionary)}
+    _add(database, "align", translation_name(space, to), options)
+
+
+@adapt.command()
+def axis(
+    name: Annotated[str, typer.Argument(metavar="NAME")],
+    high: Examples,
+    low: Examples,
+    database: Database = "",
+    space: Annotated[str | None, typer.Option(metavar="NAME", show_default="that of the context default")] = None,
+) -> None:
+    """Learn a property's direction from examples of its ends, for axis_score(text, 'NAME')."""
+    if not re.fullmatch(r"[\w-]{1,63}", name):
+        raise UserError(f"{name!r} cannot name an axis: use up to 63 letters, digits, underscores and hyphens")
+    with connect(database) as connection:
+        schema.require_installed(connection)
+        query = "SELECT s.name FROM weproxy.contexts c JOIN weproxy.spaces s ON s.id = space WHERE c.name = 'default'"
+        if not (space := space or scalar(connection, query)):
+            raise UserError("there is no context default, so give --space")
+    ends = ([*filter(None, map(str.strip, ",".join(given).split(",")))] for given in (high, low))
+    _add(database, "axis", name, dict(zip(("high", "low"), ends, strict=True), space=space))
+
+
+@adapt.command("list")
+def list_all(database: Database = "") -> None:
+    """Show the adaptations, and what each did when it was last computed."""
+    with connect(database) as connection:
+        schema.require_owner(connection, "list adaptations")
+        _print_all(connection)
+
+
+@adapt.command()
+def refresh(
+    subject: Annotated[str | None, typer.Argument(metavar="[CONTEXT|AXIS|SPACE]", show_default="everything")] = None,
+    database: Database = "",
+) -> None:
+    """Compute adaptations again, after rows or words have changed."""
+    with connect(database) as connection:
+        with _progress() as track:
+            adaptations.refresh(connection, subject, track)
+        _print_all(connection)
+
+
+@adapt.command()
+def undo(
+    kind: Kind, subject: Annotated[str, typer.Argument(help="As `list` shows it.")], database: Database = ""
+) -> None:
+    """Remove an adaptation."""
+    with connect(database) as connection, _progress() as track:
+        adaptations.undo(connection, str(kind), subject, track)
+    typer.echo(f"Undid {kind} of {subject}")
+
+
+def _add(database: str, kind: str, subject: str, options: dict[str, Any]) -> None:
+    with connect(database) as connection:
+        with _progress() as track:
+            summary = adaptations.add(connection, kind, subject, options, track)
+        typer.echo(f"{kind} of {subject}: {summary}")
+        if "share" in options and (private := adaptations.private_columns(connection, subject)):
+            typer.echo(f"  Other roles get these vectors if they may read all of {', '.join(private)}, in a table.")
+
+
+def _print_all(connection: Connection) -> None:
+    rows = [(found.kind, found.subject, found.computed_at, found.summary) for found in adaptations.listed(connection)]
+    if not rows:
+        return typer.echo("There are no adaptations")
+    return print_table(["kind", "subject", "computed", "result"], rows)
+
+
+@contextmanager
+def _progress() -> Iterator[Track]:
+    with Progress(console=Console(stderr=True), transient=True) as progress:
+        progress.add_task("Working", total=None)
+        yield lambda steps, text: progress.track(steps, description=text)

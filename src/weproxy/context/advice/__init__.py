@@ -1,0 +1,1 @@
+"""The advisor: what a column's values are to the spaces, and the rule that follows from that."""

@@ -1,0 +1,220 @@
+"""Compute a context's adapted lexicon: senses, then imputing, then retrofitting, each on the results before it."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from weproxy.context.columns import Column, columns_of_context, find_relations, read_groups, read_values
+from weproxy.context.methods.geometry import Grouping, Vocabulary, unit
+from weproxy.context.methods.imputing import Imputer, Word
+from weproxy.context.methods.retrofitting import Related, guesses, retrofit
+from weproxy.context.methods.senses import SenseFinder, pick_senses
+from weproxy.context.words import (
+    USUAL_WORDS,
+    Match,
+    match,
+    read_lexicon,
+    read_vocabulary,
+    stacked,
+    telling_words,
+    word_spaces,
+)
+from weproxy.errors import UserError, did_you_mean
+from weproxy.index.approximate import Track
+from weproxy.kernels.jit import Floats
+from weproxy.planner.plans import counted
+from weproxy.store.rows import encode_vector
+from weproxy.store.schema import Connection
+
+KINDS = ("senses", "impute", "retrofit")
+MOST_VALUES, MOST_PAIRS = 200_000, 2_000_000
+
+Options = Mapping[str, Any]
+
+_WHOLE = ("exact", "phrase", "case")
+_TAGGED = "word ~ '.[|][^|]+$'"
+
+
+@dataclass(frozen=True)
+class _Adapted(Match):
+    note: str
+
+
+class Adapter:
+    """For one context."""
+
+    def __init__(self, connection: Connection, context: str, track: Track) -> None:
+        query = "SELECT space, match, language, coalesce(sense, '{}') FROM weproxy.contexts WHERE name = %s"
+        space, self._steps, self._language, self._tags = connection.execute(query, (context,)).fetchall()[0]
+        self._connection, self._context, self._track = connection, context, track
+        self._space = word_spaces(connection)[space]
+        self._columns = columns_of_context(connection, context)
+        self._values = self._read_values()
+        self._fixed = read_lexicon(connection, self._space, context)
+        self._matches = match(connection, self._space, self._values, self._steps, self._language) | self._fixed
+        self._read: set[Column] = set()
+        self._private: set[Column] = set()
+
+    def adapt(self, kind: str, options: Options) -> str:
+        """Returns a summary."""
+        self._read = {*self._columns}
+        summary = {"senses": self._senses, "impute": self._impute, "retrofit": self._retrofit}[kind](options)
+        self._private |= set() if options.get("share") else self._read
+        return summary
+
+    def store(self) -> None:
+        connection, context = self._connection, self._context
+        aliases = "SELECT value, alias_of FROM weproxy.lexicon WHERE context = %s AND alias_of IS NOT NULL"
+        rows = {value: found for value, found in self._matches.items() if isinstance(found, _Adapted)}
+        rows |= {
+            alias: replace(rows[target], step="alias", note=f"stands for {target}")
+            for alias, target in connection.execute(aliases, (context,))
+            if target in rows
+        }
+        with connection.cursor().copy("COPY weproxy.adapted_lexicon FROM STDIN (FORMAT binary)") as copy:
+            copy.set_types(["text", "text", "bytea", "text[]", "text", "text"])
+            for value, row in rows.items():
+                copy.write_row([context, value, encode_vector(row.vector, False), [*row.entries], row.step, row.note])
+        query = "INSERT INTO weproxy.adapted_from VALUES (%s, %s, %s, %s)"
+        connection.cursor().executemany(query, [(context, *column.address) for column in self._private])
+        connection.execute("ANALYZE weproxy.adapted_lexicon (context, value)")
+
+    def _read_values(self) -> list[str]:
+        values = {value for column in self._columns for value in read_values(self._connection, column, MOST_VALUES + 1)}
+        if len(values) > MOST_VALUES:
+            raise UserError(f'the columns of context "{self._context}" have more than {MOST_VALUES:,} distinct values')
+        return sorted(values)
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return read_vocabulary(self._connection, self._space, USUAL_WORDS)
+
+    @property
+    def _units(self) -> Floats:
+        return stacked(self._values, self._matches, self._space)
+
+    def _put(self, value: str, kind: str, vector: Floats, entries: Sequence[str], note: str) -> bool:
+        """What the user has said of a value stands."""
+        if value not in self._fixed:
+            self._matches[value] = _Adapted(kind, entries, vector, note)
+        return value not in self._fixed
+
+    def _senses(self, _: Options) -> str:
+        changed = self._tagged_senses()
+        if not changed:
+            words = {v: m for v in self._values if (m := self._matches.get(v)) and m.is_whole and v not in self._fixed}
+            finder = SenseFinder(self._vocabulary, stacked(words, words, self._space))
+            if not finder.has_topic:
+                return "nothing changed, as the values that are single words have no topic in common"
+            for value in self._track([*words], "Looking for senses"):
+                if sense := finder.sense_of(words[value].vector):
+                    note = f"like {', '.join(sense.like)}; not like {', '.join(sense.unlike)}"
+                    changed += [value] * self._put(value, "senses", sense.vector, words[value].entries, note)
+        if "case" in self._steps:  # as a constant beside the column may be written
+            for value in changed:
+                for spelling in (value.lower(), value.capitalize()):
+                    self._matches.setdefault(spelling, self._matches[value])
+        return f"{len(changed):,} of {counted(len(self._values), 'value')} got the column's sense"
+
+    def _tagged_senses(self) -> list[str]:
+        """Where the space has keys such as apple|ORG."""
+        tagged, by_spelling = read_vocabulary(self._connection, self._space, where=_TAGGED), defaultdict(list)
+        for row, word in enumerate(tagged.words):
+            by_spelling[_spelling(word.rpartition("|")[0])].append(row)
+        tags = [word.rpartition("|")[2] for word in tagged.words]
+        if unknown := next((tag for tag in self._tags if tag not in tags), None):
+            raise UserError(f'no word of space "{self._space.name}" ends in |{unknown}{did_you_mean(unknown, {*tags})}')
+        options: dict[str, list[int]] = {}
+        for value in (value for value in self._values if value not in self._fixed):
+            rows = by_spelling.get(_spelling(value), [])
+            wanted = next(filter(None, ([row for row in rows if tags[row] == tag][:1] for tag in self._tags)), rows)
+            options |= {value: wanted} if wanted else {}
+        if 10 * len(tagged.words) < len(self._vocabulary.words):  # a few words have a bar by accident
+            return []
+        others = stacked((value for value in self._values if value not in options), self._matches, self._space)
+        picks = pick_senses([tagged.units[rows] for rows in options.values()], others)
+        for (value, rows), pick in zip(options.items(), picks, strict=True):
+            note = "of " + ", ".join(tagged.words[row] for row in by_spelling[_spelling(value)])
+            self._put(value, "senses", tagged.units[rows[pick]], [tagged.words[rows[pick]]], note)
+        return [*options]
+
+    def _impute(self, options: Options) -> str:
+        connection, units = self._connection, self._units
+        missing = {
+            v: row for row, v in enumerate(self._values) if v not in self._matches or not self._matches[v].is_whole
+        }
+        had_none = {value for value in missing if value not in self._matches}
+        tokens = telling_words(connection, missing, self._language)
+        found = match(connection, self._space, {token for some in tokens.values() for token in some}, _WHOLE)
+        known = {token: Word(word.entries[0], word.vector) for token, word in found.items()}
+        related = guesses(units, [*self._relations(options).values()])
+        imputer, count = Imputer(self._vocabulary, unit(units.sum(axis=0))), 0
+        for value in self._track([*missing], "Imputing"):
+            if imputed := imputer.impute(tokens[value], known, related[missing[value]]):
+                count += self._put(value, "impute", imputed.vector, imputed.entries, imputed.note)
+        left = sum(value not in self._matches for value in had_none)
+        return (
+            f"{count:,} of {counted(len(self._values), 'value')} got a vector,"
+            f" {len(had_none) - left:,} of them their first; {left:,} still have none"
+        )
+
+    def _retrofit(self, options: Options) -> str:
+        if not (relations := self._relations(options)) and self._values:
+            raise UserError(
+                f'no column or foreign key groups the rows of context "{self._context}"; name one with --by'
+            )
+        before = self._units
+        after = retrofit(before, [*relations.values()], options["strength"])
+        similarities, moved = np.einsum("ij,ij->i", before, after).tolist(), []
+        for value, vector, similarity in zip(self._values, after, similarities, strict=True):
+            if vector.any() and similarity < 0.99999:
+                earlier = self._matches[value]
+                note = f"{similarity:.2f} to its vector by {earlier.step}, pulled by {', '.join(relations)}"
+                moved += [similarity] * self._put(value, "retrofit", vector, earlier.entries, note)
+        return (
+            f"{len(moved):,} of {counted(len(self._values), 'value')} pulled by {', '.join(relations) or 'nothing'},"
+            f" to a mean similarity of {np.mean(moved or 1):.2f} with their text"
+        )
+
+    def _relations(self, options: Options) -> dict[str, Related]:
+        """Those named by the option `by`, or else all that put the rows into groups."""
+        every = [relation for column in self._columns for relation in find_relations(self._connection, column)]
+        names, wanted, found = [relation.name for relation in every], options.get("by") or (), {}
+        if self._columns and (unknown := next((name for name in wanted if name not in names), None)):
+            raise UserError(
+                f"{unknown} is none of the relations ({', '.join(names) or 'none'}){did_you_mean(unknown, names)}"
+            )
+        rows = {value: row for row, value in enumerate(self._values)}
+        for relation in (r for r in every if (r.name in wanted if wanted else r.is_categorical)):
+            if len(pairs := read_groups(self._connection, relation, MOST_PAIRS + 1)) > MOST_PAIRS:
+                raise UserError(
+                    f"{relation.name} makes more than {MOST_PAIRS:,} pairs with the values; choose with --by"
+                )
+            grouping, labels = grouping_of(pairs, rows)
+            if len(labels) > 1 and (wanted or len(pairs) >= 2 * len(labels)):
+                texts = {label for _, _, label in pairs}
+                named = stacked(
+                    labels, match(self._connection, self._space, texts, language=self._language), self._space
+                )
+                directions = unit(named - self._vocabulary.mean) * named.any(axis=1, keepdims=True)
+                name = relation.name if len(self._columns) == 1 else f"{relation.name} of {relation.column}"
+                found[name] = Related(grouping, directions)
+                self._read.update(relation.reads)
+        return found
+
+
+def grouping_of(pairs: Sequence[Sequence[str]], rows: Mapping[str, int]) -> tuple[Grouping, list[str]]:
+    """From (value, group, label), for the values in `rows`. Also returns each group's label, or else its key."""
+    kept = [pair for pair in pairs if pair[0] in rows]
+    labels = {key: label or f"#{key}" for _, key, label in kept}
+    numbers = {key: number for number, key in enumerate(labels)}
+    members, groups = np.array([(rows[value], numbers[key]) for value, key, _ in kept], np.int64).reshape(-1, 2).T
+    return Grouping(members, groups), [*labels.values()]
+
+
+def _spelling(text: str) -> str:
+    return text.lower().replace("_", " ")

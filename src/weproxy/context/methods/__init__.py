@@ -1,0 +1,1 @@
+"""The mathematics of the adaptations: arrays in, arrays out."""
