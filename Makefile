@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench node-clients
+.PHONY: demo test lint bench node-clients console-libraries
 
 demo: $(VENV)/.has-weproxy
 	@exec $(BIN)/weproxy demo $(ARGS)
@@ -25,6 +25,10 @@ node-clients: tests/clients/node_modules/.installed
 tests/clients/node_modules/.installed: tests/clients/package.json
 	cd tests/clients && npm install --no-package-lock --ignore-scripts --no-audit --no-fund
 	@touch $@
+
+# The result is committed, so that only this needs Node.
+console-libraries:
+	cd web && npm install --no-package-lock --ignore-scripts --no-audit --no-fund && node bundle.js
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

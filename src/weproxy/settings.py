@@ -16,7 +16,7 @@ from weproxy.rewrite.functions import FUNCTIONS
 
 Model = TypeVar("Model", bound=BaseModel)
 
-FIXED_AT_START = ("listen", "socket_folder", "metrics", "workers", "cache")
+FIXED_AT_START = ("listen", "socket_folder", "metrics", "console", "workers", "cache")
 _PATHS = ("rules", "cache", "socket_folder", "tls_certificate", "tls_key")
 
 
@@ -70,6 +70,8 @@ class Settings(BaseModel):
     threads: Count = CORES
 
     metrics: Address | None = None
+    console: Address | None = None
+    console_hosts: tuple[str, ...] = ()
     log_format: Literal["logfmt", "json"] = "logfmt"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 

@@ -6,13 +6,12 @@ import signal
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from filelock import FileLock, Timeout
 
 from weproxy.cli.data import DATABASE, load_with_progress
-from weproxy.context import adaptations
 from weproxy.context.applying import apply_rules
 from weproxy.context.rules import read_rules
 from weproxy.demo import downloads, samples
@@ -23,9 +22,14 @@ from weproxy.settings import Settings, read_settings
 from weproxy.store import schema
 from weproxy.store.upstream import connect
 
+if TYPE_CHECKING:
+    from weproxy.console.server import Console
+    from weproxy.service.supervisor import OnReady
+
 Listen = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Where clients connect.", show_default="127.0.0.1:6543")
 ]
+ConsoleAddress = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve the web console here.")]
 
 _FIRST_QUERIES = """\
     SELECT analogy('man', 'king', 'woman');
@@ -45,18 +49,23 @@ def serve(
         int | None, typer.Option(metavar="N", help="Processes that serve clients.", show_default="1")
     ] = None,
     metrics: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve /metrics and /health here.")] = None,
+    console: ConsoleAddress = None,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file of settings.")] = None,
 ) -> None:
     """Run the proxy in front of a database."""
-    places = {"database": database, "backend": backend, "listen": listen, "metrics": metrics}
+    places = {"database": database, "backend": backend, "listen": listen, "metrics": metrics, "console": console}
     current_settings = partial(read_settings, config, rules=rules, cache=cache, workers=workers, **places)
     host = current_settings().listen.rpartition(":")[0]
-    _serve(current_settings, lambda port: typer.echo(f"weproxy is ready on {host}:{port}"))
+
+    def announce(port: int, served: "Console | None") -> None:
+        typer.echo(f"weproxy is ready on {host}:{port}" + (f", and its console on {served.url}" if served else ""))
+
+    _serve(current_settings, announce)
 
 
-def demo(listen: Listen = None) -> None:
+def demo(listen: Listen = None, console: ConsoleAddress = "127.0.0.1:0") -> None:
     """Try weproxy on a private Postgres, with real word vectors and sample tables."""
-    settings = read_settings(None, listen=listen, cache=downloads.home() / "mirrors")
+    settings = read_settings(None, listen=listen, console=console, cache=downloads.home() / "mirrors")
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)  # so that Postgres is stopped on the way out
     cluster = Cluster(downloads.postgres_programs(), downloads.home() / "demo")
@@ -65,12 +74,13 @@ def demo(listen: Listen = None) -> None:
         with FileLock(downloads.home() / "demo.lock", timeout=0), cluster.running(shared_buffers="512MB"):
             _fill(cluster)
             settings = settings.model_copy(update={"database": cluster.url(), "drain_timeout": 1})
-            _serve(lambda: settings, partial(_invite, cluster, settings), reloads=False)
+            with samples.indexing(cluster.url()):
+                _serve(lambda: settings, partial(_invite, cluster, settings), reloads=False)
     except Timeout as error:
         raise UserError("the demo is running already") from error
 
 
-def _serve(current_settings: Callable[[], Settings], on_ready: Callable[[int], None], reloads: bool = True) -> None:
+def _serve(current_settings: Callable[[], Settings], on_ready: "OnReady", reloads: bool = True) -> None:
     from weproxy.service import supervisor  # slow to import, and no other command needs it
 
     supervisor.serve(current_settings, on_ready, reloads)
@@ -84,12 +94,14 @@ def _fill(cluster: Cluster) -> None:
         with connection.transaction():
             if samples.create_tables(connection):
                 apply_rules(connection, read_rules(samples.rules_folder()))
-                for context in samples.AMBIGUOUS_CONTEXTS:
-                    adaptations.add(connection, "senses", context, {})
+                samples.adapt(connection)
+        samples.attach_items(connection)
 
 
-def _invite(cluster: Cluster, settings: Settings, port: int) -> None:
+def _invite(cluster: Cluster, settings: Settings, port: int, console: "Console | None") -> None:
     psql = "psql" if shutil.which("psql") else shlex.quote(str(cluster.programs / "psql"))
     url = f"postgresql://postgres:{cluster.password}@{settings.listen.rpartition(':')[0]}:{port}/postgres"
-    typer.echo(f"\nweproxy is ready. In another terminal, run:\n\n    {psql} {shlex.quote(url)}\n")
+    link = console.link_for("postgres", cluster.password) if console else ""
+    typer.echo(f"\nweproxy is ready. This link opens its console, once:\n\n    {link}\n")
+    typer.echo(f"Or, in another terminal, run:\n\n    {psql} {shlex.quote(url)}\n")
     typer.echo(f"and try:\n\n{_FIRST_QUERIES}\nCtrl-C stops the demo.")

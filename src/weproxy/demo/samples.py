@@ -1,14 +1,26 @@
 """The demo's database: word vectors, sample tables and their rules."""
 
+import multiprocessing
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
 
+from weproxy.context import adaptations
+from weproxy.index.approximate import quietly
+from weproxy.store import attaching, indexes
 from weproxy.store.schema import Connection, scalar
+from weproxy.store.upstream import connect
 
 SPACE = "english"
-AMBIGUOUS_CONTEXTS = ("brands", "fruit")
 
 _DATA = files(__package__) / "data"
+_SENTIMENT = {
+    "high": ["good", "happy", "love", "wonderful", "joy", "beautiful", "kind", "hope", "success", "smile", "peace", "friend"],
+    "low": ["bad", "sad", "hate", "terrible", "pain", "ugly", "cruel", "fear", "failure", "cry", "war", "enemy"],
+}
 
 
 def create_tables(connection: Connection) -> bool:
@@ -26,3 +38,36 @@ def create_tables(connection: Connection) -> bool:
 
 def rules_folder() -> Path:
     return Path(str(_DATA / "rules"))
+
+
+def adapt(connection: Connection) -> None:
+    for context in ("brands", "fruit"):
+        adaptations.add(connection, "senses", context, {})
+    adaptations.add(connection, "axis", "sentiment", {"space": SPACE, **_SENTIMENT})
+
+
+def attach_items(connection: Connection) -> None:
+    """A table as an application of pgvector would have it."""
+    if not scalar(connection, "SELECT to_regclass('items')"):
+        connection.execute((_DATA / "items.sql").read_bytes())
+        attaching.attach(connection, "items.embedding")
+
+
+@contextmanager
+def indexing(database: str) -> Iterator[None]:
+    """Builds the indexes that are missing meanwhile, as the demo can start without them."""
+    (builder := multiprocessing.get_context("spawn").Process(target=_build_indexes, args=(database,))).start()
+    try:
+        yield
+    finally:
+        builder.kill()
+        builder.join()
+
+
+def _build_indexes(database: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.nice(19)
+    with connect(database) as connection:
+        for kind in ("ivfadc", "pq", "bits"):
+            if not scalar(connection, "SELECT true FROM weproxy.indexes WHERE kind = %s", kind):
+                indexes.build(connection, SPACE, kind, {}, None, quietly)

@@ -90,6 +90,7 @@ class Bound:
     spliced: Spliced
     slot: int | None
     take_over: frozenset[str]
+    shown: str  # for EXPLAIN VERBOSE: the query without its means of taking hints
 
 
 async def bind_statement(
@@ -109,7 +110,10 @@ async def bind_statement(
     slot = None if statement.use is Use.STORE else zlib.crc32(" ".join(names).encode()) % _SLOTS
     theirs = await _users_own_calls(statement, query, catalog, errand, types, take_over)
     binding = await _bind(query, catalog, theirs, slot)
-    return Bound(statement, query, catalog, standing, binding, binding.edits.on_text(statement), slot, take_over)
+    shown = ""
+    if statement.explain and statement.explain.verbose:
+        shown = (await _bind(query, catalog, theirs, None)).edits.on_text(statement.bare_query()).text
+    return Bound(statement, query, catalog, standing, binding, binding.edits.on_text(statement), slot, take_over, shown)
 
 
 async def any_volatile(functions: Collection[str], backend: Backend) -> bool:

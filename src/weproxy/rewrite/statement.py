@@ -36,6 +36,7 @@ class Use(Enum):
 class Explain:
     format: str
     analyze: bool
+    verbose: bool
 
 
 @dataclass(frozen=True)
@@ -108,10 +109,12 @@ def _read_explain(words: list[str]) -> tuple[Explain | None, int]:
     if words[1] == "(" and words[2] not in _QUERY_STARTS:
         items, closing = bracketed(words, 1)
         options = {words[item[0]]: words[item[-1]].strip("'\"").lower() for item in items}
-        analyze = options.get("analyze", options.get("analyse", "off")) not in ("off", "false", "0")
-        return Explain(options.get("format", "text"), analyze), closing + 1
+        turned_on = {name for name, value in options.items() if value not in ("off", "false", "0")}
+        analyze = not turned_on.isdisjoint(("analyze", "analyse"))
+        return Explain(options.get("format", "text"), analyze, "verbose" in turned_on), closing + 1
     analyze = words[1] in ("analyze", "analyse")
-    return Explain("text", analyze), 1 + analyze + (words[1 + analyze] == "verbose")
+    verbose = words[1 + analyze] == "verbose"
+    return Explain("text", analyze, verbose), 1 + analyze + verbose
 
 
 def _find_query(words: list[str], start: int) -> tuple[Use, int, int]:

@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from ipaddress import ip_address
+from typing import TYPE_CHECKING
 
 import psycopg
 import structlog
@@ -21,13 +22,18 @@ from weproxy.service.listeners import tcp_listeners, unix_listener
 from weproxy.service.setup import FirstSetUp, set_up
 from weproxy.settings import FIXED_AT_START, Settings
 
+if TYPE_CHECKING:
+    from weproxy.console.server import Console
+
+OnReady = Callable[[int, "Console | None"], None]
+
 _USER_FAULTS = (UserError, psycopg.Error, OSError)
 
 log = structlog.get_logger(__name__)
 
 
-def serve(read_settings: Callable[[], Settings], on_ready: Callable[[int], None], reloads: bool) -> None:
-    """`on_ready` gets the port once the mirrors are built. Unless the proxy `reloads`, SIGHUP stops it."""
+def serve(read_settings: Callable[[], Settings], on_ready: OnReady, reloads: bool) -> None:
+    """`on_ready` gets the port and any console once the mirrors are built. Unless it `reloads`, SIGHUP stops it."""
     settings = read_settings()
     configure_logs(settings.log_format, settings.log_level)
     if settings.rules:
@@ -44,6 +50,7 @@ class Supervisor:
         self._read_settings = read_settings
         self._first_set_up = FirstSetUp()
         self._fleet = Fleet(configuration, self._first_set_up.precede_client)
+        self._console: Console | None = None
         self._stop_requests: asyncio.Queue[None] = asyncio.Queue()
         self._reload_requests: asyncio.Queue[None] = asyncio.Queue()
 
@@ -51,7 +58,7 @@ class Supervisor:
     def _settings(self) -> Settings:
         return self._fleet.configuration.settings
 
-    async def run(self, on_ready: Callable[[int], None], reloads: bool) -> None:
+    async def run(self, on_ready: OnReady, reloads: bool) -> None:
         loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, self._stop_requests.put_nowait, None)
@@ -64,7 +71,7 @@ class Supervisor:
             duties = [
                 *map(self._fleet.keep_running, range(self._settings.workers)),
                 *map(self._accept, listeners),
-                self._start(lambda: on_ready(listeners[0].getsockname()[1])),
+                self._start(lambda: on_ready(listeners[0].getsockname()[1], self._console)),
                 self._reload_on_request(),
             ]
             running = list(map(tasks.create_task, duties))
@@ -88,6 +95,15 @@ class Supervisor:
             for_metrics = stack.enter_context(tcp_listeners(settings.metrics, "--metrics"))
             await stack.enter_async_context(monitoring(self._fleet, for_metrics))
             log.info("serving metrics", port=for_metrics[0].getsockname()[1])
+        if settings.console:
+            from weproxy.console import server  # slow to import
+
+            for_console = stack.enter_context(tcp_listeners(settings.console, "--console"))
+            self._console = server.Console(
+                lambda: self._settings, addresses[0], self._fleet.configuration.database.database
+            )
+            await stack.enter_async_context(self._console.serving(for_console))
+            log.info("serving the console", url=self._console.url)
         return listeners
 
     async def _accept(self, listener: socket.socket) -> None:

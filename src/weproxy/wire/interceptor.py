@@ -270,6 +270,7 @@ class Interceptor(Filter):
 
     def _shown(self, prepared: Prepared, hint: Hint | None = None) -> Shown:
         lines = [line for function, plan in hint.plans for line in plan.describe(function)] if hint else []
+        lines += [f"  bound: {prepared.bound.shown}"] if lines and prepared.bound and prepared.bound.shown else []
         shown = Shown(prepared.statement, (hint and hint.spliced) or prepared.spliced, self._codec, lines)
         if hint and (tally := hint.tally):
             shown.done.add_done_callback(lambda done: tally.finish(not done.cancelled() and done.result()))

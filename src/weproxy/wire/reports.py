@@ -1,4 +1,4 @@
-"""SHOW weproxy.stats, weproxy.statements and weproxy.shadow.
+"""SHOW weproxy.stats, weproxy.mirrors, weproxy.statements and weproxy.shadow.
 
 Each becomes a query over JSON that the proxy leaves in a setting, so that Postgres serves it in whichever protocol,
 format and encoding the client asks for.
@@ -23,12 +23,14 @@ Records = Sequence[tuple[tuple[str, str], ShapeRecord]]
 
 _COLUMNS = {
     "stats": "name text, value numeric, description text",
+    "mirrors": "space text, worker integer, vectors bigint, age_seconds numeric(12, 3), fault text",
     "statements": "statement text, role text, calls bigint, accelerated bigint, errors bigint, total_ms numeric,"
     " mean_ms numeric, proxy_ms numeric, last_run timestamptz, plan text",
     "shadow": "statement text, role text, compared bigint, differed bigint, missing_rows bigint, extra_rows bigint,"
     " postgres_ms numeric, weproxy_ms numeric, speedup numeric",
 }
 _LEAVE = "SELECT pg_catalog.set_config('weproxy.report', pg_catalog.convert_from($1, 'UTF8'), true) IS NULL"
+_READABLE = "SELECT weproxy.encoded(pg_catalog.array_to_json(ARRAY(SELECT name FROM weproxy.readable_spaces)))"
 _ROLES_HELD = """
     SELECT pg_catalog.convert_to(pg_catalog.json_agg(rolname)::pg_catalog.text, 'UTF8')
     FROM pg_catalog.pg_roles WHERE pg_catalog.pg_has_role(oid, 'USAGE')
@@ -54,6 +56,10 @@ def query_for(report: str, statement: Statement) -> Spliced:
 async def delivery_of(report: str, backend: Backend, gather: Gather) -> Request:
     if report == "stats":
         return Request.of(_LEAVE, orjson.dumps(_stats(await gather(False))))
+    if report == "mirrors":
+        snapshots = await gather(False)
+        ((names,),) = await backend.fetch(Request.of(_READABLE)) if any(s.mirrors for s in snapshots) else [[b"[]"]]
+        return Request.of(_LEAVE, orjson.dumps(_mirrors(snapshots, orjson.loads(names or b""))))
     ((roles,),) = await backend.fetch(Request.of(_ROLES_HELD))
     records = _records(await gather(True), set(orjson.loads(roles or b"")))
     return Request.of(_LEAVE, orjson.dumps(_statements(records) if report == "statements" else _comparisons(records)))
@@ -68,6 +74,21 @@ def _stats(snapshots: Sequence[Snapshot]) -> list[dict[str, Any]]:
     return [
         {"name": name, "value": round(value, 3 if name.endswith("seconds") else None), "description": text}
         for name, value, text in rows
+    ]
+
+
+def _mirrors(snapshots: Sequence[Snapshot], readable: Sequence[str]) -> list[dict[str, Any]]:
+    return [
+        {
+            "space": mirror.space,
+            "worker": worker,
+            "vectors": mirror.vectors,
+            "age_seconds": mirror.seconds_since_check,
+            "fault": mirror.fault or None,
+        }
+        for worker, snapshot in enumerate(snapshots)
+        for mirror in snapshot.mirrors
+        if mirror.space in readable
     ]
 
 

@@ -14,9 +14,15 @@ _WORTH_IMPUTING = 0.02  # of the values
 def report(advice: Advice) -> str:
     rows = f"a sample of about {advice.rows:,} rows" if advice.is_sampled else counted(advice.rows, "row")
     context = f', in context "{advice.context}"' if advice.context else ""
+    heading = f"{advice.column}: {counted(advice.values, 'distinct value')} in {rows}{context}"
+    sections = {heading: [*_coverage(advice)], **findings(advice)}
+    return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items())
+
+
+def findings(advice: Advice) -> dict[str, list[str]]:
+    """The lines under each heading that has any."""
     best = advice.spaces[0]
-    sections = {
-        f"{advice.column}: {counted(advice.values, 'distinct value')} in {rows}{context}": _coverage(advice),
+    sections: dict[str, Iterable[str]] = {
         "Without a vector": [_listed(advice.unmatched) + ", ..." * (best.steps["none"] > len(advice.unmatched))]
         * bool(advice.unmatched),
         "Coherence": _coherence(best),
@@ -30,8 +36,7 @@ def report(advice: Advice) -> str:
         "Do the vectors agree with the database?": _relations(best),
         "Suggested": _suggestions(advice),
     }
-    filled = {title: [f"  {line}" for line in lines] for title, lines in sections.items()}
-    return "\n\n".join("\n".join([title, *lines]) for title, lines in filled.items() if lines)
+    return {title: lines for title, found in sections.items() if (lines := [*found])}
 
 
 def rule_file(advice: Advice) -> str:

@@ -1,0 +1,124 @@
+"""The requests that the page makes. Each is a POST of JSON."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from decimal import Decimal
+from functools import partial
+from typing import Annotated, Any
+
+import orjson
+import psycopg
+from aiohttp import web
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from weproxy.console import comparing, maps, overview, running
+from weproxy.console.running import Failure
+from weproxy.console.sessions import Login, Session, Sessions
+from weproxy.console.tuning import RunSettings
+from weproxy.context.advice import examining, writing
+from weproxy.errors import UserError
+from weproxy.settings import validated
+
+_REFUSED_PASSWORDLESS = "server did not complete authentication"
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("it cannot hold a NUL character")
+    return text
+
+
+Text = Annotated[str, AfterValidator(_without_nul)]
+
+
+class Asked(BaseModel):
+    """Each request reads the fields that it needs."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    job: str = ""  # by which to cancel it
+    role: Text = ""
+    password: Text = ""
+    invitation: str = ""
+    sql: Text = ""
+    settings: RunSettings = RunSettings()
+    may_write: bool = False
+    words: list[Text] = Field(default=[""], min_length=1, max_length=3)
+    context: Text = "default"
+    column: Text = ""
+
+
+class Api:
+    def __init__(self, sessions: Sessions, login_for: Callable[[str, str], Login]) -> None:
+        self._sessions, self._login_for = sessions, login_for
+        self._advising = asyncio.Lock()  # it takes a few hundred megabytes
+
+    async def handle(self, request: web.Request) -> web.Response:
+        action, token = request.match_info["action"], request.headers.get("Authorization", "").removeprefix("Bearer ")
+        try:
+            asked = validated(Asked, orjson.loads(await request.read()), "the request")
+            if action == "sign-in":
+                return _reply({"token": await self._sign_in(asked)})
+            if (session := self._sessions.find(token)) is None:
+                return _reply({"error": Failure("Your session has ended. Sign in again.")}, 401)
+            return _reply(await self._answer(action, asked, session, token))
+        except (UserError, orjson.JSONDecodeError) as error:
+            return _reply({"error": Failure(str(error))}, 400)
+        except psycopg.Error as error:
+            found = error.diag
+            message = found.message_primary or str(error).partition("\n")[0].rpartition("FATAL:")[2].strip()
+            failure = Failure(message, found.message_detail or "", found.message_hint or "", found.sqlstate or "")
+            return _reply({"error": failure}, 400)
+
+    async def _sign_in(self, asked: Asked) -> str:
+        if not asked.invitation and not asked.role:  # libpq would take the proxy's own
+            raise UserError("Give a role.")
+        login = (
+            self._sessions.invited(asked.invitation)
+            if asked.invitation
+            else self._login_for(asked.role, asked.password)
+        )
+        try:
+            return await self._sessions.start(login)
+        except psycopg.OperationalError as error:
+            if _REFUSED_PASSWORDLESS in str(error):
+                message = "Postgres asks this role for no password, so any visitor could be it. See trust_clients."
+                raise UserError(message) from None
+            raise
+
+    async def _answer(self, action: str, asked: Asked, session: Session, token: str) -> Any:
+        run: Callable[..., Awaitable[Any]] = partial(session.run, asked.job)
+        match action:
+            case "sign-out":
+                return await self._sessions.end(token)
+            case "cancel":
+                return session.cancel(asked.job)
+            case "catalog":
+                return await run(overview.catalog)
+            case "status":
+                return await run(overview.status)
+            case "tuned":
+                return await asyncio.to_thread(running.tuned_text, asked.sql, asked.settings)
+            case "run":
+                work = partial(running.run, text=asked.sql, settings=asked.settings, may_write=asked.may_write)
+                return await run(work, is_reusable=not asked.may_write)
+            case "explain":
+                return await run(partial(running.explain, text=asked.sql, settings=asked.settings))
+            case "compare":
+                return await run(partial(comparing.compare, text=asked.sql, settings=asked.settings))
+            case "map" if len(asked.words) != 2:
+                return await run(partial(maps.draw, words=asked.words, context=asked.context))
+            case "advise":
+                async with self._advising:
+                    advice = await run(partial(examining.advise, written=asked.column))
+                return {"advice": advice, "sections": writing.findings(advice), "rule": writing.rule_file(advice)}
+        raise web.HTTPNotFound
+
+
+def _reply(value: Any, status: int = 200) -> web.Response:
+    def plain(number: Any) -> float:
+        if isinstance(number, Decimal):
+            return float(number)
+        raise TypeError
+
+    return web.Response(body=orjson.dumps(value, plain), status=status, content_type="application/json")

@@ -1,0 +1,94 @@
+"""What a role can see of the database and the proxy."""
+
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.resources import files
+from typing import Any
+
+from psycopg.rows import dict_row
+
+from weproxy.console.running import read_only
+from weproxy.errors import UserError
+from weproxy.rewrite.functions import FUNCTIONS
+from weproxy.store import indexes, schema, spaces
+from weproxy.store.schema import Connection, scalar
+
+_MOST_TABLES, _MOST_STATEMENTS = 2000, 200
+_TABLES = f"""
+    SELECT c.oid::regclass::text AS sql, relkind IN ('v', 'm') AS is_view, (
+      SELECT json_agg(json_build_object(
+        'name', attname, 'sql', quote_ident(attname), 'type', format_type(atttypid, atttypmod), 'context', context,
+        'is_text', coalesce(e.typcategory, t.typcategory) IN ('S', 'E'),
+        'key', (SELECT quote_ident(key_column) FROM weproxy.spaces WHERE (relation, vector_column) = (c.oid, attname))
+      ) ORDER BY attnum)
+      FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
+      LEFT JOIN pg_type e ON e.oid = t.typelem AND t.typcategory = 'A'
+      LEFT JOIN weproxy.context_columns ON (schema_name, table_name, column_name) = (nspname, relname, attname)
+      WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND has_column_privilege(c.oid, attnum, 'SELECT')
+    ) AS columns
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND NOT relispartition AND relnatts > 0
+      AND nspname !~ '^(pg_|information_schema$|weproxy$)'
+      AND has_schema_privilege(n.oid, 'USAGE') AND has_any_column_privilege(c.oid, 'SELECT')
+    ORDER BY NOT pg_table_is_visible(c.oid), nspname, relname LIMIT {_MOST_TABLES}
+"""
+_CONTEXTS = """
+    SELECT c.name, s.name AS space FROM weproxy.contexts c JOIN weproxy.spaces s ON s.id = space
+    WHERE NOT is_attached ORDER BY c.name <> 'default', c.name
+"""
+
+
+def catalog(connection: Connection) -> dict[str, Any]:
+    with read_only(connection):
+        _require_schema(connection)
+        tables, contexts = (_rows(connection, query) for query in (_TABLES, _CONTEXTS))
+        axes = scalar(connection, "SELECT ARRAY(SELECT 'axis ' || name FROM weproxy.axes)")
+        kinds = scalar(connection, "SELECT ARRAY(SELECT DISTINCT kind FROM weproxy.indexes ORDER BY 1)")
+    tables = [table for table in tables if table["columns"]]
+    there = {*(table["sql"] for table in tables), *(f"context {context['name']}" for context in contexts), *axes}
+    written = tomllib.loads((files(__package__) / "examples.toml").read_text(encoding="utf-8"))["example"]
+    return {
+        "role": connection.info.user,
+        "database": connection.info.dbname,
+        "tables": tables,
+        "contexts": contexts,
+        "indexes": kinds,
+        "functions": {name: function.usage for name, function in FUNCTIONS.items()},
+        "examples": [example for example in written if there >= {*example.get("needs", ())}] + [*_searches(tables)],
+    }
+
+
+def status(connection: Connection) -> dict[str, Any]:
+    with read_only(connection):
+        _require_schema(connection)
+        return {
+            "spaces": spaces.statuses(connection),
+            "mirrors": _rows(connection, "SHOW weproxy.mirrors"),
+            "indexes": [
+                vars(index) | {"rebuild": index.rebuild_command * index.needs_rebuild}
+                for index in indexes.statuses(connection)
+            ],
+            "statements": _rows(connection, "SHOW weproxy.statements")[:_MOST_STATEMENTS],
+            "totals": {row["name"]: row["value"] for row in _rows(connection, "SHOW weproxy.stats")},
+        }
+
+
+def _require_schema(connection: Connection) -> None:
+    if schema.installed_version(connection) is None:
+        raise UserError(f"This database has no spaces yet; {schema.FIRST_STEPS}")
+
+
+def _searches(tables: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, str]]:
+    """An example for each attached column."""
+    for table in tables:
+        for column in (column for column in table["columns"] if column["key"]):
+            name, vector, key = table["sql"], column["sql"], column["key"]
+            sql = (
+                f"SELECT q.{key} AS query, n.*\nFROM (SELECT {key}, {vector} FROM {name} ORDER BY {key} LIMIT 20) q,\n"
+            )
+            sql += f"  LATERAL (SELECT {key} FROM {name} ORDER BY {vector} <=> q.{vector} LIMIT 5) n;"
+            yield {"group": "pgvector", "title": f"Neighbours of 20 rows of {name}", "sql": sql}
+
+
+def _rows(connection: Connection, query: str) -> list[dict[str, Any]]:
+    return connection.cursor(row_factory=dict_row).execute(query.encode()).fetchall()

@@ -1,0 +1,71 @@
+// Pieces that several views use. Preact sets all values as text, never as markup.
+import { classHighlighter, h, highlightCode, htm, PostgreSQL, useState } from "./libraries/bundle.js";
+
+export const html = htm.bind(h);
+
+export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+export const percent = (share) => share.toLocaleString("en", { style: "percent", maximumFractionDigits: 1 });
+
+export function duration(seconds) {
+  const [number, unit] = seconds < 1 ? [seconds * 1000, "ms"] : [seconds, "s"];
+  return `${number.toLocaleString("en", { maximumSignificantDigits: 3 })} ${unit}`;
+}
+
+export function Problem({ error, children }) {
+  if (!error) return null;
+  if (error.sqlstate === "57014" && error.message.includes("user request")) {
+    return html`<p class="note" role="status">Cancelled.</p>`;
+  }
+  return html`<div class="problem" role="alert">
+    <strong>${error.message}</strong>
+    ${[error.detail, error.hint].filter(Boolean).map((line) => html`<p>${line}</p>`)} ${children}
+  </div>`;
+}
+
+/** Each column is {name, is_number}. A cell is text, null or an element. */
+export function Table({ label, columns, rows }) {
+  const kind = (at) => (columns[at].is_number ? "number" : undefined);
+  return html`<div class="table" tabindex="0" role="region" aria-label=${label}>
+    <table>
+      <thead>
+        <tr>
+          ${columns.map(({ name }, at) => html`<th scope="col" class=${kind(at)}>${name}</th>`)}
+        </tr>
+      </thead>
+      <tbody>
+        ${rows.map(
+          (row) =>
+            html`<tr>
+              ${row.map((cell, at) => html`<td class=${kind(at)}>${cell ?? html`<i class="null">NULL</i>`}</td>`)}
+            </tr>`,
+        )}
+      </tbody>
+    </table>
+  </div>`;
+}
+
+/** Columns for a Table. A name that starts with # is that of numbers. */
+export const headings = (...names) => names.map((name) => ({ name: name.replace("#", ""), is_number: name[0] === "#" }));
+
+export function Code({ text, label, isSql = true }) {
+  const [copied, setCopied] = useState();
+  const parts = isSql ? [] : [text];
+  if (isSql) {
+    const put = (part, classes) => parts.push(classes ? html`<span class=${classes}>${part}</span>` : part);
+    highlightCode(text, PostgreSQL.language.parser.parse(text), classHighlighter, put, () => parts.push("\n"));
+  }
+  const copy = () => navigator.clipboard.writeText(text).then(() => setCopied(text));
+  return html`<div class="code" role="group" aria-label=${label}>
+    <pre tabindex="0">${parts}</pre>
+    <button type="button" class="quiet" onClick=${copy}>${copied === text ? "Copied" : "Copy"}</button>
+  </div>`;
+}
+
+export const Field = ({ label, children }) => html`<label class="field"><span>${label}</span>${children}</label>`;
+
+export function submitting(handle) {
+  return (event) => {
+    event.preventDefault();
+    handle(Object.fromEntries(new FormData(event.target)));
+  };
+}
