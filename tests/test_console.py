@@ -4,7 +4,7 @@ import csv
 import re
 import shutil
 import ssl
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -16,7 +16,8 @@ from tests.browsing import Visitor
 from tests.helpers import Client
 from tests.items import EAGER, attach, create_items, find_pgvector
 from tests.programs import require
-from weproxy.console.running import tuned_text
+from weproxy.console.comparing import precision
+from weproxy.console.running import Heading, Result, tuned_text
 from weproxy.console.tuning import RunSettings
 from weproxy.context import adaptations
 from weproxy.demo import samples
@@ -24,7 +25,7 @@ from weproxy.index.approximate import quietly
 from weproxy.store import indexes
 from weproxy.store.upstream import connect
 
-MARKUP = "<img src=x onerror=\"document.title='ran'\">"
+MARKUP = """<img/src="x"/onerror="document.title='ran'">"""  # without spaces, so that it can be a word
 SLEEPERS = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()"
 
 expect.set_options(timeout=20_000)
@@ -180,11 +181,11 @@ def test_compare(page):
     page.get_by_label("Lists probed").fill("1")
     run(page, "SELECT name, word, similarity FROM fruit, knn(name, 10)")
     names = ["exact", "ivfadc", "ivfadc, verified", "recall 0.9", "recall 0.99"]
-    expect(table(page, "Plans").locator("td:first-child")).to_have_text(names)
+    expect(table(page, "Plans").locator(".plan")).to_have_text(names)
     exact, crude, *_, fine = (
         float(cell[:-1]) for cell in table(page, "Plans").locator("td:last-child").all_inner_texts()
     )
-    assert crude < 90 < fine <= exact == 100
+    assert crude < 95 < fine <= exact == 100
     expect(page.get_by_label("Time against precision").locator("circle")).to_have_count(len(names))
 
 
@@ -283,7 +284,8 @@ def test_a_rule_that_trusts_the_machine_admits_no_visitor(tmp_path):
         "SET TRANSACTION READ WRITE; DELETE FROM fruit",
         "DO $$ BEGIN COMMIT; DELETE FROM fruit; END $$",
         "SELECT set_config('transaction_read_only', 'off', true); DELETE FROM fruit",
-        "RESET transaction_read_only; DELETE FROM fruit; COMMIT",
+        "RESET transaction_read_only; DELETE FROM fruit",
+        "SET standard_conforming_strings = off; COPY (SELECT 'it\\'s') TO STDOUT",
         "COPY fruit FROM STDIN",
         "SELECT 'a\\'; COMMIT; DELETE FROM fruit; '",
     ],
@@ -304,22 +306,52 @@ def test_rows_are_capped_and_a_write_still_runs_to_its_end(visitor):
 
 
 def test_only_its_own_session_cancels_a_run(site, cluster, visitor):
-    replies = []
-    (
-        runner := threading.Thread(target=lambda: replies.append(visitor.ask("run", sql="SELECT pg_sleep(1)", job="j")))
-    ).start()
-    Visitor(site.console).signed_in(role="reader", password=cluster.password).ask("cancel", job="j")
-    runner.join()
-    assert replies[0]["error"] is None
+    other = Visitor(site.console).signed_in(role="reader", password=cluster.password)
+    with ThreadPoolExecutor() as pool, Client(site.database) as watcher:
+        reply = pool.submit(visitor.ask, "run", sql="SELECT pg_sleep(1)", job="j")
+        rig.wait_until(lambda: reply.done() or watcher.value(SLEEPERS))
+        other.ask("cancel", job="j")
+        assert reply.result()["error"] is None
+
+
+def test_a_cancelled_script_goes_no_further(site, visitor):
+    """Its first statement swallows the cancel request."""
+    script = "DO $$ BEGIN PERFORM pg_sleep(30); EXCEPTION WHEN query_canceled THEN END $$; DELETE FROM fruit"
+    with ThreadPoolExecutor() as pool, Client(site.database) as watcher:
+        reply = pool.submit(visitor.post, "run", sql=script, may_write=True, job="j")
+        rig.wait_until(lambda: watcher.value(SLEEPERS))
+        visitor.ask("cancel", job="j")
+        assert reply.result()[1]["error"]["sqlstate"] == "57014"
+        assert watcher.value("SELECT count(*) FROM fruit") == 45
+
+
+def test_a_run_leaves_no_lock_and_no_prepared_statement(visitor):
+    script = "PREPARE q AS SELECT pg_advisory_lock(1); EXECUTE q"
+    assert [visitor.ask("run", sql=script)["error"] for _ in range(2)] == [None, None]
+    locks = (
+        "SELECT FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE locktype = 'advisory' AND pid = pg_backend_pid()"
+    )
+    assert visitor.ask("run", sql=locks)["rows"] == []
+
+
+def test_precision_counts_scores_but_not_their_last_digits():
+    columns = [Heading("title", False, False), Heading("score", True, True)]
+    truth = Result(columns, [["a", "0.5"], ["a", "0.4"], ["a", "0.3"], ["b", None], ["b", "NaN"]])
+    found = Result(columns, [["a", "0.29999998"], ["a", "0.5000001"], ["a", "0.2"], ["b", None], ["b", "0"]])
+    assert precision(found, truth) == 3 / 5
+
+
+def test_probes_alone_leave_a_call_its_recall():
+    tuned = tuned_text("SELECT knn('a', 1, recall => 0.95,probes=>9)", RunSettings(probes=4))
+    assert tuned == "SELECT knn('a', 1, recall => 0.95, probes => 4)"
 
 
 def test_comparing_a_pgvector_search(visitor):
     (example,) = (found for found in visitor.ask("catalog")["examples"] if found["title"].endswith("rows of items"))
     trials = visitor.ask("compare", sql=example["sql"])["trials"]
     assert [(trial["name"], trial["kind"], trial["precision"]) for trial in trials] == [
-        ("exact", "exact", 1),
-        ("as written", "exact", 1),
         ("Postgres alone", "Postgres", 1),
+        ("through weproxy", "exact", 1),
     ]
     assert "no search" in visitor.refusal("compare", sql="SELECT 1")
 
@@ -337,7 +369,7 @@ def test_comparing_a_pgvector_search(visitor):
             "SELECT 'knn(1, 2)'; -- é\nSELECT analogy(a, b, c);",
             "SELECT 'knn(1, 2)'; -- é\nSELECT analogy_3cosmul(a, b, c, recall => 0.9);",
         ),
-        ("SELECT knn_in_pq('a', 1, '{}'), own.knn('a', 1)", None),
+        ("SELECT knn_in_pq('a', 1, '{}'), own.knn('a')", "SELECT knn_in_pq('a', 1, '{}', recall => 0.9), own.knn('a')"),
         ("SELECT knn('a", None),
     ],
 )

@@ -2,7 +2,7 @@
 export { h, render } from "preact";
 export { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
 export { default as htm } from "htm";
-export { autocompletion, completeFromList, ifNotIn } from "@codemirror/autocomplete";
+export { autocompletion, closeCompletion, completeFromList, ifNotIn } from "@codemirror/autocomplete";
 export { defaultKeymap, history, historyKeymap } from "@codemirror/commands";
 export { PostgreSQL, sql } from "@codemirror/lang-sql";
 export { bracketMatching, syntaxHighlighting } from "@codemirror/language";

@@ -1,6 +1,8 @@
 """The requests that the page makes. Each is a POST of JSON."""
 
 import asyncio
+import secrets
+import threading
 from collections.abc import Awaitable, Callable
 from decimal import Decimal
 from functools import partial
@@ -18,6 +20,7 @@ from weproxy.console.tuning import RunSettings
 from weproxy.context.advice import examining, writing
 from weproxy.errors import UserError
 from weproxy.settings import validated
+from weproxy.store.schema import Connection
 
 _REFUSED_PASSWORDLESS = "server did not complete authentication"
 
@@ -36,7 +39,7 @@ class Asked(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    job: str = ""  # by which to cancel it
+    job: str = Field(default_factory=secrets.token_hex)  # by which to cancel it
     role: Text = ""
     password: Text = ""
     invitation: str = ""
@@ -51,7 +54,7 @@ class Asked(BaseModel):
 class Api:
     def __init__(self, sessions: Sessions, login_for: Callable[[str, str], Login]) -> None:
         self._sessions, self._login_for = sessions, login_for
-        self._advising = asyncio.Lock()  # it takes a few hundred megabytes
+        self._advising = threading.Lock()  # it takes a few hundred megabytes
 
     async def handle(self, request: web.Request) -> web.Response:
         action, token = request.match_info["action"], request.headers.get("Authorization", "").removeprefix("Bearer ")
@@ -67,7 +70,7 @@ class Api:
         except psycopg.Error as error:
             found = error.diag
             message = found.message_primary or str(error).partition("\n")[0].rpartition("FATAL:")[2].strip()
-            failure = Failure(message, found.message_detail or "", found.message_hint or "", found.sqlstate or "")
+            failure = Failure(message, found.message_detail or "", found.message_hint or "", error.sqlstate or "")
             return _reply({"error": failure}, 400)
 
     async def _sign_in(self, asked: Asked) -> str:
@@ -100,8 +103,11 @@ class Api:
             case "tuned":
                 return await asyncio.to_thread(running.tuned_text, asked.sql, asked.settings)
             case "run":
-                work = partial(running.run, text=asked.sql, settings=asked.settings, may_write=asked.may_write)
-                return await run(work, is_reusable=not asked.may_write)
+                is_stopped = partial(session.is_stopped, asked.job)
+                return await run(
+                    lambda connection: running.run(connection, asked.sql, asked.settings, asked.may_write, is_stopped),
+                    is_reusable=not asked.may_write,
+                )
             case "explain":
                 return await run(partial(running.explain, text=asked.sql, settings=asked.settings))
             case "compare":
@@ -109,10 +115,17 @@ class Api:
             case "map" if len(asked.words) != 2:
                 return await run(partial(maps.draw, words=asked.words, context=asked.context))
             case "advise":
-                async with self._advising:
-                    advice = await run(partial(examining.advise, written=asked.column))
-                return {"advice": advice, "sections": writing.findings(advice), "rule": writing.rule_file(advice)}
+                return await run(partial(self._advise, column=asked.column))
         raise web.HTTPNotFound
+
+    def _advise(self, connection: Connection, column: str) -> dict[str, Any]:
+        if not self._advising.acquire(timeout=5):
+            raise UserError("The advisor is examining another column. Try again in a moment.")
+        try:
+            advice = examining.advise(connection, column)
+        finally:
+            self._advising.release()
+        return {"advice": advice, "sections": writing.findings(advice), "rule": writing.rule_file(advice)}
 
 
 def _reply(value: Any, status: int = 200) -> web.Response:

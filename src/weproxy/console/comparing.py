@@ -1,13 +1,15 @@
 """Run one query under each plan, and measure its time and its precision."""
 
+import math
 import re
 import statistics
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 from weproxy.console.running import Failure, Result, execute, explain_query, read_only, statements_of
-from weproxy.console.tuning import RunSettings, is_tunable, tuned
+from weproxy.console.tuning import RunSettings, searching_functions, tuned
 from weproxy.errors import UserError
 from weproxy.rewrite.nearest.searches import has_distance
 from weproxy.rewrite.statement import Statement
@@ -16,6 +18,7 @@ from weproxy.store.schema import Connection
 _MOST_ROWS = 100_000
 _MOST_RUNS, _ENOUGH_SECONDS = 7, 1.0
 _RECALLS = (0.9, 0.99)
+_TOLERANCE = 1e-5
 _SEARCH = re.compile(r": accelerated: (.+?) search of")
 
 
@@ -39,7 +42,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class _Way:
-    name: str
+    name: str  # empty for one that only finds the true rows
     settings: RunSettings
     setting: str = ""  # SQL to run first
 
@@ -48,36 +51,56 @@ def compare(connection: Connection, text: str, settings: RunSettings) -> Compari
     """Of `settings`, the recall and the plan do not count."""
     if len(statements := statements_of(text)) > 1 or not (statement := statements[0]).query or statement.explain:
         raise UserError("Compare takes one query.")
-    truth: Counter[tuple[str | None, ...]] | None = None
+    truth: Result | None = None
     trials, skipped = list[Trial](), list[str]()
     for way in _ways(connection, statement, settings):
-        sql = tuned(statement, way.settings)
+        sql, kind = tuned(statement, way.settings), "exact"
         with read_only(connection):
             connection.execute(way.setting.encode())
-            plan = "\n".join(explain_query(connection, sql.text).weproxy) if truth is not None else ""
-            kind = " and ".join(dict.fromkeys(_SEARCH.findall(plan))) or ("exact" if truth is None else "Postgres")
-            if truth is not None and way.settings.plan and way.settings.plan not in kind:
-                skipped.append(way.name)
-                continue
+            if truth:
+                if (plan := explain_query(connection, sql.text)).error:
+                    return Comparison(error=plan.error)
+                kind = " and ".join(dict.fromkeys(_SEARCH.findall("\n".join(plan.weproxy)))) or "Postgres"
+                if way.settings.plan and way.settings.plan not in kind:
+                    skipped.append(way.name)
+                    continue
             results = [execute(connection, sql, _MOST_ROWS, may_cancel=True)]  # which only warms up, unless it is slow
-            while _needs_another(results):
+            while way.name and _needs_another(results):
                 results.append(execute(connection, sql, _MOST_ROWS, may_cancel=True))
         if (last := results[-1]).error:
             return Comparison(error=last.error)
         if last.is_cut:
             raise UserError(f"Compare takes a query with at most {_MOST_ROWS:,} rows and 8 MB.")
-        truth = _rows(last) if truth is None else truth
-        precision = (truth & _rows(last)).total() / truth.total() if truth else float(not last.rows)
-        times = [result.seconds for result in results[1:] or results]
-        shown = f"{way.setting};\n" * bool(way.setting) + sql.text.strip()
-        trials.append(Trial(way.name, kind, statistics.median(times), len(times), precision, shown))
-    return Comparison(truth.total() if truth else 0, trials, skipped)
+        truth = truth or last
+        if way.name:
+            times = [result.seconds for result in results[1:] or results]
+            shown = f"{way.setting};\n" * bool(way.setting) + sql.text.strip()
+            trials.append(Trial(way.name, kind, statistics.median(times), len(times), precision(last, truth), shown))
+    return Comparison(len(truth.rows) if truth else 0, trials, skipped)
+
+
+def precision(found: Result, truth: Result) -> float:
+    """The share of the true rows that were found. Plans may differ in the last digits of a score."""
+    if not truth.rows:
+        return float(not found.rows)
+    theirs, shared = _fractions_by_rest(found), 0
+    for rest, wanted in _fractions_by_rest(truth).items():
+        given = theirs[rest]
+        while wanted and given:
+            if all(math.isclose(*pair, abs_tol=_TOLERANCE) for pair in zip(wanted[-1], given[-1], strict=True)):
+                shared += 1
+                del wanted[-1], given[-1]
+            else:
+                max(wanted, given, key=itemgetter(-1)).pop()
+    return shared / len(truth.rows)
 
 
 def _ways(connection: Connection, statement: Statement, given: RunSettings) -> Iterator[_Way]:
     """The exact one first."""
-    plain = RunSettings(analogy=given.analogy)
-    if is_tunable(statement):
+    plain, functions = RunSettings(analogy=given.analogy), searching_functions(statement)
+    if pinned := next((function.name for function in functions if function.plan), None):
+        raise UserError(f"{pinned} always takes the same plan. Compare a function that leaves it open, such as knn.")
+    if functions:
         yield _Way("exact", plain.model_copy(update={"plan": "exact"}))
         kinds = [kind for (kind,) in connection.execute("SELECT DISTINCT kind FROM weproxy.indexes ORDER BY 1")]
         for kind in kinds:
@@ -86,9 +109,9 @@ def _ways(connection: Connection, statement: Statement, given: RunSettings) -> I
         for recall in _RECALLS if kinds else ():
             yield _Way(f"recall {recall}", plain.model_copy(update={"recall": recall}))
     elif has_distance([token.text for token in statement.query]):
-        yield _Way("exact", plain, "SET enable_indexscan = off")
-        yield _Way("as written", plain)
+        yield _Way("", plain, "SET enable_indexscan = off")
         yield _Way("Postgres alone", plain, "SET weproxy.accelerate = off")
+        yield _Way("through weproxy", plain)
     else:
         raise UserError("This query has no search to compare. Try one with knn, an analogy or a pgvector distance.")
 
@@ -98,9 +121,16 @@ def _needs_another(results: Sequence[Result]) -> bool:
     return not (is_enough or results[-1].error or results[-1].is_cut)
 
 
-def _rows(result: Result) -> Counter[tuple[str | None, ...]]:
-    """Plans may differ in the last digits of a score. So fractions count only if there is nothing else, and rounded."""
-    exact = [number for number, column in enumerate(result.columns) if not column.is_inexact]
-    if exact:
-        return Counter(tuple(row[number] for number in exact) for row in result.rows)
-    return Counter(tuple(value and f"{float(value):.4f}" for value in row) for row in result.rows)
+def _fractions_by_rest(result: Result) -> defaultdict[tuple[str | None, ...], list[list[float]]]:
+    """Each row's fractions, in order, under its other values."""
+    groups = defaultdict(list)
+    for row in result.rows:
+        fractions = {
+            at: float(value)
+            for at, value in enumerate(row)
+            if result.columns[at].is_inexact and value and value != "NaN"
+        }
+        groups[tuple("" if at in fractions else value for at, value in enumerate(row))].append([*fractions.values()])
+    for group in groups.values():
+        group.sort()
+    return groups

@@ -55,7 +55,8 @@ def draw(connection: Connection, words: Sequence[str], context: str) -> Map:
     places = _by_spread(units) if len(words) == 1 else _by_analogy(units)
     labelled = [*((word, None) for word in words), *found]
     points = [Point(word, x, y, score) for (word, score), (x, y) in zip(labelled, places.tolist(), strict=True)]
-    return Map(points, "; ".join(f"{word}: by {step}" + f" ({note})" * bool(note) for word, _, step, note in given))
+    notes = (f"{word}: by {step}" + f" ({note})" * bool(note) for word, _, step, note in given if step != "exact")
+    return Map(points, "; ".join(notes))
 
 
 def _answers(connection: Connection, units: Floats, words: Sequence[str], context: str) -> list[tuple[str, float]]:

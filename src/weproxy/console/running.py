@@ -2,8 +2,9 @@
 
 import re
 import selectors
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
@@ -11,6 +12,7 @@ import psycopg
 from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
 
+from weproxy.console.sessions import Stopped
 from weproxy.console.tuning import RunSettings, tuned
 from weproxy.errors import UserError
 from weproxy.rewrite.lexer import TooLong, Unterminated
@@ -23,6 +25,7 @@ MOST_ROWS, MOST_BYTES = 1000, 8 << 20
 _MOST_NOTICES = 100
 _INEXACT_TYPES, _EXACT_TYPES = (700, 701, 1700), (20, 21, 23, 26)  # OIDs of numbers
 _ENDS_TRANSACTIONS = frozenset({"begin", "start", "commit", "end", "rollback", "abort"})
+_NO_COPY = "The console cannot COPY to or from the client. Run the query, and download it as CSV."
 _ONLY_VERBOSE = re.compile(r"\s*(Output|Function Call|Query Identifier):")
 
 
@@ -79,7 +82,9 @@ def tuned_text(text: str, settings: RunSettings) -> str:
     return text
 
 
-def run(connection: Connection, text: str, settings: RunSettings, may_write: bool) -> Result:
+def run(
+    connection: Connection, text: str, settings: RunSettings, may_write: bool, is_stopped: Callable[[], bool]
+) -> Result:
     """The result of the last statement, or of the first that fails."""
     statements, notices = statements_of(text), list[str]()
     for statement in statements:
@@ -90,8 +95,12 @@ def run(connection: Connection, text: str, settings: RunSettings, may_write: boo
 
     connection.add_notice_handler(note)
     try:
-        with _as_typed(connection, notices) if may_write else read_only(connection):
+        with _as_typed(connection, notices) if may_write else _leaving_nothing(connection, statements):
             for statement in statements:
+                if is_stopped():
+                    raise Stopped
+                if not may_write:  # Postgres 15 lets an earlier statement RESET it
+                    connection.execute("SET TRANSACTION READ ONLY")
                 may_cancel = not may_write and statement is statements[-1]
                 if (result := execute(connection, tuned(statement, settings), may_cancel=may_cancel)).error:
                     break
@@ -107,12 +116,15 @@ def explain(connection: Connection, text: str, settings: RunSettings) -> Explain
         raise UserError("Only a query has a plan.")
     with read_only(connection):
         for statement in (statement for statement in earlier if statement.tokens[0].text == "set"):
-            execute(connection, Spliced.unchanged(statement))
+            if error := execute(connection, Spliced.unchanged(statement)).error:
+                return Explained(error=error)
         return explain_query(connection, tuned(last.bare_query(), settings).text)
 
 
 def explain_query(connection: Connection, query: str) -> Explained:
-    result = execute(connection, Spliced(f"EXPLAIN (VERBOSE) {query}", [(0, 0, False)]))
+    result = execute(connection, Spliced(f"EXPLAIN (VERBOSE) {query}", [(0, 0, False)]), sys.maxsize)
+    if result.is_cut:
+        raise UserError("The plan is longer than 8 MB.")
     lines = [line or "" for (line,) in result.rows]
     own = [line.removeprefix("weproxy: ") for line in lines if line.startswith("weproxy: ")]
     return Explained(
@@ -158,9 +170,21 @@ def execute(connection: Connection, sql: Spliced, most_rows: int = MOST_ROWS, *,
 def _check(statement: Statement, may_write: bool) -> None:
     words = [token.text for token in statement.tokens] or [""]
     if words[0] == "copy" and not {"stdin", "stdout"}.isdisjoint(words):
-        raise UserError("The console cannot COPY to or from the client. Run the query, and download it as CSV.")
+        raise UserError(_NO_COPY)
     if not may_write and (words[0] in _ENDS_TRANSACTIONS or words[:2] == ["prepare", "transaction"]):
         raise UserError(f"A read-only run is one transaction, so {words[0].upper()} needs “Allow writes”.")
+
+
+@contextmanager
+def _leaving_nothing(connection: Connection, statements: Sequence[Statement]) -> Iterator[None]:
+    """The connection is used again, and some things outlast a rollback."""
+    try:
+        with read_only(connection):
+            yield
+    finally:
+        has_prepared = any(token.text == "prepare" for statement in statements for token in statement.tokens[:1])
+        with suppress(psycopg.Error):
+            connection.execute("SELECT pg_advisory_unlock_all()" + "; DEALLOCATE ALL" * has_prepared)
 
 
 @contextmanager
@@ -186,6 +210,9 @@ def _parts(connection: Connection, sql: str) -> Iterator[PGresult]:
                 libpq.consume_input()
             if (part := libpq.get_result()) is None:
                 return
+            if part.status in (ExecStatus.COPY_IN, ExecStatus.COPY_OUT):
+                connection.close()
+                raise UserError(_NO_COPY)
             yield part
 
 

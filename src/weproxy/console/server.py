@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from ipaddress import ip_address
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -69,7 +70,7 @@ class Console:
             raise web.HTTPForbidden(text=f"{peer} is not in weproxy's allowed_networks")
         # Another site can point its own name at this address, and would then count as the same origin.
         host, names = request.headers.get("Host", ""), [*_LOOPBACK_NAMES, *settings.console_hosts]
-        names.append(host_and_port(settings.console or "")[0])
+        names += host_and_port(settings.console or "")[0], urlsplit(self.url).hostname or ""
         if (host.rpartition("]")[0][1:] or host.partition(":")[0]).lower() not in map(str.lower, names):
             raise web.HTTPForbidden(text="The console does not go by this host name. See the setting console_hosts.")
         if request.method == "POST" and request.headers.get("Origin") not in (f"http://{host}", f"https://{host}"):

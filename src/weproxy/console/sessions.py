@@ -29,13 +29,20 @@ _NOTHING_INHERITED = {
     "sslmode": "prefer",
     "sslnegotiation": "postgres",
     "target_session_attrs": "any",
-    "options": "",
+    "options": "-c DateStyle=ISO",
     "client_encoding": "UTF8",
     "application_name": "weproxy console",
     "connect_timeout": 10,
 }
 
 _threads = ThreadPoolExecutor(64, "weproxy-console")
+
+
+class Stopped(psycopg.errors.QueryCanceled):
+    """Between two statements, where Postgres cannot say so."""
+
+    def __str__(self) -> str:
+        return "canceling statement due to user request"
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,10 @@ class Session:
         finally:
             self._stops.pop(job, None)
             stop.set()
+
+    def is_stopped(self, job: str) -> bool:
+        stop = self._stops.get(job)
+        return stop is None or stop.is_set()
 
     def cancel(self, job: str) -> None:
         if stop := self._stops.get(job):

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from weproxy.planner.tuning import PlanName
 from weproxy.rewrite.binding import Examined, examine
 from weproxy.rewrite.calls import Call
-from weproxy.rewrite.functions import TUNING_PARAMETERS, Operation
+from weproxy.rewrite.functions import TUNING_PARAMETERS, Function, Operation
 from weproxy.rewrite.lexer import bracketed
 from weproxy.rewrite.shape import shape_of
 from weproxy.rewrite.splice import Edits, Spliced
@@ -25,37 +25,40 @@ class RunSettings(BaseModel):
     verify: int | None = Field(default=None, ge=0, le=1 << 20)
     analogy: Literal["3cosadd", "3cosmul", "pair_direction"] | None = None
 
-    @property
-    def arguments(self) -> str:
-        given = self.model_dump(include={*TUNING_PARAMETERS}, exclude_none=True)
-        return "".join(f", {name} => {value!r}" for name, value in given.items())
+    def arguments_for(self, function: Function) -> dict[str, object]:
+        names = {*TUNING_PARAMETERS} - {"plan"} if function.plan else {*TUNING_PARAMETERS}
+        return self.model_dump(include=names, exclude_none=True)
 
 
-def is_tunable(statement: Statement) -> bool:
-    return (query := _examined(statement)) is not None and any(map(_takes_settings, query.calls))
+def searching_functions(statement: Statement) -> list[Function]:
+    query = _examined(statement)
+    return [call.function for call in query.calls if _searches(call)] if query else []
 
 
 def tuned(statement: Statement, settings: RunSettings) -> Spliced:
-    """The settings take the place of any that a call has."""
+    """A setting takes the place of the call's own. A recall or a plan takes the place of all that it has."""
     if not (query := _examined(statement)):
         return Spliced.unchanged(statement)
     edits = Edits()
-    for call in filter(_takes_settings, query.calls):
+    for call in filter(_searches, query.calls):
         name_at = query.parsed.position(call.name_node)
-        if settings.analogy and call.function.operation in _ANALOGIES:
+        if settings.analogy and call.function.operation in _ANALOGIES and not call.function.plan:
             edits.replace(name_at, f"analogy_{settings.analogy}")
-        if settings.arguments:
-            spans, closing = bracketed(query.shape, name_at + 1)
-            kept = [span for name, span in zip(call.arguments, spans, strict=True) if name not in TUNING_PARAMETERS]
-            staying = {at for span in kept for at in span} | {span.stop for span in kept[:-1]}  # with their commas
-            for at in {*range(name_at + 2, closing)} - staying:
-                edits.replace(at, "")
-            edits.wrap(range(closing, closing + 1), before=settings.arguments)
+        if not (given := settings.arguments_for(call.function)):
+            continue
+        dropped = TUNING_PARAMETERS if "recall" in given or "plan" in given else given
+        spans, closing = bracketed(query.shape, name_at + 1)
+        kept = [span for name, span in zip(call.arguments, spans, strict=True) if name not in dropped]
+        staying = {at for span in kept for at in span} | {span.stop for span in kept[:-1]}  # with their commas
+        for at in {*range(name_at + 2, closing)} - staying:
+            edits.replace(at, "")
+        added = "".join(f", {name} => {value!r}" for name, value in given.items())
+        edits.wrap(range(closing, closing + 1), before=added)
     return edits.on_text(statement)
 
 
-def _takes_settings(call: Call) -> bool:
-    return call.function.operation not in (None, Operation.SIMILARITY) and call.function.plan is None
+def _searches(call: Call) -> bool:
+    return call.function.operation not in (None, Operation.SIMILARITY)
 
 
 def _examined(statement: Statement) -> Examined | None:

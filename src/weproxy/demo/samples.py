@@ -18,8 +18,8 @@ SPACE = "english"
 
 _DATA = files(__package__) / "data"
 _SENTIMENT = {
-    "high": ["good", "happy", "love", "wonderful", "joy", "beautiful", "kind", "hope", "success", "smile", "peace", "friend"],
-    "low": ["bad", "sad", "hate", "terrible", "pain", "ugly", "cruel", "fear", "failure", "cry", "war", "enemy"],
+    "high": ["good", "happy", "love", "wonderful", "joy", "beautiful", "kind", "hope", "success", "smile", "peace"],
+    "low": ["bad", "sad", "hate", "terrible", "pain", "ugly", "cruel", "fear", "failure", "cry", "war"],
 }
 
 

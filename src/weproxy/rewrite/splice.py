@@ -59,7 +59,7 @@ class Edits:
         for at in sorted({*self._before, *self._instead, *self._after}):
             token = statement.query[at]
             add(statement.text[copied_to - statement.offset : token.start - statement.offset], copied_to, True)
-            if at and statement.query[at - 1].end == token.start and statement.query[at - 1].kind is Kind.WORD:
+            if self._touches_a_word(statement, at) and not self._before.get(at, "").startswith(","):
                 add(" ", token.start, False)  # or added text would run into that word, as in FROM"knn"(...)
             add(self._before.get(at, ""), token.start, False)
             add(self._instead.get(at, statement.source(token, token)), token.start, at not in self._instead)
@@ -67,3 +67,8 @@ class Edits:
             copied_to = token.end
         add(statement.text[copied_to - statement.offset :], copied_to, True)
         return Spliced("".join(parts), stretches)
+
+    def _touches_a_word(self, statement: Statement, at: int) -> bool:
+        if not at or self._instead.get(at - 1) == "":
+            return False
+        return (earlier := statement.query[at - 1]).kind is Kind.WORD and earlier.end == statement.query[at].start

@@ -12,9 +12,12 @@ function keepToken(token) {
 /** Rejects with {message, detail, hint, sqlstate, position}. */
 export async function ask(action, fields = {}, signal) {
   const headers = { "Content-Type": "application/json", Authorization: `Bearer ${localStorage.getItem("token")}` };
-  const response = await fetch(`api/${action}`, { method: "POST", headers, body: JSON.stringify(fields), signal }).catch(
-    () => Promise.reject({ message: "weproxy does not answer. Is it still running?" }),
-  );
+  const response = await fetch(`api/${action}`, {
+    method: "POST",
+    headers,
+    body: JSON.stringify(fields),
+    signal,
+  }).catch(() => Promise.reject({ message: "weproxy does not answer. Is it still running?" }));
   if (response.headers.get("Content-Type") !== "application/json") throw { message: await response.text() };
   const reply = await response.json();
   if (response.status === 401) keepToken(null);

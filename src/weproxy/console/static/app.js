@@ -36,13 +36,16 @@ function SignIn({ firstError }) {
 }
 
 function Console() {
-  const view = useLatest("hashchange", () => (Object.hasOwn(VIEWS, location.hash.slice(1)) ? location.hash.slice(1) : "query"));
+  const view = useLatest("hashchange", () =>
+    Object.hasOwn(VIEWS, location.hash.slice(1)) ? location.hash.slice(1) : "query",
+  );
   const [seen] = useState(new Set());
   const request = useRequest("catalog");
   const catalog = request.reply ?? NO_CATALOG;
   useEffect(() => void request.start(), [view]);
   seen.add(view);
-  const link = ([name, title]) => html`<a href="#${name}" aria-current=${name === view ? "page" : undefined}>${title}</a>`;
+  const link = ([name, title]) =>
+    html`<a href="#${name}" aria-current=${name === view ? "page" : undefined}>${title}</a>`;
   return html`<header>
       <${Brand} />
       <nav aria-label="Views">${Object.entries(VIEWS).map(link)}</nav>
@@ -54,7 +57,9 @@ function Console() {
       <div hidden=${view !== "query" && view !== "compare"}>
         <${Workbench} catalog=${catalog} isComparing=${view === "compare"} onWrite=${request.start} />
       </div>
-      <div hidden=${view !== "explore"}>${seen.has("explore") && catalog.role && html`<${Explore} catalog=${catalog} />`}</div>
+      <div hidden=${view !== "explore"}>
+        ${seen.has("explore") && catalog.role && html`<${Explore} catalog=${catalog} />`}
+      </div>
       ${view === "status" && html`<${Status} />`}
     </main>`;
 }

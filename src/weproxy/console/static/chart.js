@@ -3,6 +3,8 @@ import { dot, plot, text, useEffect, useRef } from "./libraries/bundle.js";
 import { html } from "./parts.js";
 
 const [LETTER, LINE, GAP] = [6.8, 14, 8]; // pixels
+const ANCHORS = ["end", "middle", "start"];
+const HALO = { fill: "currentColor", stroke: "var(--behind)", strokeWidth: 4 };
 
 /** Each point is {x, y, label, colour, isStrong}. `options` go to Observable Plot. */
 export function Scatter({ points, label, options, marks = [] }) {
@@ -12,9 +14,10 @@ export function Scatter({ points, label, options, marks = [] }) {
     function draw(width) {
       const base = { width, style: { fontSize: "12px", fontFamily: "inherit" }, ariaLabel: label, ...options };
       const dots = () => dot(points, { x: "x", y: "y", fill: "colour", r: 4.5 });
-      const names = placed(points, plot({ ...base, marks: [dots()] }), width).map(({ point, dx, dy }) =>
-        text([point], { x: "x", y: "y", text: "label", dx, dy, fontWeight: point.isStrong ? 700 : 400 }),
-      );
+      const names = placed(points, plot({ ...base, marks: [dots()] }), width).map(({ point, side, dy }) => {
+        const position = { x: "x", y: "y", dx: side * GAP, dy, textAnchor: ANCHORS[side + 1] };
+        return text([point], { ...position, ...HALO, text: "label", fontWeight: point.isStrong ? 700 : 400 });
+      });
       place.current?.replaceChildren(plot({ ...base, marks: [...marks, dots(), ...names] }));
     }
     observer.observe(place.current);
@@ -30,13 +33,15 @@ function placed(points, trial, width) {
   const shared = (one, other, at, size) => Math.max(0, (one[size] + other[size]) / 2 - Math.abs(one[at] - other[at]));
   return points.map((point, number) => {
     const [size, home] = [{ width: point.label.length * LETTER, height: LINE }, taken[number]];
-    const side = size.width / 2 + GAP;
-    const offsets = [0, -1, 1, -2, 2].flatMap((row) => [side, -side, ...(row ? [0] : [])].map((dx) => [dx, row * (dx ? 0.8 : 1) * LINE]));
-    const options = offsets.map(([dx, dy], rank) => {
-      const box = { ...size, x: home.x + dx, y: home.y + dy };
-      const covered = taken.reduce((sum, other) => sum + shared(box, other, "x", "width") * shared(box, other, "y", "height"), 0);
+    const spots = [0, -1, 1, -2, 2].flatMap((row) => (row ? [0, 1, -1] : [1, -1]).map((side) => [side, row * LINE]));
+    const options = spots.map(([side, dy], rank) => {
+      const box = { ...size, x: home.x + side * (size.width / 2 + GAP), y: home.y + dy };
+      const covered = taken.reduce(
+        (sum, other) => sum + shared(box, other, "x", "width") * shared(box, other, "y", "height"),
+        0,
+      );
       const outside = Math.max(0, Math.abs(box.x - width / 2) + size.width / 2 - width / 2);
-      return { box, dx, dy, cost: covered + 100 * outside + 4 * rank };
+      return { box, side, dy, cost: covered + 100 * outside + 4 * rank };
     });
     const best = options.reduce((one, other) => (other.cost < one.cost ? other : one));
     taken.push(best.box);

@@ -6,7 +6,9 @@ export class Editor {
 
   constructor(parent, { onChange, onRun }) {
     const extensions = [
-      lib.Prec.highest(lib.keymap.of([{ key: "Mod-Enter", run: () => (onRun(), true) }])),
+      lib.Prec.highest(
+        lib.keymap.of([{ key: "Mod-Enter", run: (view) => (lib.closeCompletion(view), onRun(), true) }]),
+      ),
       lib.keymap.of([...lib.defaultKeymap, ...lib.historyKeymap]),
       lib.history(),
       lib.lineNumbers(),
@@ -47,7 +49,12 @@ export class Editor {
     const marks = [];
     if (error?.position != null && this.text.startsWith(sql, from)) {
       const at = Math.min(from + [...sql].slice(0, error.position).join("").length, state.doc.length - 1);
-      marks.push({ from: at, to: Math.max(state.wordAt(at)?.to ?? 0, at + 1), severity: "error", message: error.message });
+      marks.push({
+        from: at,
+        to: Math.max(state.wordAt(at)?.to ?? 0, at + 1),
+        severity: "error",
+        message: error.message,
+      });
     }
     this.view.dispatch(lib.setDiagnostics(state, marks));
     return marks.length ? state.doc.lineAt(marks[0].from).number : null;
@@ -56,10 +63,20 @@ export class Editor {
   complete({ tables, functions }) {
     const columnsOf = ({ columns }) => columns.map(({ sql, type }) => ({ label: sql, detail: type }));
     const schema = Object.fromEntries(tables.map((table) => [table.sql, columnsOf(table)]));
-    const calls = Object.entries(functions).map(([label, usage]) => ({ label, detail: usage.slice(label.length), boost: 1 }));
+    const calls = Object.entries(functions).map(([label, usage]) => ({
+      label,
+      detail: usage.slice(label.length),
+      boost: 1,
+    }));
     const columns = new Map(tables.flatMap(columnsOf).map((column) => [column.label, column]));
-    const autocomplete = lib.ifNotIn(["String", "LineComment", "BlockComment", ".", "CompositeIdentifier"], lib.completeFromList([...calls, ...columns.values()]));
-    const language = [lib.sql({ dialect: lib.PostgreSQL, schema, upperCaseKeywords: true }), lib.PostgreSQL.language.data.of({ autocomplete })];
+    const autocomplete = lib.ifNotIn(
+      ["String", "LineComment", "BlockComment", ".", "CompositeIdentifier"],
+      lib.completeFromList([...calls, ...columns.values()]),
+    );
+    const language = [
+      lib.sql({ dialect: lib.PostgreSQL, schema, upperCaseKeywords: true }),
+      lib.PostgreSQL.language.data.of({ autocomplete }),
+    ];
     this.view.dispatch({ effects: this.#language.reconfigure(language) });
   }
 }

@@ -4,7 +4,12 @@ import { classHighlighter, h, highlightCode, htm, PostgreSQL, useState } from ".
 export const html = htm.bind(h);
 
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
-export const percent = (share) => share.toLocaleString("en", { style: "percent", maximumFractionDigits: 1 });
+export const percent = (share) =>
+  share.toLocaleString("en", {
+    style: "percent",
+    maximumFractionDigits: 1,
+    roundingMode: share > 0.999 ? "floor" : "halfExpand",
+  });
 
 export function duration(seconds) {
   const [number, unit] = seconds < 1 ? [seconds * 1000, "ms"] : [seconds, "s"];
@@ -45,7 +50,8 @@ export function Table({ label, columns, rows }) {
 }
 
 /** Columns for a Table. A name that starts with # is that of numbers. */
-export const headings = (...names) => names.map((name) => ({ name: name.replace("#", ""), is_number: name[0] === "#" }));
+export const headings = (...names) =>
+  names.map((name) => ({ name: name.replace("#", ""), is_number: name[0] === "#" }));
 
 export function Code({ text, label, isSql = true }) {
   const [copied, setCopied] = useState();

@@ -13,49 +13,62 @@ export function Results({ request: { reply, fields, isBusy } }) {
   }
   const { columns, rows } = reply;
   const amount = `${reply.is_cut ? "The first " : ""}${count(rows.length, "row")}`;
-  const shortened = (cell) => (cell?.length > LONGEST_CELL ? `${cell.slice(0, LONGEST_CELL)}…` : cell);
+  const shortened = (cell) => (cell?.length > LONGEST_CELL ? html`<${LongCell} key=${cell} text=${cell} />` : cell);
+  const outcome = `${columns.length ? amount : reply.status} in ${duration(reply.seconds)}`;
+  const table = () => html`<${Table} label="Rows" columns=${columns} rows=${rows.map((row) => row.map(shortened))} />`;
   return html`<section class="card flush" aria-label="Result" aria-busy=${!!isBusy}>
     <div class="bar">
       <div class="switch">
         <button aria-pressed=${!showsPlan} onClick=${() => setShowsPlan(false)}>Rows</button>
         <button aria-pressed=${showsPlan} onClick=${() => setShowsPlan(true)}>Plan</button>
       </div>
-      <span class="note" role="status">${isBusy ? "Running…" : `${columns.length ? amount : reply.status} in ${duration(reply.seconds)}`}</span>
+      <span class="note" role="status">${isBusy ? "Running…" : outcome}</span>
       <span class="gap" />
       ${columns.length > 0 && html`<button class="quiet" onClick=${() => download(reply)}>Download CSV</button>`}
     </div>
     ${notices}
-    ${showsPlan
-      ? html`<${Plan} fields=${fields} />`
-      : columns.length > 0 && html`<${Table} label="Rows" columns=${columns} rows=${rows.map((row) => row.map(shortened))} />`}
+    ${showsPlan ? html`<${Plan} fields=${fields} />` : columns.length > 0 && table()}
   </section>`;
+}
+
+function LongCell({ text }) {
+  const [isWhole, setIsWhole] = useState(false);
+  return html`${isWhole ? text : `${text.slice(0, LONGEST_CELL)}…`}
+    <button class="quiet" onClick=${() => setIsWhole(!isWhole)}>${isWhole ? "Less" : "More"}</button>`;
 }
 
 /** A spreadsheet would run text that starts like a formula, unless an apostrophe comes first. */
 function download({ columns, rows }) {
   const asText = (cell) => cell?.replace(/^(?=\s*[=+\-@]|[\t\r])/, "'");
-  const lines = [columns.map(({ name }) => asText(name)), ...rows.map((row) => row.map((cell, at) => (columns[at].is_number ? cell : asText(cell))))];
+  const lines = [
+    columns.map(({ name }) => asText(name)),
+    ...rows.map((row) => row.map((cell, at) => (columns[at].is_number ? cell : asText(cell)))),
+  ];
   const href = URL.createObjectURL(new Blob(["\ufeff", csvFormatRows(lines), "\n"], { type: "text/csv" }));
   Object.assign(document.createElement("a"), { href, download: "weproxy.csv" }).click();
   URL.revokeObjectURL(href);
 }
 
 function Plan({ fields }) {
-  const { start, reply, error, isBusy } = useRequest("explain");
+  const { start, reply, error } = useRequest("explain");
   useEffect(() => void start({ sql: fields.sql, settings: fields.settings }), [fields]);
-  if (error || !reply) return html`<div class="inset"><${Problem} error=${error} />${isBusy && html`<p class="note">Planning…</p>`}</div>`;
+  if (error) return html`<div class="inset"><${Problem} error=${error} /></div>`;
+  if (!reply) return html`<p class="inset note">Planning…</p>`;
   const calls = callsOf(reply.weproxy);
+  const listing = (label, text, isSql) => html`<div><h3>${label}</h3><${Code} ...${{ label, text, isSql }} /></div>`;
   return html`<div class="inset stack">
     ${!calls.length && html`<p class="note">weproxy passes this statement through untouched.</p>`}
-    ${calls.map(
-      ({ name, verdict, ways }) =>
-        html`<div>
-          <h3><code>${name}</code> <span class=${verdict.startsWith("accelerated") ? "good" : "note"}>${verdict}</span></h3>
-          ${ways.length > 0 && html`<${Table} label="The plans for ${name}" columns=${headings("outcome", "plan", "estimate or reason")} rows=${ways} />`}
-        </div>`,
-    )}
-    ${reply.bound && html`<div><h3>Bound SQL, which also runs without the proxy</h3><${Code} text=${reply.bound} label="Bound SQL" /></div>`}
-    <div><h3>Postgres's plan</h3><${Code} text=${reply.postgres} isSql=${false} label="Postgres's plan" /></div>
+    ${calls.map(Call)}
+    ${reply.bound && listing("Bound SQL, which also runs without the proxy", reply.bound, true)}
+    ${listing("Postgres's plan", reply.postgres, false)}
+  </div>`;
+}
+
+function Call({ name, verdict, ways }) {
+  const columns = headings("outcome", "plan", "estimate or reason");
+  return html`<div>
+    <h3><code>${name}</code> <span class=${verdict.startsWith("accelerated") ? "good" : "note"}>${verdict}</span></h3>
+    ${ways.length > 0 && html`<${Table} label="The plans for ${name}" columns=${columns} rows=${ways} />`}
   </div>`;
 }
 
@@ -69,8 +82,12 @@ function callsOf(lines) {
       continue;
     }
     const [outcome, plan, ...details] = rest.split(": ");
-    const shown = outcome === "chosen" ? html`<strong class="good">chosen</strong>` : outcome.replaceAll("_", " ").replace(" by", ":");
-    calls.at(-1).ways.push([html`<span class=${indent.length > 2 ? "nested" : undefined}>${shown}</span>`, plan, details.join(": ")]);
+    const shown =
+      outcome === "chosen"
+        ? html`<strong class="good">chosen</strong>`
+        : outcome.replaceAll("_", " ").replace(" by", ":");
+    const indented = html`<span class=${indent.length > 2 ? "nested" : undefined}>${shown}</span>`;
+    calls.at(-1).ways.push([indented, plan, details.join(": ")]);
   }
   return calls;
 }

@@ -16,7 +16,12 @@ export function Status() {
     rows === null ? "" : number(rows),
     dimensions,
     size,
-    rows === null ? html`<span class="note">this role may not read it</span>` : freshness(mirrors.filter(({ space }) => space === name), is_tracked),
+    rows === null
+      ? html`<span class="note">this role may not read it</span>`
+      : freshness(
+          mirrors.filter(({ space }) => space === name),
+          is_tracked,
+        ),
   ];
   const indexRow = ({ name, space, kind, parameters, built_at, drift, rebuild }) => [
     name,
@@ -33,17 +38,27 @@ export function Status() {
     duration(mean_ms / 1000),
     html`<span class=${plan?.includes("not accelerated") ? "warn" : undefined}>${plan}</span>`,
   ];
+  const summary =
+    `${count(totals.clients, "client")} on ${count(totals.workers, "worker")}. ` +
+    `${count(totals.statements, "statement")} with searches so far, ${number(totals.accelerated_statements)} accelerated.`;
   return html`<div class="stack" aria-busy=${!!isBusy}>
     <div class="fields">
-      <span class="note">
-        ${count(totals.clients, "client")} on ${count(totals.workers, "worker")}. ${count(totals.statements, "statement")} with searches so far,
-        ${" "}${number(totals.accelerated_statements)} of them accelerated.
-      </span>
+      <span class="note">${summary}</span>
       <span class="gap" />
       <button onClick=${() => start()}>Refresh</button>
     </div>
-    <${Listing} title="Spaces" columns=${headings("space", "#rows", "#dimensions", "#size", "mirror")} rows=${spaces.map(spaceRow)} none="None." />
-    <${Listing} title="Indexes" columns=${headings("index", "space", "kind", "built", "#rows changed")} rows=${indexes.map(indexRow)} none="None, so every search is exact." />
+    <${Listing}
+      title="Spaces"
+      columns=${headings("space", "#rows", "#dimensions", "#size", "mirror")}
+      rows=${spaces.map(spaceRow)}
+      none="None."
+    />
+    <${Listing}
+      title="Indexes"
+      columns=${headings("index", "space", "kind", "built", "#rows changed")}
+      rows=${indexes.map(indexRow)}
+      none="None, so every search is exact."
+    />
     <${Listing}
       title="Statements, the costliest first"
       columns=${headings("statement", "role", "#calls", "#accelerated", "#mean", "the last plan")}
@@ -56,7 +71,8 @@ export function Status() {
 function Listing({ title, columns, rows, none }) {
   return html`<section class="card flush listing" aria-label=${title}>
     <div class="bar"><h2>${title}</h2></div>
-    ${rows.length ? html`<${Table} label=${title} columns=${columns} rows=${rows} />` : html`<p class="note inset">${none}</p>`}
+    ${rows.length > 0 && html`<${Table} label=${title} columns=${columns} rows=${rows} />`}
+    ${!rows.length && html`<p class="note inset">${none}</p>`}
   </section>`;
 }
 
@@ -64,6 +80,8 @@ function Listing({ title, columns, rows, none }) {
 function freshness(mirrors, isTracked) {
   const fault = mirrors.find(({ fault }) => fault)?.fault;
   if (fault || !isTracked) return bad(fault ?? "its changes are not tracked");
-  if (!mirrors.length || mirrors.some(({ vectors }) => vectors === null)) return html`<span class="warn">being built</span>`;
-  return html`<span class="good">current</span> as of ${duration(Math.max(...mirrors.map(({ age_seconds }) => age_seconds)))} ago`;
+  if (!mirrors.length || mirrors.some(({ vectors }) => vectors === null))
+    return html`<span class="warn">being built</span>`;
+  const age = Math.max(...mirrors.map(({ age_seconds }) => age_seconds));
+  return html`<span class="good">current</span> as of ${duration(age)} ago`;
 }

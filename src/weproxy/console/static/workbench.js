@@ -3,7 +3,7 @@ import { useRequest } from "./api.js";
 import { Comparison } from "./compare.js";
 import { Editor } from "./editor.js";
 import { useEffect, useLayoutEffect, useRef, useState } from "./libraries/bundle.js";
-import { Code, Field, html, Problem } from "./parts.js";
+import { Code, Field, html, Problem, submitting } from "./parts.js";
 import { Results } from "./results.js";
 
 const ANALOGIES = { "3cosadd": "3CosAdd", "3cosmul": "3CosMul", pair_direction: "pair direction" };
@@ -41,12 +41,13 @@ export function Workbench({ catalog, isComparing, onWrite }) {
   const numbered = catalog.examples.map((example, number) => ({ ...example, number }));
   const groups = [...new Set(numbered.map(({ group }) => group))];
   const option = ({ number, title }) => html`<option value=${number}>${title}</option>`;
+  const optionsIn = (name) => numbered.filter(({ group }) => group === name).map(option);
   return html`<div class="workbench">
     <${Schema} tables=${catalog.tables} onPick=${(name) => editor.current.insert(name)} />
     <div class="stack">
       <section class="card flush" aria-label="Statement">
         <div class="bar">
-          <button class="primary" onClick=${onRun.current} aria-disabled=${!!request.isBusy} aria-keyshortcuts="Control+Enter">
+          <button class="primary" onClick=${onRun.current} aria-disabled=${!!request.isBusy}>
             ${isComparing ? "Compare" : "Run"}
           </button>
           ${request.isBusy ? html`<button onClick=${request.cancel}>Cancel</button>` : html`<kbd>Ctrl+Enter</kbd>`}
@@ -57,7 +58,7 @@ export function Workbench({ catalog, isComparing, onWrite }) {
           </label>
           <select aria-label="Examples" onChange=${chooseExample}>
             <option value="">Examples…</option>
-            ${groups.map((name) => html`<optgroup label=${name}>${numbered.filter(({ group }) => group === name).map(option)}</optgroup>`)}
+            ${groups.map((name) => html`<optgroup label=${name}>${optionsIn(name)}</optgroup>`)}
           </select>
         </div>
         <div class="editor" ref=${place} />
@@ -67,7 +68,7 @@ export function Workbench({ catalog, isComparing, onWrite }) {
         ${errorLine && html`<p>It is marked in line ${errorLine}.</p>`}
         ${request.error?.sqlstate === "25006" && !isComparing && html`<p>Tick “Allow writes” to run it.</p>`}
       <//>
-      ${isComparing ? html`<${Comparison} request=${comparing} kinds=${catalog.indexes} />` : html`<${Results} request=${running} />`}
+      <${isComparing ? Comparison : Results} request=${request} kinds=${catalog.indexes} />
     </div>
   </div>`;
 }
@@ -76,6 +77,7 @@ function Schema({ tables, onPick }) {
   const [filter, setFilter] = useState("");
   const [isOpen] = useState(() => matchMedia("(min-width: 56rem)").matches);
   const fits = ({ sql }) => sql.toLowerCase().includes(filter.toLowerCase());
+  const find = ({ target }) => setFilter(target.value);
   const shown = tables.filter((table) => fits(table) || table.columns.some(fits));
   const column = ({ name, sql, type, context, key }) =>
     html`<li>
@@ -86,7 +88,10 @@ function Schema({ tables, onPick }) {
     </li>`;
   return html`<details class="card schema" open=${isOpen}>
     <summary><h2>Tables</h2></summary>
-    ${tables.length > 8 && html`<input type="search" aria-label="Find a table or column" placeholder="Find…" onInput=${({ target }) => setFilter(target.value)} />`}
+    ${
+      tables.length > 8 &&
+      html`<input type="search" aria-label="Find a table or column" placeholder="Find…" onInput=${find} />`
+    }
     ${!shown.length && html`<p class="note">${tables.length ? "None has that name." : "This role can read none."}</p>`}
     ${shown.map(
       (table) =>
@@ -104,7 +109,10 @@ function Settings({ text, settings, setSettings, kinds, isComparing }) {
   const tuned = useRequest("tuned");
   const given = Object.entries(settings);
   useEffect(() => {
-    const timer = setTimeout(() => (given.length && text.trim() ? tuned.start({ sql: text, settings }) : tuned.clear()), 150);
+    const timer = setTimeout(
+      () => (given.length && text.trim() ? tuned.start({ sql: text, settings }) : tuned.clear()),
+      150,
+    );
     return () => clearTimeout(timer);
   }, [text, settings]);
 
@@ -113,26 +121,43 @@ function Settings({ text, settings, setSettings, kinds, isComparing }) {
     setSettings(value === "" ? others : { ...others, [name]: type === "number" ? Number(value) : value });
   }
 
-  const choices = (none, entries) => [["", none], ...entries].map(([value, title]) => html`<option value=${value}>${title}</option>`);
+  const choices = (none, entries) =>
+    [["", none], ...entries].map(([value, title]) => html`<option value=${value}>${title}</option>`);
   return html`<details class="settings">
     <summary>Settings ${given.map(([name, value]) => html`<span class="tag">${name} ${value}</span>`)}</summary>
-    <form class="fields" onInput=${change} onReset=${() => setSettings({})} onSubmit=${(event) => event.preventDefault()}>
-      <${Field} label="Recall"><input name="recall" type="number" min="0.01" max="1" step="any" placeholder="exact" disabled=${isComparing} /><//>
+    <form class="fields" onInput=${change} onReset=${() => setSettings({})} onSubmit=${submitting(() => {})}>
+      <${Field} label="Recall">
+        <input name="recall" type="number" min="0.01" max="1" step="any" placeholder="exact" disabled=${isComparing} />
+      <//>
       <${Field} label="Index">
         <select name="plan" disabled=${isComparing}>
-          ${choices("the planner's", ["exact", ...kinds].map((kind) => [kind, kind]))}
+          ${choices(
+            "the planner's",
+            ["exact", ...kinds].map((kind) => [kind, kind]),
+          )}
         </select>
       <//>
       <${Field} label="Lists probed"><input name="probes" type="number" min="1" placeholder="auto" /><//>
       <${Field} label="Candidates verified"><input name="verify" type="number" min="0" placeholder="auto" /><//>
-      <${Field} label="Analogy method"><select name="analogy">${choices("as written", Object.entries(ANALOGIES))}</select><//>
+      <${Field} label="Analogy method">
+        <select name="analogy">${choices("as written", Object.entries(ANALOGIES))}</select>
+      <//>
       <button type="reset" class="quiet">Reset</button>
     </form>
+    ${
+      (settings.probes || settings.verify >= 0) &&
+      !settings.recall &&
+      !settings.plan &&
+      !isComparing &&
+      html`<p class="note">Lists and candidates count only in a search with a recall or an index.</p>`
+    }
     <${Problem} error=${tuned.error} />
-    ${tuned.reply &&
-    !isComparing &&
-    (tuned.reply === tuned.fields.sql
-      ? html`<p class="note">No call in this statement takes these. A pgvector search gets its recall from a rule.</p>`
-      : html`<${Code} text=${tuned.reply} label="The statement with these settings" />`)}
+    ${
+      tuned.reply &&
+      !isComparing &&
+      (tuned.reply === tuned.fields.sql
+        ? html`<p class="note">No call in this statement takes these. A pgvector search gets its recall from a rule.</p>`
+        : html`<${Code} text=${tuned.reply} label="The statement with these settings" />`)
+    }
   </details>`;
 }
