@@ -23,7 +23,10 @@ WEPROXY = Path(sys.executable).with_name("weproxy")
 PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
 
 # Most tests of hints have small sets, which the planner would rightly leave to Postgres.
-_HINTS_FOR_SMALL_SETS = "from weproxy.planner import plans; plans.LEAST_WORTH_A_HINT = 0\n"
+_HINTS_FOR_SMALL_SETS = """
+import gc; gc.disable()  # as weproxy.starting does next
+from weproxy.planner import plans; plans.LEAST_WORTH_A_HINT = 0
+"""
 
 
 def wait_until(condition, seconds=30):

@@ -10,6 +10,7 @@ from psycopg.conninfo import make_conninfo
 
 from tests import rig
 from tests.items import EAGER, Searcher, attach, create_items, find_pgvector, open_shop, text_of
+from tests.programs import skip_if_pgvector_lacks
 from weproxy.errors import UserError
 from weproxy.store import attaching, schema
 from weproxy.store.upstream import connect
@@ -109,6 +110,7 @@ def test_a_statement_prepared_before_the_first_attach(shop, client, query):
     ],
 )
 def test_kinds_of_key_and_vector(shop, client, query, key, keys, kind, vectors):
+    skip_if_pgvector_lacks(client, kind)
     client.execute(f"CREATE TABLE things (id {key}, embedding {kind})")
     client.execute(f"INSERT INTO things SELECT {keys}, {vectors} FROM items")
     attach(shop.database, "things.embedding")
@@ -122,6 +124,7 @@ def test_kinds_of_key_and_vector(shop, client, query, key, keys, kind, vectors):
 
 def test_the_widest_vectors(shop, client):
     wide = "subvector(" + " || ".join(["embedding"] * 14) + ", 1, {})"
+    skip_if_pgvector_lacks(client, wide)
     client.execute(
         f"CREATE TABLE things AS SELECT id, {wide.format(4096)} AS embedding, {wide.format(4097)} AS more FROM items"
     )
@@ -231,6 +234,7 @@ def test_two_columns_and_odd_names(shop, client, query):
     ],
 )
 def test_what_cannot_be_served_is_refused(shop, client, sql, column, reason):
+    skip_if_pgvector_lacks(client, sql)
     client.execute(sql)
     with pytest.raises(UserError, match=reason):
         attach(shop.database, column or "things.embedding")

@@ -9,6 +9,7 @@ from psycopg.conninfo import make_conninfo
 
 from tests import rig, storm
 from tests.items import EAGER, TOP_10, Searcher, accelerated, attach, copy_rows, find_pgvector, open_shop, text_of
+from tests.programs import skip_if_pgvector_lacks
 from tests.rig import wait_until
 
 NEAREST = "SELECT id FROM items WHERE id <> 0 ORDER BY embedding <=> %s::vector, id LIMIT 5"
@@ -132,6 +133,7 @@ def test_postgres_takes_over_when_the_shortlist_is_deleted_meanwhile(client, wri
 
 @pytest.mark.parametrize("sql", UNLOGGED.values(), ids=UNLOGGED)
 def test_a_change_that_fires_no_trigger(client, writer, query, write, sql):
+    skip_if_pgvector_lacks(client, sql)
     with client.connection.transaction(force_rollback=True):
         before = write(client, sql)
         assert before != client.rows(NEAREST, query) == client.plain(NEAREST, query)

@@ -10,6 +10,7 @@ import pytest
 
 from tests.helpers import RawClient
 from tests.items import TOP_10, Searcher, accelerated, open_shop, text_of
+from tests.programs import skip_if_pgvector_lacks
 from weproxy.wire import messages
 from weproxy.wire.messages import PORTAL, STATEMENT, SYNC, Bind, Parse, message
 
@@ -52,6 +53,7 @@ def dog(values):
 @pytest.mark.parametrize("is_bound", [False, True], ids=["constants", "parameters"])
 @pytest.mark.parametrize(("expected", "sql"), CASES, ids=[" ".join(sql.split())[:90] for _, sql in CASES])
 def test_a_shape(client, values, expected, sql, is_bound):
+    skip_if_pgvector_lacks(client, sql)
     sql, parameters = re.sub(r"(?<!:):(q|r|array|other)\b", r"%(\1)s", sql.replace("%", "%%")), values
     if not is_bound:
         sql, parameters = client.literal(sql.replace("%(array)s", f"ARRAY{values['array']}"), values), None

@@ -153,7 +153,7 @@ class Fleet:
         inbox.setblocking(False)
         with their_calls, their_inbox:
             theirs = their_calls.fileno(), their_inbox.fileno()
-            command = sys.executable, "-P", "-m", "weproxy.service.worker", *map(str, theirs)
+            command = sys.executable, "-P", "-m", "weproxy.starting", *map(str, theirs)
             # With glibc's default of a heap for each thread, what one thread frees is of no use to the next.
             variables = {"MALLOC_ARENA_MAX": "1", **os.environ}
             process = await asyncio.create_subprocess_exec(

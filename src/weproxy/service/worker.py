@@ -100,7 +100,3 @@ def main() -> None:
     gc.set_threshold(1000, 2)  # every client waits for a collection, so each must be small
     with threadpool_limits(1):  # searches divide their work themselves
         uvloop.run(_work(*(socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:])))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,21 @@
+"""Where the command and the workers begin."""
+
+import gc
+from importlib import import_module
+
+
+def command() -> None:
+    _run("weproxy.cli")
+
+
+def _run(module: str) -> None:
+    """Imports leave next to no garbage, and looking for it would take half of a short command's time."""
+    gc.disable()
+    main = import_module(module).main
+    gc.freeze()
+    gc.enable()
+    main()
+
+
+if __name__ == "__main__":
+    _run("weproxy.service.worker")
