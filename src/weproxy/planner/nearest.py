@@ -79,6 +79,10 @@ class Demand:
     odd_in_pool: int | None = None  # None until it has been fetched
     ranks_by_angle: bool = True
 
+    @property
+    def estimated_share(self) -> float:
+        return min(max(self.estimate.rows, 1) / self.rows, 1)
+
 
 @dataclass(frozen=True)
 class Option:
@@ -141,7 +145,7 @@ def is_worth_the_risk(decision: Decision, risk: float) -> bool:
 
 def first_share(demand: Demand, tuning: Tuning, facts: Facts) -> float:
     """Postgres can only guess what passes a filter on JSON or the like. Where it would scan, a small try tells more."""
-    estimated = min(max(demand.estimate.rows, 1) / demand.rows, 1)
+    estimated = demand.estimated_share
     hopeful = replace(demand, shares={Strategy.SEARCH_FIRST: _HOPED_SHARE})
     trial = demand.estimate.scan_cost and _option(Strategy.SEARCH_FIRST, hopeful, tuning, facts)
     return max(estimated, _HOPED_SHARE) if trial and trial.seconds < _STAKE * _postgres_seconds(demand) else estimated

@@ -58,6 +58,8 @@ class Experience:
     searches: LRUCache[Hashable, Sequence[Search | str]] = field(default_factory=lambda: LRUCache(_MOST_FORMS))
     accepted: LRUCache[Hashable, bool] = field(default_factory=lambda: LRUCache(_MOST_FORMS))  # by Postgres
     habits: LRUCache[Hashable, Habit] = field(default_factory=lambda: LRUCache(_MOST_FORMS))
+    # Searches for which a check has lately shown that no more rows pass than Postgres expects.
+    well_estimated: TTLCache[Hashable, bool] = field(default_factory=lambda: TTLCache(_MOST_FORMS, _ESTIMATE_SECONDS))
     last_search: tuple[Search, Option] | None = None
     _worth_a_look: LRUCache[Hashable, bool] = field(default_factory=lambda: LRUCache(_MOST_VALUES))
     _times_left_alone = 0

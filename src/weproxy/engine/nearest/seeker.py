@@ -139,6 +139,8 @@ class Seeker:
             if share is None or (self.habit and option.strategy is Strategy.SEARCH_FIRST):
                 break
             waiting, lower = await self._check(waiting, option, share, outlook)
+            if waiting and option.strategy is Strategy.SEARCH_FIRST and lower < 2 * demand.estimated_share < share:
+                self._experience.well_estimated[self.writer] = True
             self._was_enough_at_once = not waiting and self._rounds == self._questions == 1 and self._pool is None
             demand = replace(demand, shares={**demand.shares, option.strategy: lower})
         if sum(len(shortlist.keys) for shortlist in self._lists.values()) > _LONGEST_LISTS:
@@ -227,7 +229,11 @@ class Seeker:
             if not found.is_filtered and not has_other_bounds:
                 return replace(demand, shares={Strategy.SEARCH_FIRST: None})
             facts = self._view.follower.indexes.facts(self._mirror.base)
-            shares[Strategy.SEARCH_FIRST] = nearest.first_share(demand, self._tuning, facts)
+            shares[Strategy.SEARCH_FIRST] = (
+                demand.estimated_share
+                if self.writer in self._experience.well_estimated
+                else nearest.first_share(demand, self._tuning, facts)
+            )
             of_pool = min(max(outlook.estimate.rows, 1) / max(outlook.pool.rows, 1), 1) if outlook.pool else 1
             shares[Strategy.FILTER_FIRST] = of_pool if found.correlated_filters or has_other_bounds else None
         return replace(demand, shares=shares | outlook.shares)
