@@ -34,9 +34,9 @@ def _definitions():
 def _embedded(texts):
     """The unit mean of each text's token vectors. A batch has texts of one length, so nothing is padded."""
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    tokenizer.no_padding()
+    tokenizer.padding = None
     model = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
-    tokens = [encoding.ids for encoding in tokenizer.encode_batch(texts)]
+    tokens = [encoding.ids for encoding in tokenizer.compile().encode_batch(texts)]
     lengths, means = np.array([*map(len, tokens)]), np.empty((len(texts), 384), np.float32)
     for length in np.unique(lengths):
         rows = np.flatnonzero(lengths == length)
