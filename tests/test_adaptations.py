@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from tests import rig
+from tests import forking, rig
 from tests.helpers import Client, assert_same
 from weproxy.context import adaptations
 from weproxy.context.applying import apply_rules
@@ -86,7 +86,7 @@ def adapt(shop):
 
 
 def run(shop, *arguments, error=None):
-    result = rig.weproxy("adapt", *arguments, "--database", shop.database)
+    result = forking.weproxy("adapt", *arguments, "--database", shop.database)
     assert (result.returncode, (error or "") in result.stderr) == (bool(error), True), result.stderr
     assert "Traceback" not in result.stderr
     return result.stdout
@@ -200,7 +200,7 @@ def test_a_role_gets_adapted_vectors_only_if_it_may_read_what_went_into_them(sho
         adapt("retrofit", "films", by=["genre"], strength=0.4, share=True)
         check(adapted)
         assert reader.error("TABLE weproxy.adaptations").sqlstate == "42501"
-    result = rig.weproxy("adapt", "impute", "films", "--database", make_conninfo(shop.database, user="reader"))
+    result = forking.weproxy("adapt", "impute", "films", "--database", make_conninfo(shop.database, user="reader"))
     assert "run this as owner" in result.stderr
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from tests import rig
+from tests import forking
 from tests.helpers import Client
 from weproxy.context.advice.examining import advise
 from weproxy.demo import samples
@@ -88,7 +88,7 @@ def test_the_rule_that_it_writes_can_be_applied_whatever_the_text(url, tmp_path)
         client.execute(query, [odd, "Lord of the Flies", "LOTF", "Star Wras", "qq\x1bqq"])
 
     def run(*arguments):
-        return rig.weproxy(*arguments, "--database", url)
+        return forking.weproxy(*arguments, "--database", url)
 
     report = run("advise", column := '"My\nFilms"."T\'%"', "--write", tmp_path / "rules")
     assert report.returncode == 0, report.stderr

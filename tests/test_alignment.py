@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from tests import rig
+from tests import forking, rig
 from tests.helpers import Client
 from weproxy.context.dictionary import read_dictionary
 from weproxy.errors import UserError
@@ -45,7 +45,7 @@ def run(private, tmp_path_factory):
         if arguments[0] == "rules":
             (rules / "rules.toml").write_text(arguments[2])
             arguments = *arguments[:2], rules
-        result = rig.weproxy(*arguments, "--database", private.database)
+        result = forking.weproxy(*arguments, "--database", private.database)
         assert (result.returncode, (error or "") in result.stderr) == (bool(error), True), result.stderr
         return result.stdout
 

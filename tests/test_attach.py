@@ -8,7 +8,7 @@ import uuid
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from tests import rig
+from tests import forking, rig
 from tests.items import EAGER, Searcher, attach, create_items, find_pgvector, open_shop, text_of
 from tests.programs import skip_if_pgvector_lacks
 from weproxy.errors import UserError
@@ -55,17 +55,17 @@ def dump(cluster, url):
 def test_a_dry_run_changes_nothing_its_sql_works_and_detach_leaves_no_trace(cluster, new_database, real_vectors):
     create_items(url := find_pgvector(new_database()), real_vectors[0][:500], real_vectors[1][:500])
     before = dump(cluster, url)
-    script = rig.weproxy("attach", "items.embedding", "--dry-run", "--database", url, check=True).stdout
+    script = forking.weproxy("attach", "items.embedding", "--dry-run", "--database", url, check=True).stdout
     assert re.search(r"-- Would attach items.embedding: 500 rows, 300 dim.*\n(--.*\n)+.*690.0 kB of memory", script)
     assert dump(cluster, url) == before
     subprocess.run([cluster.programs / "psql", "-XvON_ERROR_STOP=1", url], input=script, text=True, check=True)
-    assert "Already attached" in rig.weproxy("attach", "public.items.embedding", "--database", url).stdout
-    assert re.search(r"items.embedding +500 +300 .* tracked", rig.weproxy("status", "--database", url).stdout)
-    assert "weproxy detach items.embedding" in rig.weproxy("drop", "items.embedding", "--database", url).stderr
-    assert "Removed the schema" in rig.weproxy("detach", "items.embedding", "--database", url).stdout
+    assert "Already attached" in forking.weproxy("attach", "public.items.embedding", "--database", url).stdout
+    assert re.search(r"items.embedding +500 +300 .* tracked", forking.weproxy("status", "--database", url).stdout)
+    assert "weproxy detach items.embedding" in forking.weproxy("drop", "items.embedding", "--database", url).stderr
+    assert "Removed the schema" in forking.weproxy("detach", "items.embedding", "--database", url).stdout
     assert dump(cluster, url) == before
     attach(url)
-    rig.weproxy("uninstall", "--database", url, check=True)
+    forking.weproxy("uninstall", "--database", url, check=True)
     assert dump(cluster, url) == before
 
 

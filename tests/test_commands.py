@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from tests import rig
+from tests import forking, rig
 from tests.helpers import Client
 from weproxy.context.applying import apply_rules
 from weproxy.context.rules import read_rules
@@ -29,7 +29,7 @@ def run(url):
     """Runs a command that must succeed, or else fail with `error` and no traceback."""
 
     def run_command(*arguments, error=None, database=url):
-        result = rig.weproxy(*arguments, "--database", database)
+        result = forking.weproxy(*arguments, "--database", database)
         assert result.returncode == bool(error), result.stderr
         assert (error or "") in result.stderr
         assert "Traceback" not in result.stderr

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from tests import rig
+from tests import forking, rig
 from tests.helpers import Client, assert_same
 from tests.rig import wait_until
 from tests.test_kernels import units
@@ -284,7 +284,7 @@ def living(small, tmp_path_factory):
 
 
 def command(url, *arguments):
-    result = rig.weproxy(*arguments, "--database", url)
+    result = forking.weproxy(*arguments, "--database", url)
     return result.stdout + result.stderr
 
 
