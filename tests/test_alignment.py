@@ -176,3 +176,8 @@ def test_a_bad_dictionary(tmp_path, saved, message):
     (tmp_path / "pairs.txt").write_bytes(saved)
     with pytest.raises(UserError, match=message):
         read_dictionary(tmp_path / "pairs.txt")
+
+
+def test_quotes_in_a_dictionary_go_only_if_they_are_around_both_words(tmp_path):
+    (file := tmp_path / "pairs.txt").write_text('"hund"\t"dog"\n"\t"\nzoll\t1"\n')
+    assert read_dictionary(file) == [["hund", "dog"], ['"', '"'], ["zoll", '1"']]
