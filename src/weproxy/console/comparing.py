@@ -13,6 +13,7 @@ from weproxy.console.tuning import RunSettings, searching_functions, tuned
 from weproxy.errors import UserError
 from weproxy.rewrite.nearest.searches import has_distance
 from weproxy.rewrite.statement import Statement
+from weproxy.store import indexes
 from weproxy.store.schema import Connection
 
 _MOST_ROWS = 100_000
@@ -27,7 +28,6 @@ class Trial:
     name: str
     kind: str  # of the search that really ran
     seconds: float
-    runs: int
     precision: float
     sql: str
 
@@ -75,7 +75,7 @@ def compare(connection: Connection, text: str, settings: RunSettings) -> Compari
         if way.name:
             times = [result.seconds for result in results[1:] or results]
             shown = f"{way.setting};\n" * bool(way.setting) + sql.text.strip()
-            trials.append(Trial(way.name, kind, statistics.median(times), len(times), precision(last, truth), shown))
+            trials.append(Trial(way.name, kind, statistics.median(times), precision(last, truth), shown))
     return Comparison(len(truth.rows) if truth else 0, trials, skipped)
 
 
@@ -102,7 +102,7 @@ def _ways(connection: Connection, statement: Statement, given: RunSettings) -> I
         raise UserError(f"{pinned} always takes the same plan. Compare a function that leaves it open, such as knn.")
     if functions:
         yield _Way("exact", plain.model_copy(update={"plan": "exact"}))
-        kinds = [kind for (kind,) in connection.execute("SELECT DISTINCT kind FROM weproxy.indexes ORDER BY 1")]
+        kinds = indexes.built_kinds(connection)
         for kind in kinds:
             for name, verify in ((kind, 0), (f"{kind}, verified", given.verify or None)):
                 yield _Way(name, plain.model_copy(update={"plan": kind, "probes": given.probes, "verify": verify}))

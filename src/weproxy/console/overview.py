@@ -43,7 +43,7 @@ def catalog(connection: Connection) -> dict[str, Any]:
         _require_schema(connection)
         tables, contexts = (_rows(connection, query) for query in (_TABLES, _CONTEXTS))
         axes = scalar(connection, "SELECT ARRAY(SELECT 'axis ' || name FROM weproxy.axes)")
-        kinds = scalar(connection, "SELECT ARRAY(SELECT DISTINCT kind FROM weproxy.indexes ORDER BY 1)")
+        kinds = indexes.built_kinds(connection)
     tables = [table for table in tables if table["columns"]]
     there = {*(table["sql"] for table in tables), *(f"context {context['name']}" for context in contexts), *axes}
     written = tomllib.loads((files(__package__) / "examples.toml").read_text(encoding="utf-8"))["example"]

@@ -16,6 +16,7 @@ from weproxy.console.api import Api
 from weproxy.console.sessions import Login, Sessions
 from weproxy.errors import UserError
 from weproxy.settings import Settings, host_and_port
+from weproxy.wire.peers import Peer
 
 _STATIC = Path(__file__).with_name("static")
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
@@ -64,9 +65,8 @@ class Console:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        settings, peer = self._settings(), ip_address(request.remote or "0.0.0.0")
-        peer = getattr(peer, "ipv4_mapped", None) or peer
-        if not any(peer in network for network in settings.allowed_networks):
+        settings, peer = self._settings(), Peer.at(request.remote or "0.0.0.0")
+        if not peer.is_allowed_by(settings.allowed_networks):
             raise web.HTTPForbidden(text=f"{peer} is not in weproxy's allowed_networks")
         # Another site can point its own name at this address, and would then count as the same origin.
         host, names = request.headers.get("Host", ""), [*_LOOPBACK_NAMES, *settings.console_hosts]

@@ -69,5 +69,5 @@ def _build_indexes(database: str) -> None:
     os.nice(19)
     with connect(database) as connection:
         for kind in ("ivfadc", "pq", "bits"):
-            if not scalar(connection, "SELECT true FROM weproxy.indexes WHERE kind = %s", kind):
+            if kind not in indexes.built_kinds(connection):
                 indexes.build(connection, SPACE, kind, {}, None, quietly)

@@ -132,6 +132,10 @@ def statuses(connection: Connection) -> list[IndexStatus]:
     return [IndexStatus(*row) for row in rows]
 
 
+def built_kinds(connection: Connection) -> list[str]:
+    return [kind for (kind,) in connection.execute("SELECT DISTINCT kind FROM weproxy.indexes ORDER BY 1")]
+
+
 def read_model(stored: bytes) -> Arrays:
     return dict(np.load(io.BytesIO(stored), allow_pickle=False))
 

@@ -40,7 +40,7 @@ class Gate:
         )
 
     def check_address(self, peer: Peer) -> None:
-        if peer.address and not any(peer.address in network for network in self.settings.allowed_networks):
+        if not peer.is_allowed_by(self.settings.allowed_networks):
             raise Refusal("28000", f"{peer} is not in weproxy's allowed_networks")
 
 
