@@ -16,7 +16,7 @@ from weproxy.rewrite.functions import FUNCTIONS
 
 Model = TypeVar("Model", bound=BaseModel)
 
-FIXED_AT_START = ("listen", "socket_folder", "metrics", "console", "workers", "cache")
+FIXED_AT_START = ("listen", "socket_folder", "metrics", "console", "workers", "cache", "max_own_connections")
 _PATHS = ("rules", "cache", "socket_folder", "tls_certificate", "tls_key")
 
 
@@ -64,6 +64,7 @@ class Settings(BaseModel):
     address_in_application_name: bool = False
 
     max_clients: Count = 5000
+    max_own_connections: Annotated[int, Field(ge=3)] = 8
     login_timeout: Seconds = 60
     drain_timeout: Seconds = 30
     workers: Annotated[int, Field(ge=1, le=256)] = 1

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from weproxy.cli.data import Database
-from weproxy.store import attaching
+from weproxy.cli.data import Database, DespitePublication
+from weproxy.store import attaching, publications
 from weproxy.store.attaching import Attachment
 from weproxy.store.upstream import connect
 
@@ -20,9 +20,11 @@ def attach(
         str | None, typer.Option(metavar="COLUMN", help="The column that names a row.", show_default="the primary key")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the SQL and the memory needed instead.")] = False,
+    despite_publication: DespitePublication = False,
 ) -> None:
     """Speed up the searches of a pgvector column. Adds triggers that log which rows change."""
     with connect(database) as connection:
+        publications.accept(connection, despite_publication)
         done = attaching.attach(connection, column, key, is_dry_run=dry_run)
     if dry_run:
         typer.echo(f"BEGIN;\n{done.script}\nCOMMIT;")

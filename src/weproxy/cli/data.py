@@ -17,8 +17,8 @@ from weproxy.context.applying import apply_rules
 from weproxy.context.rules import read_rules
 from weproxy.errors import UserError
 from weproxy.formats import VectorFile, open_vectors
-from weproxy.store import indexes, schema, spaces
-from weproxy.store.attaching import between_other_locks
+from weproxy.store import indexes, publications, release, schema, spaces
+from weproxy.store.locks import between_other_locks
 from weproxy.store.schema import Connection
 from weproxy.store.source_table import SourceTable, open_table
 from weproxy.store.upstream import connect
@@ -27,6 +27,9 @@ DATABASE = typer.Option(
     "--database", metavar="URL", help="A libpq URL or string. The PG* variables apply.", show_default=False
 )
 Database = Annotated[str, DATABASE]
+DespitePublication = Annotated[
+    bool, typer.Option("--despite-publication", help="Make weproxy's tables even if a publication takes them in.")
+]
 RulesFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of TOML rule files.")]
 
 rules = typer.Typer(help="Give columns their contexts, from rule files.", no_args_is_help=True)
@@ -53,6 +56,7 @@ def load(
     vector: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The table's column of vectors.", show_default="vector")
     ] = None,
+    despite_publication: DespitePublication = False,
 ) -> None:
     """Load word vectors from a file or a table into a space. Installs or migrates the schema weproxy."""
     if file is not None and table is None:
@@ -67,6 +71,7 @@ def load(
     else:
         raise UserError("give either a FILE or --table" + (", not both" if file else ""))
     with connect(database) as connection:
+        publications.accept(connection, despite_publication)
         load_with_progress(connection, open_source, space, grant or [])
 
 
@@ -96,13 +101,14 @@ def load_with_progress(
         typer.echo(f"  indexes dropped, as they were built for other vectors: {', '.join(loaded.lost_indexes)}")
 
 
-def status(database: Database = "") -> None:
-    """List the spaces, their indexes and the contexts."""
+def status(database: Database = "", despite_publication: DespitePublication = False) -> None:
+    """List the spaces, their indexes and the contexts. Migrates and repairs the schema weproxy."""
     with connect(database) as connection:
         if not schema.installed_version(connection):
             return typer.echo(f"weproxy is not installed in this database; {schema.FIRST_STEPS}")
+        publications.accept(connection, despite_publication)
         schema.install(connection)
-        typer.echo(f"Schema weproxy, version {schema.current_version()[0]}\n")
+        typer.echo(f"Schema weproxy, version {release.version()}\n")
         print_table(
             ["space", "rows", "dimensions", "size", "table", "changes"],
             [

@@ -42,7 +42,7 @@ def catalog(connection: Connection) -> dict[str, Any]:
     with read_only(connection):
         _require_schema(connection)
         tables, contexts = (_rows(connection, query) for query in (_TABLES, _CONTEXTS))
-        axes = scalar(connection, "SELECT ARRAY(SELECT 'axis ' || name FROM weproxy.axes)")
+        axes = scalar(connection, "SELECT ARRAY(SELECT 'axis ' || name FROM weproxy.readable_axes)")
         kinds = indexes.built_kinds(connection)
     tables = [table for table in tables if table["columns"]]
     there = {*(table["sql"] for table in tables), *(f"context {context['name']}" for context in contexts), *axes}

@@ -104,8 +104,8 @@ async def require_index(function: Function, survey: Survey, mirrors: Mirrors, er
     """A function that is named after an index fails without one. It may have been built only a moment ago."""
     if has_its_index(function, survey):
         return
-    await errand.wait(mirrors.list_indexes(), _LISTING_SECONDS)
-    if mirrors.is_connected and not has_its_index(function, survey):
+    await errand.wait(mirrors.look(), _LISTING_SECONDS)
+    if mirrors.inventory.can_be_followed and not has_its_index(function, survey):
         space, kind = survey.follower.name, str(function.plan)
         message = (
             f'space "{space}" has no {kind} index for {function.name}; build one with: {build_command(space, kind)}'

@@ -47,7 +47,7 @@ class Survey:
         self._space, self.follower, self._errand = space, follower, errand
         self._standing, self._questions = standing, questions
         self._mirror: Mirror | None = None
-        self._tick = 0
+        self._token = ""  # of the mirror's newest version that the transaction sees
         self._is_presuming = False
         self._current_in: str | None = None  # see weproxy.current_view
         self._last_set: dict[tuple[object, ...], Haystack] = {}
@@ -61,7 +61,7 @@ class Survey:
         """What `weproxy.hint` checks."""
         if self._mirror is None:
             return None
-        return {"space": self._space, "tick": self._tick, "current_in": self._current_in, **described(self._mirror)}
+        return {"current_in": self._current_in, **self._mirror.described(plans.MOST_CHANGED_ROWS, self._token)}
 
     def is_sound(self) -> bool:
         return self._mirror is None or self._mirror.base.is_intact()
@@ -77,7 +77,7 @@ class Survey:
             standing.contexts[name].is_exact_first and mirror.vector(value) is not None for name, value in terms
         ):
             return None
-        self._mirror, self._tick, self._is_presuming = mirror, mirror.version.tick, True
+        self._mirror, self._token, self._is_presuming = mirror, mirror.token, True
         return asyncio.ensure_future(self._confirm(terms))
 
     async def _confirm(self, terms: Collection[tuple[str, str]]) -> bool:
@@ -112,7 +112,7 @@ class Survey:
             return Haystack(self.mirror.everything)
         if self._mirror is None:  # the queries were read in another space
             await self.terms([""], batch.contexts[-1], are_vectors=False)
-        key = (self.mirror.version, self._standing.rules, batch.contexts[-1], batch.digest)
+        key = (self.mirror.token, self._standing.rules, batch.contexts[-1], batch.digest)
         if haystack := self._last_set.get(key) or _sets.get(key):
             return haystack
         haystack = await self._index(batch.members, batch.contexts[-1])
@@ -154,7 +154,7 @@ class Survey:
         """Ask with the mirror as it is, and again if that shows it to be behind and it can catch up."""
         follower, mirror = self.follower, self.follower.mirror
         reply, sent = await self._ask(request, mirror)
-        if reply["unseen"] == []:
+        if mirror and reply["unseen"] == [] and reply["token"] == mirror.token:
             follower.roles_in_step.add(self._standing.role)
         else:
             await self._errand.wait(follower.catch_up(), _RECOVERY_SECONDS if follower.fault else _CATCH_UP_SECONDS)
@@ -164,27 +164,24 @@ class Survey:
                 reply, sent = await self._ask(request, mirror := follower.mirror)
         if mirror is None:
             raise NoHint(follower.fault or "the mirror of its space is being built")
-        self._mirror, self._tick = mirror, min(reply["tick"], mirror.version.tick)
-        self.suspects.update(mirror.changed_after(self._tick))
+        if reply["token"] is None:
+            raise NoHint("the transaction's snapshot is older than the mirror of its space")
+        self._mirror, self._token = mirror, reply["token"]
+        self.suspects.update(mirror.changed_since(self._token))
         return reply, sent
 
     async def _ask(self, request: dict[str, Any], mirror: Mirror | None) -> tuple[dict[str, Any], bytes]:
-        message = orjson.dumps({**request, "mirror": mirror and described(mirror)})
+        described = mirror and mirror.described(plans.MOST_CHANGED_ROWS, self._token)
+        message = orjson.dumps({**request, "mirror": described})
         ((answer, vectors),) = await self._errand.fetch(Request.of("SELECT * FROM weproxy.survey($1)", message))
         reply = orjson.loads(answer or b"")
         if "error" in reply:
             raise NoHint("its values could not be matched ahead", reply["error"])
-        if reply["tick"] is None:
+        if not reply["is_readable"]:
             raise NoHint("the role may not read every row of its space")
         return reply, vectors or b""
 
     def _note_differences(self, reply: dict[str, Any]) -> None:
         self.suspects.update(reply["unseen"] or ())
-        if self._tick < self.mirror.base.version.tick:
-            raise NoHint("the transaction's snapshot is older than the mirror of its space")
         if reply["unseen"] is None or len(self.suspects) > plans.MOST_CHANGED_ROWS:
             raise NoHint(f"the transaction and the mirror differ in more than {plans.MOST_CHANGED_ROWS:,} words")
-
-
-def described(mirror: Mirror) -> dict[str, Any]:
-    return {"snapshot": mirror.version.snapshot, "shape": mirror.version.shape, "most": plans.MOST_CHANGED_ROWS}

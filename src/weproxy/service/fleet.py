@@ -16,6 +16,10 @@ import structlog
 from weproxy.errors import Refusal, UserError
 from weproxy.service.channel import Channel
 from weproxy.service.configuration import Configuration
+from weproxy.service.leases import Leases
+from weproxy.service.setup import FirstSetUp, reinstall
+from weproxy.service.watcher import Watcher
+from weproxy.store.pool import Pool
 from weproxy.wire import messages
 from weproxy.wire.statistics import Snapshot
 
@@ -39,6 +43,9 @@ class Member:
         self.number, self.worker, self.inbox = number, worker, inbox
         self.clients = 0
         self.cancel, self.gather = fleet.cancel, fleet.gather
+        self.look, self.next_look = fleet.watcher.look, fleet.watcher.next_look
+        self.leases = Leases(fleet.pool)
+        self.step, self.abandon = self.leases.step, self.leases.abandon
         self._fleet = fleet
 
     async def admit(self) -> None:
@@ -51,15 +58,15 @@ class Member:
 
 
 class Fleet:
-    def __init__(
-        self, configuration: Configuration, precede_client: Callable[[Configuration], Awaitable[None]]
-    ) -> None:
+    def __init__(self, configuration: Configuration) -> None:
         self.configuration = configuration
+        self.pool = Pool(configuration.settings.max_own_connections, lambda: self.configuration.database)
+        self.first_set_up = FirstSetUp(self.pool)
+        self.watcher = Watcher(self.pool, lambda: reinstall(self.pool, self.configuration))
         self.may_follow = asyncio.Event()
         self.changed = asyncio.Event()
         self.is_draining = False
         self.restarts = 0
-        self._precede_client = precede_client
         self._members: deque[Member] = deque()
         self._ready: set[int] = set()
 
@@ -101,7 +108,7 @@ class Fleet:
             connection.send(messages.fatal(Refusal("57P03", "none of weproxy's workers takes connections")))
 
     async def make_room(self) -> None:
-        await self._precede_client(self.configuration)
+        await self.first_set_up.precede_client(self.configuration)
         if self.is_draining:
             raise Refusal("57P03", "weproxy is shutting down")
         if self.clients >= (most := self.configuration.settings.max_clients):
@@ -169,6 +176,7 @@ class Fleet:
         finally:
             if member in self._members:
                 self._members.remove(member)
+            member.leases.abandon_all()
             self.changed.set()
             inbox.close()
             with suppress(TimeoutError):

@@ -14,6 +14,8 @@ from weproxy.errors import Refusal, UserError
 from weproxy.service.background import in_background
 from weproxy.service.configuration import Configuration
 from weproxy.store import schema
+from weproxy.store.locks import StillLocked
+from weproxy.store.pool import Pool
 from weproxy.store.upstream import connect
 
 _RETRY_SECONDS = 1.0
@@ -25,16 +27,27 @@ log = structlog.get_logger(__name__)
 def set_up(configuration: Configuration) -> None:
     folder = configuration.settings.rules
     rules = read_rules(folder) if folder else None
-    with connect(configuration.database.own_conninfo) as connection, connection.transaction():
-        connection.execute("SET LOCAL lock_timeout = '10s'")
-        if schema.installed_version(connection):
-            schema.install(connection)
-        if rules is not None:
+    _update_schema(configuration)
+    if rules is not None:
+        with connect(configuration.database.own_conninfo) as connection, connection.transaction():
+            connection.execute("SET LOCAL lock_timeout = '10s'")
             apply_rules(connection, rules)
 
 
+async def reinstall(pool: Pool, configuration: Configuration) -> None:
+    async with pool.spare_place():
+        await in_background(partial(_update_schema, configuration))
+
+
+def _update_schema(configuration: Configuration) -> None:
+    with connect(configuration.database.own_conninfo) as connection:
+        if schema.installed_version(connection):
+            schema.install(connection)
+
+
 class FirstSetUp:
-    def __init__(self) -> None:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
         self._is_done = self._is_down = False
         self._attempt: asyncio.Future[None] | None = None
 
@@ -59,8 +72,12 @@ class FirstSetUp:
 
     def _current_attempt(self, configuration: Configuration) -> "asyncio.Future[None]":
         if self._attempt is None or self._attempt.done():
-            self._attempt = in_background(partial(self._try, configuration))
+            self._attempt = asyncio.create_task(self._try_in_background(configuration))
         return self._attempt
+
+    async def _try_in_background(self, configuration: Configuration) -> None:
+        async with self._pool.spare_place():
+            await in_background(partial(self._try, configuration))
 
     def _try(self, configuration: Configuration) -> None:
         was_down, self._is_down = self._is_down, configuration.database.is_down()
@@ -69,7 +86,9 @@ class FirstSetUp:
         try:
             set_up(configuration)
         except (UserError, psycopg.OperationalError) as fault:
-            if not (self._is_down or isinstance(fault, LockNotAvailable) or configuration.database.is_down()):
+            if not (
+                self._is_down or isinstance(fault, LockNotAvailable | StillLocked) or configuration.database.is_down()
+            ):
                 raise
             log.warning("waiting for Postgres", reason=str(fault).strip())
         else:

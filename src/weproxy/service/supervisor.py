@@ -19,7 +19,7 @@ from weproxy.service.background import in_background
 from weproxy.service.configuration import Configuration
 from weproxy.service.fleet import Fleet
 from weproxy.service.listeners import tcp_listeners, unix_listener
-from weproxy.service.setup import FirstSetUp, set_up
+from weproxy.service.setup import set_up
 from weproxy.settings import FIXED_AT_START, Settings
 
 if TYPE_CHECKING:
@@ -48,8 +48,7 @@ def serve(read_settings: Callable[[], Settings], on_ready: OnReady, reloads: boo
 class Supervisor:
     def __init__(self, configuration: Configuration, read_settings: Callable[[], Settings]) -> None:
         self._read_settings = read_settings
-        self._first_set_up = FirstSetUp()
-        self._fleet = Fleet(configuration, self._first_set_up.precede_client)
+        self._fleet = Fleet(configuration)
         self._console: Console | None = None
         self._stop_requests: asyncio.Queue[None] = asyncio.Queue()
         self._reload_requests: asyncio.Queue[None] = asyncio.Queue()
@@ -73,6 +72,7 @@ class Supervisor:
                 *map(self._accept, listeners),
                 self._start(lambda: on_ready(listeners[0].getsockname()[1], self._console)),
                 self._reload_on_request(),
+                self._watch(),
             ]
             running = list(map(tasks.create_task, duties))
             await self._stop_requests.get()
@@ -121,16 +121,21 @@ class Supervisor:
             await asyncio.sleep(0)  # a stream of connections must not starve the other duties
 
     async def _start(self, announce: Callable[[], None]) -> None:
-        await self._first_set_up.insist(lambda: self._fleet.configuration)
+        await self._fleet.first_set_up.insist(lambda: self._fleet.configuration)
         self._fleet.may_follow.set()
         await self._fleet.until(lambda: self._fleet.is_ready)
         announce()
+
+    async def _watch(self) -> None:
+        await self._fleet.may_follow.wait()
+        await asyncio.gather(self._fleet.watcher.poll(), self._fleet.watcher.keep_up())
 
     async def _reload_on_request(self) -> None:
         while True:
             await self._reload_requests.get()
             try:
-                configuration = await in_background(self._reconfigured)
+                async with self._fleet.pool.spare_place():
+                    configuration = await in_background(self._reconfigured)
                 await self._fleet.reconfigure(configuration)
             except Exception as fault:
                 is_bug = not isinstance(fault, _USER_FAULTS)

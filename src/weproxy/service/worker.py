@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from typing import Protocol
 
 import numpy as np
 import uvloop
@@ -18,35 +19,39 @@ from weproxy.index.keyed import KeyedIndex, keys_array
 from weproxy.logs import configure_logs
 from weproxy.service.channel import Channel
 from weproxy.service.configuration import Configuration
-from weproxy.store.mirrors import Mirrors
+from weproxy.service.leases import LeasedDatabase, Lender
+from weproxy.store.mirrors import Mirrors, Poll
 from weproxy.wire.server import Fleet, Proxy
 from weproxy.wire.statistics import Snapshot
 
 _CLOSING_SECONDS = 2
 
 
+class Supervisor(Fleet, Lender, Poll, Protocol):
+    """All that a worker can call."""
+
+
 class Worker:
     """Its public coroutines are what the supervisor can call."""
 
-    def __init__(self, fleet: Fleet, inbox: socket.socket, tasks: asyncio.TaskGroup) -> None:
-        self._fleet, self._inbox, self._tasks = fleet, inbox, tasks
+    def __init__(self, supervisor: Supervisor, inbox: socket.socket, tasks: asyncio.TaskGroup) -> None:
+        self._supervisor, self._inbox, self._tasks = supervisor, inbox, tasks
         self._following: asyncio.Task[None] | None = None
 
     async def start(self, configuration: Configuration) -> None:
         configure_logs(configuration.settings.log_format, configuration.settings.log_level)
-        self._mirrors = Mirrors(configuration.database, configuration.settings.cache)
-        self._proxy = Proxy(configuration.gate(), self._mirrors, self._fleet)
+        self._mirrors = Mirrors(LeasedDatabase(self._supervisor), self._supervisor, configuration.settings.cache)
+        self._proxy = Proxy(configuration.gate(), self._mirrors, self._supervisor)
         self._inbox.setblocking(False)
         asyncio.get_running_loop().add_reader(self._inbox, self._take_connection)
 
     async def reconfigure(self, configuration: Configuration) -> None:
-        self._proxy.gate, self._mirrors.upstream = configuration.gate(), configuration.database
+        self._proxy.gate = configuration.gate()
         configure_logs(configuration.settings.log_format, configuration.settings.log_level)
 
     async def follow(self) -> None:
         """Returns once the mirrors are built and the kernels loaded."""
-        await self._mirrors.update()
-        self._following = self._tasks.create_task(self._mirrors.follow())
+        self._following = self._tasks.create_task(self._follow())
         await asyncio.gather(self._mirrors.built(), asyncio.to_thread(_warm_up))
         gc.freeze()  # numba brings so many objects that a full collection would stall every client
 
@@ -64,6 +69,10 @@ class Worker:
             self._following.cancel()
         if hasattr(self, "_proxy"):
             await self._proxy.close()
+
+    async def _follow(self) -> None:
+        with suppress(ConnectionResetError):  # the supervisor has ended
+            await self._mirrors.follow()
 
     def _take_connection(self) -> None:
         with suppress(BlockingIOError):

@@ -1,10 +1,9 @@
 """Attach and detach the vector columns of a user's own tables."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import psycopg
 from psycopg import sql
@@ -12,13 +11,10 @@ from psycopg.rows import namedtuple_row
 
 from weproxy.errors import UserError
 from weproxy.store import schema
+from weproxy.store.locks import between_other_locks
 from weproxy.store.schema import Connection, scalar
 from weproxy.store.source import MOST_DIMENSIONS
 
-_Result = TypeVar("_Result")
-
-_LOCK_WAIT_MS, _PAUSE_SECONDS, _PATIENCE_SECONDS = 100, 0.4, 60
-_PROXIES_NOTICE_SECONDS = 2
 _BYTES_PER_NUMBER, _SHARED_BYTES_PER_ROW, _OWN_BYTES_PER_ROW = 4.5, 30, 190
 
 _TABLE = """
@@ -76,7 +72,7 @@ class Detachment:
 def attach(connection: Connection, column: str, key: str | None = None, *, is_dry_run: bool = False) -> Attachment:
     """All or nothing. It also mends a column whose triggers were turned off, or whose table was made anew."""
     table_name, vector = split_column(connection, column)
-    if schema.installed_version(connection) not in (None, schema.current_version()):
+    if (installed := schema.installed_version(connection)) and not schema.is_current(installed):
         if is_dry_run:
             raise UserError("the schema weproxy is an older release's; weproxy status brings it up to date")
         schema.install(connection)  # by itself, so that its locks are gone before the table is read
@@ -135,24 +131,6 @@ def split_column(connection: Connection, column: str) -> tuple[str, str]:
     raise UserError(f"write {column!r} as table.column or schema.table.column, quoted as in SQL")
 
 
-def between_other_locks(connection: Connection, work: Callable[[], _Result], *, is_dry_run: bool = False) -> _Result:
-    """Everyone queues behind a statement that waits for a strong lock. So it waits only briefly, and tries again."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while True:
-        try:
-            with connection.transaction(force_rollback=is_dry_run):
-                connection.execute(f"""
-                    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-                    SET LOCAL lock_timeout = {_LOCK_WAIT_MS}; SET LOCAL statement_timeout = 0
-                """)
-                return work()
-        except psycopg.errors.LockNotAvailable:
-            if time.monotonic() > deadline:
-                message = f"other transactions kept the table locked for {_PATIENCE_SECONDS} s; nothing was changed"
-                raise UserError(message) from None
-            time.sleep(_PAUSE_SECONDS)
-
-
 def _require_right_to_attach(connection: Connection) -> None:
     query = """
         SELECT format('%s must run: GRANT EXECUTE ON FUNCTION weproxy.register TO %I', proowner::regrole, current_user)
@@ -199,12 +177,13 @@ def _suitable_key(connection: Connection, table: str, oid: int, wanted: str | No
 def _remove_unused_schema(connection: Connection) -> bool:
     is_unused = """SELECT NOT EXISTS (SELECT FROM weproxy.spaces) AND pg_has_role(nspowner, 'USAGE')
                    FROM pg_namespace WHERE nspname = 'weproxy'"""
-    if not scalar(connection, is_unused):
-        return False
-    time.sleep(_PROXIES_NOTICE_SECONDS)  # until then, they may still call its functions for their clients
-    with suppress(UserError), connection.transaction():
+
+    def attempt() -> bool:
         connection.execute("LOCK weproxy.spaces IN EXCLUSIVE MODE")
-        if scalar(connection, is_unused):
+        if is_still_unused := bool(scalar(connection, is_unused)):
             schema.uninstall(connection)
-            return True
+        return is_still_unused
+
+    with suppress(UserError):
+        return bool(scalar(connection, is_unused)) and between_other_locks(connection, attempt)
     return False

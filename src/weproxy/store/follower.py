@@ -1,21 +1,23 @@
 """Keep one space's mirror up to date."""
 
 import asyncio
+import secrets
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager, closing
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 import psycopg
 import structlog
 
-from weproxy.store.index_keeper import IndexKeeper, Listing, index_folder
+from weproxy.store.index_keeper import IndexKeeper, index_folder
+from weproxy.store.inventory import Listing
 from weproxy.store.mirror import Base, Mirror, Version
 from weproxy.store.mirror_files import BaseWriter, merge_changes, read_base
+from weproxy.store.pool import Database, Purpose, Transaction
 from weproxy.store.rows import Oddity, decode_rows
 from weproxy.store.sealed import remove, right_to_write
 from weproxy.store.source import Source, Unmirrorable
-from weproxy.store.upstream import AsyncConnection, Link, Upstream, fetch_value
 
 _RETRY_SECONDS = 5.0
 _FEWEST_MERGED, _SHARE_MERGED = 20_000, 1 / 32  # changes held beside a base, before they go into a new one
@@ -25,23 +27,24 @@ log = structlog.get_logger(__name__)
 
 
 class SpaceFollower:
-    """It has a connection of its own, so that a long build holds up no other space."""
-
-    def __init__(self, space: int, upstream: Callable[[], Upstream], cache: Path) -> None:
+    def __init__(self, space: int, database: Database, cache: Path) -> None:
         self.name = ""
         self.fault = ""  # why the last attempt failed
         self.estimated_rows = 0
         self.checked_at = 0.0  # when the mirror was last known to be current
         self.roles_in_step: set[str] = set()  # those whose last statement found the mirror current
-        self._space, self._upstream, self._link, self._cache = space, upstream, Link(upstream), cache
-        self.indexes = IndexKeeper(Link(upstream))
+        self.indexes = IndexKeeper(database)
+        self._space, self._database, self._cache = space, database, cache
+        self._identity = secrets.token_hex(8)
+        self._revision = 0
         self._mirror: Mirror | None = None
         self._folder: Path | None = None
         self._indexed_width = 0
         self._lock = asyncio.Lock()
+        self._following: asyncio.Task[None] | None = None
         self._building: asyncio.Task[None] | None = None
         self._merging: asyncio.Task[None] | None = None
-        self._rests_until = self._merges_from = 0.0
+        self._retries_at = self._rests_until = self._merges_from = 0.0
 
     @property
     def mirror(self) -> Mirror | None:
@@ -53,6 +56,16 @@ class SpaceFollower:
     @property
     def is_busy(self) -> bool:
         return self._lock.locked()
+
+    def follow(self, revision: int) -> None:
+        """Start on an update if the poll has seen a change, or the last one failed."""
+        is_sound = self.mirror is not None and not self.fault
+        if self._following or self._building:
+            return
+        if revision == self._revision and is_sound:
+            self.checked_at = time.monotonic()
+        elif revision != self._revision or time.monotonic() >= self._retries_at:
+            self._following = asyncio.create_task(self._follow(revision))
 
     async def catch_up(self) -> None:
         """Apply all that was committed before this call, or start a build if the log does not allow that."""
@@ -74,33 +87,43 @@ class SpaceFollower:
         self.indexes.keep(listed if fits else {}, self.name, mirror, self._folder)
 
     async def built(self) -> None:
+        if self._following:
+            await asyncio.wait([self._following])
         if self._building:
             await asyncio.wait([self._building])
 
     async def close(self, *, is_dropped: bool = False) -> None:
-        for task in (self._building, self._merging):
+        for task in (self._following, self._building, self._merging):
             if task and task.cancel():
                 await asyncio.wait([task])
-        await self._link.aclose()
         await self.indexes.close()
         if is_dropped and self._folder:
             for folder in (self._folder, index_folder(self._folder)):
                 await asyncio.to_thread(remove, folder)
 
-    async def _advance(self, mirror: Mirror | None) -> bool:
-        """False if the log cannot bring this mirror up to date."""
-        async with self._link.transaction(is_snapshot=True) as connection:
-            source = await self._describe(connection)
-            if mirror is None or mirror.version.tick > source.tick:  # the database went back in time
+    async def _follow(self, revision: int) -> None:
+        try:
+            await self.catch_up()
+            self._revision = revision
+        finally:
+            self._following = None
+
+    async def _advance(self, mirror: Mirror | None, *, is_for_files: bool = False) -> bool:
+        """False if the log cannot bring this mirror up to date. Files need a version that is kept for long."""
+        async with self._database.transaction(Purpose.LOOK) as transaction:
+            source = await self._describe(transaction)
+            if mirror is None:
                 return False
             room = _ROOM_WHILE_MERGING * _most_held(mirror.base) - len(mirror.changes)
-            if (changed := await source.unseen(connection, mirror.version, room)) is None:
+            if (changed := await source.differences(transaction, mirror, room)) is None:
                 return False
-            rows = await source.rows(connection, changed)
-        if changed:
-            version, behind = await self._ticked(source), mirror
+            rows, token = await source.rows(transaction, changed), None
+            if changed or is_for_files:
+                token = await source.record_version(transaction, None if is_for_files else self._identity)
+        if token:
+            behind = mirror
             mirror = await asyncio.to_thread(
-                lambda: behind.advanced(version, source.contents(changed, rows, behind.base.width))
+                lambda: behind.advanced(token, source.contents(changed, rows, behind.base.width))
             )
         await self._publish(mirror)
         return not _has_another_width(mirror)
@@ -110,7 +133,7 @@ class SpaceFollower:
         assert self._folder
         started = time.monotonic()
         try:
-            async with self._lock, self._surviving_faults(), right_to_write(self._folder), self._holding_the_log():
+            async with self._lock, self._surviving_faults(), right_to_write(self._folder):
                 if not await self._resume(await asyncio.to_thread(read_base, self._folder)):
                     await self._copy(self._folder)
         finally:
@@ -120,21 +143,22 @@ class SpaceFollower:
 
     async def _resume(self, base: Base | None) -> bool:
         """Start from the files of an earlier run, or of another process, if they still fit."""
-        if base is None or base.history != await self._history(base.version):
-            return False
-        return await self._advance(Mirror(self._space, base, base.version))
+        return base is not None and await self._advance(Mirror.of(self._space, base))
 
     async def _copy(self, folder: Path) -> None:
         log.info("mirroring", space=self.name)
+        async with self._database.transaction(Purpose.UPKEEP) as transaction:  # so that writers list their keys again
+            query = "SELECT weproxy.tidy($1), weproxy.record_version($1, $2)"
+            await transaction.fetch(query, self._space, self._identity)
         with closing(BaseWriter(folder)) as writer:
-            async with self._link.transaction(is_snapshot=True) as connection:
-                source = await self._describe(connection)
-                width = await source.width(connection)
-                async for rows in source.batches(connection, width):
+            async with self._database.transaction(Purpose.COPY) as transaction:
+                source = await self._describe(transaction)
+                width = await source.width(transaction)
+                async for rows in source.batches(transaction, width):
                     await asyncio.to_thread(lambda rows=rows: writer.add(decode_rows(rows, width, source.is_half)))  # type: ignore[misc]
-            version = await self._ticked(source)
-            base = await asyncio.to_thread(writer.finish, width, version, await self._history(version))
-        await self._publish(mirror := Mirror(self._space, base, base.version))
+                version = Version(await source.record_version(transaction, None), source.shape)
+            base = await asyncio.to_thread(writer.finish, width, version)
+        await self._publish(mirror := Mirror.of(self._space, base))
         await self._advance(mirror)
 
     def _is_due_for_merging(self) -> bool:
@@ -150,15 +174,15 @@ class SpaceFollower:
                 async with self._lock:
                     if (old := self.mirror) is None:
                         return
-                    is_merged = stored is not None and stored.version.tick > old.base.version.tick
-                    if is_merged and await self._resume(stored):  # by another process
+                    if stored and stored.version != old.base.version and await self._resume(stored):
+                        return  # another process has merged
+                    if not await self._advance(old, is_for_files=True) or (old := self.mirror) is None:
                         return
-                    history = await self._history(old.version)
-                base = await asyncio.to_thread(merge_changes, old, history, self._folder)
+                base = await asyncio.to_thread(merge_changes, old, self._folder)
             await asyncio.to_thread(lambda: base.rows)
             async with self._lock:
                 if (current := self.mirror) and current.base is old.base:
-                    await self._publish(current.rebased(base))
+                    await self._publish(current.rebased(base, old))
                     log.info("merged a mirror's changes", space=self.name, changes=len(old.changes))
         except (Unmirrorable, ValueError, OSError, psycopg.Error) as error:
             log.warning("cannot merge a mirror's changes", space=self.name, reason=str(error).strip())
@@ -171,29 +195,12 @@ class SpaceFollower:
             await asyncio.to_thread(lambda: (mirror.everything, mirror.odd, mirror.length_range))
         self._mirror, self.checked_at = mirror, time.monotonic()
 
-    async def _describe(self, connection: AsyncConnection) -> Source:
-        source = await Source.describe(connection, self._space)
+    async def _describe(self, transaction: Transaction) -> Source:
+        source = await Source.describe(transaction, self._space)
         self.name, self._folder = source.name, self._cache / source.identity
         self.estimated_rows, self._indexed_width = source.estimated_rows or 0, source.dimensions
-        source.check(connection.info.user)
+        source.check()
         return source
-
-    async def _history(self, version: Version) -> str:
-        async with self._link.transaction(is_snapshot=True) as connection:
-            return str(await fetch_value(connection, "SELECT weproxy.history($1, $2)", self._space, version.snapshot))
-
-    async def _ticked(self, source: Source) -> Version:
-        async with self._link.transaction() as connection:
-            tick = await fetch_value(connection, "SELECT weproxy.tick($1)", self._space)
-        if tick is None:
-            raise Unmirrorable("the space has been dropped")
-        return Version(source.snapshot, source.shape, tick)
-
-    @asynccontextmanager
-    async def _holding_the_log(self) -> AsyncIterator[None]:
-        async with aclosing(Link(self._upstream)) as link, link.transaction() as connection:
-            await connection.execute(f"SELECT weproxy.hold_changes({self._space})")
-            yield
 
     @asynccontextmanager
     async def _surviving_faults(self) -> AsyncIterator[None]:
@@ -204,7 +211,7 @@ class SpaceFollower:
             fault = _for_clients(error)
             if fault != self.fault:
                 log.warning("cannot update a mirror", space=self.name, reason=str(error).strip())
-            self.fault = fault
+            self.fault, self._retries_at = fault, time.monotonic() + _RETRY_SECONDS * isinstance(error, Unmirrorable)
         else:
             self.fault = ""
 

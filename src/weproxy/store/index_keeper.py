@@ -19,17 +19,19 @@ from weproxy.planner.costs import Labour
 from weproxy.planner.curves import Curves
 from weproxy.planner.facts import MOST_DRIFT, Facts, IndexFacts, IndexName
 from weproxy.store.indexes import read_model
+from weproxy.store.inventory import Listing
 from weproxy.store.mirror import Base, Mirror
+from weproxy.store.pool import Database, Purpose
 from weproxy.store.sealed import Draft, Sealed, remove, right_to_write
-from weproxy.store.upstream import Link
-
-Listing = Mapping[str, IndexName]
-"""A space's indexes by identity."""
 
 _Result = TypeVar("_Result")
 
 _RETRY_SECONDS = 5.0
 _CHANGES_BETWEEN_CHECKS = MOST_DRIFT / 10  # as a share of the rows. A check counts them all.
+_INDEX = """
+    SELECT name, kind, model, curves, weproxy.drift(ROW(i.*)::weproxy.indexes)
+    FROM weproxy.readable_indexes i WHERE identity = $1
+"""
 
 _encoder = search_threads(1, "weproxy-encoder")
 
@@ -51,8 +53,8 @@ def index_folder(base_folder: Path) -> Path:
 class IndexKeeper:
     """Until an index is ready the planner does without it, so nobody waits."""
 
-    def __init__(self, link: Link) -> None:
-        self._link, self._space = link, ""
+    def __init__(self, database: Database) -> None:
+        self._database, self._space = database, ""
         self._listed: Listing | None = None
         self._base: Base | None = None
         self._ready: dict[str, _Ready] = {}
@@ -111,7 +113,6 @@ class IndexKeeper:
                 await self._try_loading(identity, mirror, folder)
             await asyncio.to_thread(_sweep, folder, {_name(identity, mirror.base) for identity in self._listed or ()})
         finally:
-            await self._link.aclose()
             self._loading = None
 
     async def _try_loading(self, identity: str, mirror: Mirror, folder: Path) -> None:
@@ -131,13 +132,11 @@ class IndexKeeper:
 
     async def _load(self, identity: str, mirror: Mirror, folder: Path) -> _Ready | None:
         """None if it has been dropped meanwhile."""
-        async with self._link.transaction(is_snapshot=True) as connection:
-            await connection.execute("SET LOCAL row_security = on")
-            query = "SELECT name, kind, model, curves, weproxy.drift(i) FROM weproxy.indexes i WHERE identity = $1"
-            row = await (await connection.execute(query, [identity], binary=True)).fetchone()
-        if row is None:
+        async with self._database.transaction(Purpose.COPY) as transaction:
+            rows = await transaction.fetch(_INDEX, identity)
+        if not rows:
             return None
-        name, kind, stored_model, curves, drift = row
+        name, kind, stored_model, curves, drift = rows[0]
         if (ready := self._ready.get(identity)) and mirror.base is self._base:
             return replace(ready, facts=replace(ready.facts, drift=drift), changes=len(mirror.changes))
         model, exact = read_model(stored_model), mirror.base.index

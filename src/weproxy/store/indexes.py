@@ -109,7 +109,6 @@ def build(connection: Connection, space: str, kind: str, options: Parameters, na
                VALUES (%s, %s, %s, %s, %s, %s, %s, %s, %s)""",
             (space_id, name, kind, _written_model(model), rows.words, *documents),
         )
-        connection.execute("NOTIFY weproxy_indexed")
     return Built(name, count, parameters, curves, index.is_exact)
 
 
@@ -121,19 +120,19 @@ def drop(connection: Connection, space: str, name: str) -> None:
         raise UserError(
             f'space "{space}" has no index "{name}" (it has: {scalar(connection, query, space_id) or "none"})'
         )
-    connection.execute("NOTIFY weproxy_indexed")
 
 
 def statuses(connection: Connection) -> list[IndexStatus]:
     rows = connection.execute("""
-        SELECT s.name, i.name, kind, options, parameters, to_char(built_at, 'YYYY-MM-DD HH24:MI'), weproxy.drift(i)
-        FROM weproxy.indexes i JOIN weproxy.readable_spaces s ON s.id = i.space ORDER BY 1, 2
+        SELECT s.name, i.name, kind, options, parameters, to_char(built_at, 'YYYY-MM-DD HH24:MI'),
+               weproxy.drift(ROW(i.*)::weproxy.indexes)
+        FROM weproxy.readable_indexes i JOIN weproxy.spaces s ON s.id = i.space ORDER BY 1, 2
     """)
     return [IndexStatus(*row) for row in rows]
 
 
 def built_kinds(connection: Connection) -> list[str]:
-    return [kind for (kind,) in connection.execute("SELECT DISTINCT kind FROM weproxy.indexes ORDER BY 1")]
+    return [kind for (kind,) in connection.execute("SELECT DISTINCT kind FROM weproxy.readable_indexes ORDER BY 1")]
 
 
 def read_model(stored: bytes) -> Arrays:

@@ -15,6 +15,7 @@ from weproxy.metric import Metric
 from weproxy.store.rows import Oddity
 
 _MOST_UNSETTLED = 1000  # changes that are encoded anew with each further one
+_MOST_VERSIONS = 16  # that a mirror remembers, beside its base's
 
 Content = Floats | Oddity | None
 """What a key has. None: it is gone."""
@@ -24,9 +25,8 @@ Content = Floats | Oddity | None
 class Version:
     """What `weproxy.unseen` needs to tell how a statement's view differs from a mirror's."""
 
-    snapshot: str
+    token: str  # see weproxy.record_version
     shape: str
-    tick: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +70,6 @@ class Base(Layer):
     """The whole space at one version, memory-mapped."""
 
     version: Version
-    history: str  # see weproxy.history
     digest: str  # of its rows, in their order
     odd: Mapping[Oddity, frozenset[str]]
     is_intact: Callable[[], bool]  # whether nobody has cut or overwritten the mapped files
@@ -83,7 +82,7 @@ class Base(Layer):
 @dataclass(frozen=True)
 class Change:
     content: Content
-    tick: int
+    number: int  # of the version that brought it
 
     @property
     def vector(self) -> Floats | None:
@@ -96,27 +95,45 @@ class Mirror:
 
     space: int
     base: Base
-    version: Version
+    versions: Mapping[
+        str, int
+    ]  # numbers by token, from the newest to the base's. Older snapshots and replicas see those.
     changes: Mapping[str, Change] = field(default_factory=dict)
-    settled: Sequence[Layer] = ()  # at most one, with the vectors of the changes up to `settled_tick`
-    settled_tick: int = 0
+    settled: Sequence[Layer] = ()  # at most one, with the vectors of the changes up to `settled_number`
+    settled_number: int = 0
     _searchable: dict[Metric, KeyedIndex] = field(default_factory=dict, init=False)
 
-    def advanced(self, version: Version, contents: Mapping[str, Content]) -> "Mirror":
-        changes = {**self.changes, **{key: Change(content, version.tick) for key, content in contents.items()}}
-        mirror = replace(self, version=version, changes=changes)
+    @staticmethod
+    def of(space: int, base: Base) -> "Mirror":
+        return Mirror(space, base, {base.version.token: 0})
+
+    @property
+    def token(self) -> str:
+        return next(iter(self.versions))
+
+    def described(self, most: int, token: str | None = None) -> dict[str, object]:
+        """For `weproxy.unseen`: with all of its versions, or with one."""
+        tokens = [token] if token else [*self.versions]
+        return {"space": self.space, "tokens": tokens, "shape": self.base.version.shape, "most": most}
+
+    def advanced(self, token: str, contents: Mapping[str, Content]) -> "Mirror":
+        number = self.versions[self.token] + 1
+        changes = {**self.changes, **{key: Change(content, number) for key, content in contents.items()}}
+        mirror = replace(self, versions={token: number, **_thinned(self.versions, number)}, changes=changes)
         if len(mirror._unsettled) <= _MOST_UNSETTLED:
             return mirror
-        return replace(mirror, settled=mirror._layer_of(changes), settled_tick=version.tick)
+        return replace(mirror, settled=mirror._layer_of(changes), settled_number=number)
 
-    def rebased(self, base: Base) -> "Mirror":
-        """On a base that has all of its changes up to some tick."""
-        later = {key: self.changes[key] for key in self.changed_after(base.version.tick)}
-        return Mirror(self.space, base, self.version, later)
+    def rebased(self, base: Base, earlier: "Mirror") -> "Mirror":
+        """On a base that has all the changes of an earlier self."""
+        merged = earlier.versions[earlier.token]
+        versions = {token: number for token, number in self.versions.items() if number > merged}
+        later = {key: self.changes[key] for key in self._changed_after(merged)}
+        return Mirror(self.space, base, versions | {earlier.token: merged}, later)
 
-    def changed_after(self, tick: int) -> list[str]:
-        """The keys whose changes are here, and may be invisible to a statement that sees only `tick`."""
-        return [key for key, change in self.changes.items() if change.tick > tick] if tick < self.version.tick else []
+    def changed_since(self, token: str) -> list[str]:
+        """The keys whose changes are here, and may be invisible to a statement that sees only this version."""
+        return [] if token == self.token else self._changed_after(self.versions[token])
 
     def vector(self, key: str) -> Floats | None:
         """It has the right direction, but perhaps not the stored length."""
@@ -152,7 +169,7 @@ class Mirror:
 
     @cached_property
     def _unsettled(self) -> list[str]:
-        return self.changed_after(self.settled_tick)
+        return self._changed_after(self.settled_number)
 
     @cached_property
     def _layers(self) -> list[tuple[Layer, Rows]]:
@@ -163,8 +180,18 @@ class Mirror:
             *((layer, layer.rows_of(())) for layer in self._layer_of(self._unsettled)),
         ]
 
+    def _changed_after(self, number: int) -> list[str]:
+        return [key for key, change in self.changes.items() if change.number > number]
+
     def _layer_of(self, keys: Collection[str]) -> list[Layer]:
         return Layer.of([(key, vector) for key in keys if (vector := self.changes[key].vector) is not None])
+
+
+def _thinned(versions: Mapping[str, int], newest: int) -> dict[str, int]:
+    """The older they are, the further apart: a number stays for four times the power of two that divides it."""
+    *later, first = versions.items()
+    kept = [(token, number) for token, number in later if newest - number < 4 * (number & -number)]
+    return dict([*kept[: _MOST_VERSIONS - 1], first])
 
 
 class Selection:

@@ -42,14 +42,14 @@ class BaseWriter(Draft):
         self._keys += keys
         self._lengths.append(lengths)
 
-    def finish(self, width: int, version: Version, history: str) -> Base:
+    def finish(self, width: int, version: Version) -> Base:
         self._write_units(len(self._unwritten))
         units = np.frombuffer(MappedFile(self.path / "units").content, np.float32).reshape(-1, width)
         coded = ExactIndex.of_units(units, lengths := np.concatenate(self._lengths)).coded
         counts = Counter([*self._keys, *(key for key, _ in self._odd)])
         odd = dict(self._odd) | {key: Oddity.IRREGULAR for key, count in counts.items() if count > 1}
         (self.path / "keys").write_bytes(orjson.dumps([self._keys, odd]))
-        notes = {"version": asdict(version), "history": history, "reach": coded.reach}
+        notes = {"version": asdict(version), "reach": coded.reach}
         return _base_of(self.seal({name: getattr(coded, name) for name in _ARRAYS} | {"lengths": lengths}, notes))
 
     def _write_units(self, size: int) -> None:
@@ -63,7 +63,7 @@ def read_base(folder: Path) -> Base | None:
     return _base_of(sealed) if (sealed := Sealed.read(folder)) else None
 
 
-def merge_changes(mirror: Mirror, history: str, folder: Path) -> Base:
+def merge_changes(mirror: Mirror, folder: Path) -> Base:
     """Write a base that has the mirror's changes in it, without asking Postgres."""
     base, units = mirror.base, mirror.base.index.coded.units
     odd = {key: oddity for oddity, keys in mirror.odd.items() for key in keys}
@@ -75,7 +75,7 @@ def merge_changes(mirror: Mirror, history: str, folder: Path) -> Base:
             rows = kept[some]
             writer.add_units(base.keys[rows].tolist(), units[rows], base.lengths[rows])
         writer.add(Decoded([key for key, _ in changed], vectors, [*odd.items()]))
-        return writer.finish(base.width, mirror.version, history)
+        return writer.finish(base.width, Version(mirror.token, base.version.shape))
 
 
 def _base_of(sealed: Sealed) -> Base:
@@ -90,7 +90,6 @@ def _base_of(sealed: Sealed) -> Base:
         index,
         lengths,
         Version(**manifest["version"]),
-        manifest["history"],
         "{units:08x}{keys:08x}".format_map(sealed.checksums),
         {oddity: frozenset(key for key, other in odd.items() if other == oddity) for oddity in Oddity},
         sealed.is_intact,

@@ -4,18 +4,20 @@ Tables and types change only through the numbered files in sql/migrations. The f
 data, so they are simply replaced whenever their text differs from what is installed.
 """
 
-import hashlib
 import re
-from functools import cache
-from importlib.resources import files
+from functools import partial
 from typing import Any
 
 import psycopg
 from psycopg import sql
 
 from weproxy.errors import UserError
+from weproxy.store import publications, release
+from weproxy.store.locks import between_other_locks
+from weproxy.store.release import Installed
+from weproxy.store.upstream import Connection
 
-Connection = psycopg.Connection[tuple[Any, ...]]
+__all__ = ["Connection"]
 
 FIRST_STEPS = "start with: weproxy load FILE --space NAME, or weproxy attach TABLE.COLUMN"
 
@@ -36,55 +38,58 @@ _USERS_OBJECTS = """
     WHERE refclassid = 'pg_namespace'::regclass AND refobjid = 'weproxy'::regnamespace AND short_name <> ALL (%s)
       AND NOT EXISTS (SELECT FROM weproxy.spaces WHERE relation = objid AND NOT is_attached
                                                     OR member.object_names[2] IN ('match_' || id, weproxy.logger(name)))
-      AND objid <> 'weproxy.spaces_id_seq'::regclass
     ORDER BY 1
+"""
+_MAY_REPAIR = """
+    SELECT pg_has_role(relowner, 'USAGE') AND NOT current_setting('transaction_read_only')::boolean
+    FROM pg_class WHERE oid = 'weproxy.spaces'::regclass
 """
 
 
-@cache
-def scripts(folder: str) -> tuple[str, ...]:
-    paths = sorted((files(__package__) / "sql" / folder).iterdir(), key=lambda path: path.name)
-    return tuple(path.read_text(encoding="utf-8") for path in paths if path.name.endswith(".sql"))
-
-
-def current_version() -> tuple[int, str]:
-    """The row that `weproxy.schema_version` holds once this release is installed."""
-    return len(scripts("migrations")), hashlib.sha256("".join(scripts("functions")).encode()).hexdigest()
-
-
-def installed_version(connection: Connection) -> tuple[int, str] | None:
-    if scalar(connection, "SELECT to_regclass('weproxy.schema_version')") is None:
+def installed_version(connection: Connection) -> Installed | None:
+    if not scalar(connection, release.IS_INSTALLED):
         return None
-    version, digest = connection.execute("SELECT version, functions_digest FROM weproxy.schema_version").fetchall()[0]
-    return version, digest
+    try:
+        return Installed(*connection.execute(release.installed_query().encode()).fetchall()[0])
+    except psycopg.errors.InsufficientPrivilege as error:
+        remedy = "after a restore without privileges, its owner's weproxy status grants them again"
+        raise UserError(f"cannot read the schema weproxy ({error.diag.message_primary}); {remedy}") from error
+
+
+def is_current(installed: Installed | None) -> bool:
+    return installed is not None and installed.is_ours and installed.fits_server
 
 
 def install(connection: Connection) -> str:
-    """Bring the schema up to date, all or nothing. Returns the SQL that this took."""
-    if installed_version(connection) == current_version():
-        return ""
+    """Bring the schema up to date and repair it, all or nothing. Returns the SQL that the former took."""
+    if connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE:
+        return between_other_locks(connection, partial(install, connection))
+    with connection.transaction():
+        script = "" if is_current(installed_version(connection)) else _upgrade(connection)
+        if scalar(connection, _MAY_REPAIR):
+            connection.execute("SELECT weproxy.repair()")
+    return script
+
+
+def _upgrade(connection: Connection) -> str:
     if connection.info.server_version < _OLDEST_POSTGRES * 10_000:
         raise UserError(f"weproxy needs Postgres {_OLDEST_POSTGRES} or later")
-    with connection.transaction():
-        connection.execute("SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock(hashtext('weproxy.install'))")
-        version, _ = installed_version(connection) or (0, "")
-        latest, digest = current_version()
-        if version > latest:
-            raise UserError(
-                f"the schema weproxy has version {version}, and this release knows {latest}: upgrade weproxy"
-            )
-        macros = _macros(connection)
-        steps = [_expand(script, macros) for script in scripts("migrations")[version:] + scripts("functions")]
-        steps.append(f"UPDATE weproxy.schema_version SET version = {latest}, functions_digest = '{digest}';\n")
-        try:
-            for step in steps:
-                connection.execute(step.encode())
-        except psycopg.errors.InsufficientPrivilege as error:
-            database, role = (
-                sql.Identifier(name).as_string() for name in (connection.info.dbname, connection.info.user)
-            )
-            remedy = "run this as its owner" if version else f"ask for: GRANT CREATE ON DATABASE {database} TO {role}"
-            raise UserError(f"cannot set up the schema weproxy ({error.diag.message_primary}); {remedy}") from error
+    connection.execute(f"SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock({release.INSTALL_LOCK})")
+    version = installed.version if (installed := installed_version(connection)) else 0
+    if version > (latest := release.version()):
+        raise UserError(f"the schema weproxy has version {version}, and this release knows {latest}: upgrade weproxy")
+    if version < latest:
+        publications.refuse_new_tables(connection, is_upgrade=version > 0)
+    macros = _macros(connection)
+    scripts = release.scripts("migrations")[version:] + release.scripts("functions")
+    steps = [*(_expand(script, macros) for script in scripts), "SELECT weproxy.repair();\n"]
+    try:
+        for step in steps:
+            connection.execute(step.encode())
+    except psycopg.errors.InsufficientPrivilege as error:
+        database, role = (sql.Identifier(name).as_string() for name in (connection.info.dbname, connection.info.user))
+        remedy = "run this as its owner" if version else f"ask for: GRANT CREATE ON DATABASE {database} TO {role}"
+        raise UserError(f"cannot set up the schema weproxy ({error.diag.message_primary}); {remedy}") from error
     return "\n".join(steps)
 
 
@@ -106,13 +111,14 @@ def require_owner(connection: Connection, action: str) -> None:
 
 def uninstall(connection: Connection) -> None:
     """Drop the schema, unless that would take any of the user's own objects with it."""
-    own_names = re.findall(r"CREATE [A-Z ]+ weproxy\.(\w+)", "".join(scripts("migrations") + scripts("functions")))
     with connection.transaction():
+        connection.execute(f"SELECT pg_advisory_xact_lock({release.INSTALL_LOCK})")  # waits for clients' searches
+        publications.accept(connection, True)  # no new table outlasts this transaction
         install(connection)
-        if dependents := connection.execute(_USERS_OBJECTS, (own_names,)).fetchall():
+        if dependents := connection.execute(_USERS_OBJECTS, (release.own_names(),)).fetchall():
             names = "; ".join(name.removeprefix("rule _RETURN on ") for (name,) in dependents)
             raise UserError(f"these are in the schema weproxy or depend on it; move or drop them first: {names}")
-        connection.execute("DROP SCHEMA weproxy CASCADE; NOTIFY weproxy_uninstalled")
+        connection.execute("DROP SCHEMA weproxy CASCADE")
 
 
 def scalar(connection: Connection, query: str | sql.Composed, *parameters: object) -> Any:
@@ -145,6 +151,12 @@ def _macros(connection: Connection) -> dict[str, str]:
     letters = next(name for name in collations if scalar(connection, "SELECT to_regcollation(%s)", name))
     can_normalize = scalar(connection, "SELECT to_regprocedure(%s)", f"{schema}.l2_normalize({schema}.vector)")
     return {
+        "version": str(release.version()),
+        "digest": release.digest(),
+        "marker": release.marker(),
+        "surroundings": release.SURROUNDINGS,
+        "own_names": f"'{{{', '.join(release.own_names())}}}'",
+        "search_functions": ", ".join(f"weproxy.{name}" for name in release.SEARCH_FUNCTIONS),
         "normalize": f"{schema}.l2_normalize" if can_normalize else "weproxy.scaled_to_unit",
         "vector_schema": schema,
         "vector": f"{schema}.vector",

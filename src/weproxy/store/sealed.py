@@ -19,7 +19,7 @@ from filelock import AsyncFileLock
 
 from weproxy.index.arrays import Arrays
 
-_LAYOUT = 4  # raise it when the files or the codes change
+_LAYOUT = 5  # raise it when the files or the codes change
 _CACHE_LINE = 64
 
 log = structlog.get_logger(__name__)

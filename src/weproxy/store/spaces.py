@@ -13,7 +13,7 @@ from psycopg import sql
 
 from weproxy.errors import UserError, did_you_mean
 from weproxy.formats import Batch, Tally
-from weproxy.store import schema
+from weproxy.store import publications, schema
 from weproxy.store.schema import Connection, scalar
 
 _SPACE_NAME = re.compile(r"[A-Za-z0-9_][\w-]{0,39}", re.ASCII)
@@ -79,6 +79,7 @@ def load(
             connection.execute("SELECT weproxy.calibrate('default')")
         for role in readers:
             connection.execute(sql.SQL("GRANT SELECT ON {} TO {}").format(sql.SQL(loaded.table), sql.Identifier(role)))
+        connection.execute("SELECT weproxy.admit_dumpers()")
         if loaded.replaced:
             on_replaced()
     return loaded
@@ -93,6 +94,8 @@ def fill(connection: Connection, name: str, source: Vectors) -> Loaded:
         connection.execute("SET LOCAL statement_timeout = 0")
         connection.execute("SELECT pg_advisory_xact_lock(hashtext('weproxy.load'), hashtext(%s))", (name,))
         old_dimensions = scalar(connection, "SELECT dimensions FROM weproxy.spaces WHERE name = %s", name)
+        if old_dimensions is None:
+            publications.refuse_new_tables(connection)
         incoming = table if old_dimensions is None else sql.Identifier("pg_temp", "weproxy_incoming")
         words, duplicates = _copy(connection, incoming, vector, source)
         if old_dimensions is None:
@@ -127,11 +130,10 @@ def drop(connection: Connection, name: str) -> None:
                 connection.execute(sql.SQL("DROP TABLE {}").format(sql.SQL(table)))
         except psycopg.errors.DependentObjectsStillExist as error:
             raise UserError(f'cannot drop space "{name}": {error.diag.message_detail}') from error
-        for function in (f"match_{space}", scalar(connection, "SELECT weproxy.logger(%s)", name)):
-            connection.execute(sql.SQL("DROP FUNCTION {}").format(sql.Identifier("weproxy", function)))
+        connection.execute(sql.SQL("DROP FUNCTION {}").format(sql.Identifier("weproxy", f"match_{space}")))
+        connection.execute("SELECT weproxy.stop_logging(s) FROM weproxy.spaces s WHERE id = %s", (space,))
         connection.execute("DELETE FROM weproxy.adaptations WHERE (kind, subject) = ('align', %s)", (name,))
         connection.execute("DELETE FROM weproxy.contexts WHERE space = %s", (space,))
-        connection.execute("DELETE FROM weproxy.changes WHERE space = %s", (space,))
         connection.execute("DELETE FROM weproxy.spaces WHERE id = %s", (space,))
 
 
@@ -205,7 +207,11 @@ def _drop_duplicates(connection: Connection, table: sql.Identifier) -> Tally:
         removed AS (DELETE FROM {table} WHERE ctid IN (SELECT ctid FROM ranked WHERE row_number > 1) RETURNING position)
         SELECT count(*), min(position) FROM removed
     """)
-    return Tally(*connection.execute(query.format(table=table)).fetchall()[0])
+    # The table has no key yet, and a publication refuses deletes from one without a replica identity.
+    connection.execute(sql.SQL("ALTER TABLE {} REPLICA IDENTITY FULL").format(table))
+    dropped = Tally(*connection.execute(query.format(table=table)).fetchall()[0])
+    connection.execute(sql.SQL("ALTER TABLE {} REPLICA IDENTITY DEFAULT").format(table))
+    return dropped
 
 
 def _copy_rows(batch: Batch) -> bytes:

@@ -2,8 +2,8 @@
 
 import random
 import re
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,26 +12,26 @@ from psycopg import pq
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from weproxy.errors import UserError
-from weproxy.store.schema import Connection
 
+Connection = psycopg.Connection[tuple[Any, ...]]
 AsyncConnection = psycopg.AsyncConnection[tuple[Any, ...]]
 
 _OURS: dict[str, Any] = {"autocommit": True, "client_encoding": "UTF8", "fallback_application_name": "weproxy"}
 _UNLESS_GIVEN = {"connect_timeout": "10", "keepalives_idle": "30", "keepalives_interval": "10", "keepalives_count": "3"}
-# It gives up on a lock, whose holder may be waiting for the proxy. Nothing is set for the session, as a pooler may
-# hand that to someone else.
-_LINK_SETTINGS = """
-    SET LOCAL lock_timeout = '1s'; SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0;
-    SET LOCAL row_security = off
+# A role's or the database's limit is meant for applications. Postgres has it from version 17 on.
+NO_TRANSACTION_TIMEOUT = """
+    SELECT set_config('transaction_timeout', '0', {is_local}) WHERE current_setting('transaction_timeout', true) <> '0'
 """
 
 
 def connect(database: str) -> Connection:
     """A command's connection. `database` is a libpq URL or string; the PG* variables fill in the rest."""
     try:
-        return psycopg.connect(**_parameters(database) | _OURS)
+        connection = psycopg.connect(**_parameters(database) | _OURS)
+        connection.execute(NO_TRANSACTION_TIMEOUT.format(is_local="false").encode())
     except psycopg.Error as error:
         raise UserError(f"cannot connect to Postgres (see --database): {str(error).strip()}") from error
+    return connection
 
 
 def _parameters(conninfo: str) -> dict[str, Any]:
@@ -128,36 +128,3 @@ class Upstream:
                 return [Host(info.host, info.hostaddr or info.host, info.port)]
         is_shuffled = self.options.get("load_balance_hosts") == "random"
         return random.sample(self.hosts, len(self.hosts)) if is_shuffled else list(self.hosts)
-
-
-class Link:
-    """One of the running proxy's own connections. It is opened again when it was lost, or the settings changed."""
-
-    def __init__(self, upstream: Callable[[], Upstream]) -> None:
-        self._upstream = upstream
-        self._connection: AsyncConnection | None = None
-        self._opened_to: Upstream | None = None
-
-    async def _connected(self) -> AsyncConnection:
-        if self._connection is None or self._connection.closed or self._opened_to != self._upstream():
-            await self.aclose()
-            self._opened_to = self._upstream()
-            self._connection = await self._opened_to.connect()
-        return self._connection
-
-    @asynccontextmanager
-    async def transaction(self, *, is_snapshot: bool = False) -> AsyncIterator[AsyncConnection]:
-        connection = await self._connected()
-        mode = "REPEATABLE READ READ ONLY" if is_snapshot else "READ COMMITTED READ WRITE"
-        async with connection.transaction():
-            await connection.execute(f"SET TRANSACTION ISOLATION LEVEL {mode}; {_LINK_SETTINGS}")
-            yield connection
-
-    async def aclose(self) -> None:
-        if self._connection:
-            await self._connection.close()
-
-
-async def fetch_value(connection: AsyncConnection, query: str, *parameters: object) -> Any:
-    ((value,),) = await (await connection.execute(query, parameters)).fetchall()
-    return value

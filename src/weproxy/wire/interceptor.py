@@ -5,8 +5,10 @@ import re
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
+from functools import partial
 
-from weproxy.engine.backend import Parameter, Request
+from weproxy.engine.backend import Parameter
+from weproxy.engine.clearance import raising
 from weproxy.engine.errand import Errand
 from weproxy.engine.nearest.values import UNKNOWN_TYPE
 from weproxy.errors import StatementError
@@ -130,9 +132,7 @@ class Interceptor(Filter):
         return True
 
     async def _fail(self, *code_message_and_hint: str) -> None:
-        await self._exchange.fetch(
-            Request.of("SELECT weproxy.fail($1, $2, $3)", *map(str.encode, code_message_and_hint))
-        )
+        await self._exchange.fetch(raising(*code_message_and_hint))
 
     async def _read(self, sql: bytes) -> list[Reading]:
         for start in range(0, len(sql), HEAD):
@@ -149,7 +149,14 @@ class Interceptor(Filter):
         elif any(map(self._rewriter.concerns_us, readings)) or (
             any(map(self._rewriter.may_accelerate, readings)) and can_be_split(readings)
         ):
-            await run_script(self._exchange, data, sql.decode(self._codec), readings, self._run_in_script)
+            await run_script(
+                self._exchange,
+                data,
+                sql.decode(self._codec),
+                readings,
+                self._run_in_script,
+                partial(self._rewriter.may_split, readings),
+            )
         else:
             self._session.send(data)
 
@@ -195,7 +202,7 @@ class Interceptor(Filter):
             self._prepared.pop(parse.name, None)
             return self._session.send(data, self._shown(Prepared(readings[0], None)) if len(readings) == 1 else None)
         prepared = await self._rewriter.bind(readings[0], parse.types)
-        if prepared.bound and not self._session.is_in_pipeline:
+        if self._rewriter.errand.has_fetched and not self._session.is_in_pipeline:
             # Postgres takes our queries for the start of a pipeline, and would hold a later Query uncommitted in it.
             await self._exchange.settle(SYNC)
         self._session.send(bytes(replace(parse, sql=prepared.spliced.text.encode(self._codec))), self._shown(prepared))
@@ -271,7 +278,13 @@ class Interceptor(Filter):
     def _shown(self, prepared: Prepared, hint: Hint | None = None) -> Shown:
         lines = [line for function, plan in hint.plans for line in plan.describe(function)] if hint else []
         lines += [f"  bound: {prepared.bound.shown}"] if lines and prepared.bound and prepared.bound.shown else []
-        shown = Shown(prepared.statement, (hint and hint.spliced) or prepared.spliced, self._codec, lines)
+        shown = Shown(
+            prepared.statement,
+            (hint and hint.spliced) or prepared.spliced,
+            self._codec,
+            lines,
+            prepared.reading.obstacle,
+        )
         if hint and (tally := hint.tally):
             shown.done.add_done_callback(lambda done: tally.finish(not done.cancelled() and done.result()))
         return shown

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from weproxy.engine.backend import Parameter, Request
 from weproxy.engine.bound import Bound, any_volatile, bind_statement
+from weproxy.engine.clearance import Obstacle, obstacle_for
 from weproxy.engine.errand import Errand
 from weproxy.engine.hints import Hinter
 from weproxy.engine.nearest.accelerator import Accelerator, Outcome
@@ -136,10 +137,23 @@ class Rewriter:
         statement, query = reading.statement, reading.query
         if query is None:
             return Prepared(reading, None)
+        if obstacle := await self.obstacle(needs_binding=_names_our_schema(reading)):
+            return Prepared(replace(reading, query=None, obstacle=obstacle), None)
         types = statement.arguments if statement.use is Use.PREPARE else [str(oid) for oid in declared]
         bound = await bind_statement(statement, query, self.errand, types, self._shared.settings().take_over)
         self.errand.check()  # after a Parse, the next message has a new errand, which would not know of a cancel
         return Prepared(reading, bound)
+
+    async def may_split(self, readings: Sequence[Reading]) -> bool:
+        """Whether Postgres can be asked to check a script's syntax."""
+        return not await self.obstacle(needs_binding=any(map(_names_our_schema, readings)))
+
+    async def obstacle(self, *, needs_binding: bool) -> str:
+        """Why the client cannot use our schema. Unbound, another release's functions would take the default context."""
+        obstacle = await obstacle_for(self.errand, self._shared.mirrors.inventory, waits=True)
+        if obstacle is Obstacle.OTHER_RELEASE and needs_binding:
+            raise StatementError("55000", f"weproxy cannot give this statement its contexts: {obstacle.value}", "")
+        return obstacle.value if obstacle else ""
 
     async def hint(self, prepared: Prepared, arguments: Arguments = (), stale_name: bytes | None = None) -> Hint:
         """`stale_name` is that of a statement which was bound some time ago, and must be bound again."""
@@ -148,7 +162,12 @@ class Rewriter:
             return await self.accelerate(prepared.reading, (), _no_parameters) if self.has_attached else Hint()
         if report := prepared.reading.report:
             return Hint([await reports.delivery_of(report, self.errand, self._shared.gather)])
-        if statement.use is Use.EXECUTE and (executed := self.prepared.get(stale_name := self._key(statement))):
+        executed = self.prepared.get(self._key(statement)) if statement.use is Use.EXECUTE else None
+        old = executed.bound if executed else prepared.bound if stale_name is not None else None
+        if old and (obstacle := await self.obstacle(needs_binding=bool(old.binding.calls))):
+            return Hint(plans=[("statement", left_to_postgres(obstacle))])
+        if executed:
+            stale_name = self._key(statement)
             prepared, arguments = executed, await self._values(statement, executed)
         elif statement.use is not Use.RUN:
             calls = prepared.bound.binding.calls if prepared.bound else ()
@@ -251,6 +270,10 @@ class Rewriter:
 
     def _key(self, statement: Statement) -> bytes:
         return b"\0" if statement.name is None else statement.name.encode(self.codec)  # no name has a NUL
+
+
+def _names_our_schema(reading: Reading) -> bool:
+    return reading.query is not None and any(call.is_qualified for call in reading.query.calls)
 
 
 async def _no_parameters() -> Sequence[Parameter]:

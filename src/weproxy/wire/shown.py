@@ -38,9 +38,10 @@ class Shown(Awaited):
     hides_ready = False
     hidden_codes: Sequence[bytes] = ()  # of notices
 
-    def __init__(self, statement: Statement, spliced: Spliced, codec: str, plan: Sequence[str]) -> None:
+    def __init__(self, statement: Statement, spliced: Spliced, codec: str, plan: Sequence[str], obstacle: str) -> None:
         super().__init__()
         self._statement, self._spliced, self._codec = statement, spliced, codec
+        self._obstacle = obstacle
         self._plan = plan if statement.explain else ()
         self._format = statement.explain.format if statement.explain else ""
         self.wants_rows = bool(self._plan) and self._format == "json"
@@ -78,6 +79,8 @@ class Shown(Awaited):
                 f"weproxy offers {function.usage}; cast arguments of other types. Where weproxy cannot read the"
                 f" statement or it is no query, write weproxy.{function.name}(..., context => 'name')."
             ).encode()
+            if self._obstacle:
+                fields[b"D"] = f"weproxy left this statement as it is: {self._obstacle}.".encode(self._codec, "replace")
         return fields
 
     def _plan_lines(self) -> bytes:

@@ -13,6 +13,7 @@ import orjson
 from weproxy.engine.backend import Parameter, Request
 from weproxy.engine.bound import Standing, describe_through_views
 from weproxy.engine.choosing import shortcut_of
+from weproxy.engine.clearance import obstacle_for
 from weproxy.engine.errand import Errand
 from weproxy.engine.nearest.experience import Experience, experience_of
 from weproxy.engine.nearest.seeker import HeadStart, Seeker
@@ -86,6 +87,8 @@ class Accelerator:
             if self._shadow is not None and random.random() >= self._shadow:
                 raise NoHint("the proxy is in shadow mode")
 
+        if obstacle := await obstacle_for(self._errand, self._mirrors.inventory):
+            raise NoHint(obstacle.value)
         looking = asyncio.gather(
             typed(),
             survey(named, sighting, self._mirrors, self._errand),

@@ -10,7 +10,6 @@ import orjson
 from weproxy.engine.backend import Request
 from weproxy.engine.errand import Errand
 from weproxy.engine.probing import NoHint
-from weproxy.engine.survey import described
 from weproxy.planner.plans import MOST_CHANGED_ROWS
 from weproxy.rewrite.catalog import AttachedColumn
 from weproxy.rewrite.nearest.measures import FUNCTIONS, OPERATORS
@@ -32,14 +31,14 @@ class View:
 
     follower: SpaceFollower
     mirror: Mirror
-    tick: int
+    token: str  # of the mirror's newest version that the transaction sees
     suspects: frozenset[str]  # keys on which the mirror and the statement may disagree
     current_in: str | None  # see weproxy.current_view
     allows_indexes: bool  # turning off enable_indexscan is pgvector's way to ask for exact rows
 
     def guard(self) -> dict[str, Any]:
         """What `weproxy.shortlists` checks."""
-        return {"space": self.mirror.space, "tick": self.tick, "current_in": self.current_in, **described(self.mirror)}
+        return {"current_in": self.current_in, **self.mirror.described(MOST_CHANGED_ROWS, self.token)}
 
 
 async def survey(
@@ -72,16 +71,17 @@ def unready(follower: SpaceFollower) -> str:
 
 async def _ask(named: Sequence[Named], held: Sequence[Mirror | None], sighting: Sighting, errand: Errand) -> Any:
     columns = [
-        {"table": table, "space": column.space, **(described(mirror) if mirror else {})}
+        {"table": table, "space": column.space, **(mirror.described(MOST_CHANGED_ROWS) if mirror else {})}
         for (table, column), mirror in zip(named, held, strict=True)
     ]
-    message = orjson.dumps({"columns": columns, "routines": _routines(sighting, named[0][1])})
+    first = named[0][1]
+    message = orjson.dumps({"columns": columns, "schema": first.schema, "routines": _routines(sighting, first)})
     ((answer,),) = await errand.fetch(Request.of("SELECT weproxy.survey_columns($1)", message))
     reply = orjson.loads(answer or b"")
     if "error" in reply:
         raise NoHint("its table could not be examined", reply["error"])
     if not reply["is_pgvector"]:
-        raise NoHint("the search path has another distance of that name before pgvector's")
+        raise NoHint("the search path has another distance of that name before pgvector's, or pgvector was just moved")
     return reply
 
 
@@ -90,13 +90,12 @@ def _view(follower: SpaceFollower, mirror: Mirror | None, found: Any, reply: Any
         return "the role may not read the key and the vector of every row"
     if mirror is None:
         return unready(follower)
-    tick = min(found["tick"], mirror.version.tick)
-    if tick < mirror.base.version.tick:
+    if (token := found["token"]) is None:
         return "the transaction's snapshot is older than the mirror of its column"
-    suspects = frozenset((*(found["unseen"] or ()), *mirror.changed_after(tick)))
+    suspects = frozenset((*(found["unseen"] or ()), *mirror.changed_since(token)))
     if found["unseen"] is None or len(suspects) > MOST_CHANGED_ROWS:
         return follower.fault or f"the transaction and the mirror differ in more than {MOST_CHANGED_ROWS:,} rows"
-    return View(follower, mirror, tick, suspects, reply["current_in"], reply["allows_indexes"])
+    return View(follower, mirror, token, suspects, reply["current_in"], reply["allows_indexes"])
 
 
 @lru_cache(maxsize=512)

@@ -1,11 +1,34 @@
--- The change log, from which mirrors catch up and statements learn what a mirror lacks.
+-- Writing the change log, and keeping it small. 01_versions.sql reads it.
 
 -- Names a space's triggers, and its function in the schema weproxy.
 CREATE OR REPLACE FUNCTION weproxy.logger(space_name text) RETURNS text
 LANGUAGE sql STABLE
 RETURN 'weproxy_' || left(encode(sha256(convert_to(space_name, 'UTF8')), 'hex'), 10);
 
+-- The SQL for what one changed row adds to the log: 'v' for the log of vectors or 'o' for the other, and then its keys.
+-- It runs as the schema's owner, so it must call none of a user's code: hence concat and no cast, and no `=`.
+CREATE OR REPLACE FUNCTION weproxy.entry_sql(space weproxy.spaces, operation text, old_row text, new_row text) RETURNS text
+LANGUAGE sql STABLE
+RETURN format($sql$CASE
+        WHEN %1$s = 'INSERT' THEN concat('v', to_json(concat(%3$s.%4$I)))
+        WHEN %1$s = 'DELETE' THEN concat('v', to_json(concat(%2$s.%4$I)))
+        WHEN concat(%2$s.%4$I) <> concat(%3$s.%4$I)
+          THEN concat('v', to_json(concat(%2$s.%4$I)), ',', to_json(concat(%3$s.%4$I)))
+        ELSE concat(CASE WHEN $sql$ || concat(
+          -- A word's position decides which of several spellings matches.
+          CASE WHEN NOT space.is_attached THEN 'record_image_eq(%2$s, %3$s)' ELSE concat(
+            -- From Postgres 17 on, a long vector that has stayed in its place need not be fetched.
+            CASE WHEN to_regproc('pg_catalog.pg_column_toast_chunk_id') IS NOT NULL
+              THEN 'pg_column_toast_chunk_id(%2$s.%5$I) = pg_column_toast_chunk_id(%3$s.%5$I) OR ' END,
+            'record_image_eq(ROW(%2$s.%5$I), ROW(%3$s.%5$I))') END) || $sql$
+          THEN 'o' ELSE 'v' END, to_json(concat(%3$s.%4$I))) END$sql$,
+  operation, old_row, new_row, space.key_column, space.vector_column);
+
 -- A function for each space keeps its plans, and lets a table's owner write to no other space's log.
+--
+-- It works row by row, as transition tables would spill whole rows to disk. An insert for each row is slow, so between
+-- a statement's first and last trigger the keys gather in a setting, which is '-' while it has none. A writer could read
+-- or clear that setting. So this is only for those with the TRIGGER privilege, who could add or replace a trigger too.
 CREATE OR REPLACE FUNCTION weproxy.write_logger(space weproxy.spaces) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -15,203 +38,204 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS %2$L;
 REVOKE EXECUTE ON FUNCTION weproxy.%1$I FROM PUBLIC
   $logger$, weproxy.logger(space.name), format($body$
 DECLARE
-  most CONSTANT integer := 20000;
-  changed text[];
+  batch text := current_setting(%2$L, true);
+  entry text;
 BEGIN
-  -- A renamed key must not fail the write. This block only reads, so it takes no subtransaction id.
-  -- It must run none of a user's code: hence concat and no cast, and no view in the place of a transition table.
-  BEGIN
-    IF TG_LEVEL = 'ROW' THEN
-      changed := CASE TG_OP WHEN 'INSERT' THEN ARRAY[concat(NEW.%2$I)] WHEN 'DELETE' THEN ARRAY[concat(OLD.%2$I)]
-                            ELSE ARRAY[concat(OLD.%2$I), concat(NEW.%2$I)] END;
-    ELSIF coalesce(to_regclass('weproxy_old'), to_regclass('weproxy_new')) IS NOT NULL THEN
-      changed := NULL;
-    ELSIF TG_OP = 'INSERT' THEN
-      changed := ARRAY(SELECT concat(weproxy_new.%2$I) FROM weproxy_new LIMIT most + 1);
-    ELSIF TG_OP = 'DELETE' THEN
-      changed := ARRAY(SELECT concat(weproxy_old.%2$I) FROM weproxy_old LIMIT most + 1);
-    ELSE
-      changed := ARRAY((SELECT concat(weproxy_old.%2$I) FROM weproxy_old LIMIT most + 1)
-                 UNION (SELECT concat(weproxy_new.%2$I) FROM weproxy_new LIMIT most + 1));
+  IF TG_LEVEL = 'ROW' THEN
+    -- ALTER TABLE must not fail later writes. These blocks only read, so they take no subtransaction id.
+    BEGIN
+      entry := %3$s;
+    EXCEPTION WHEN OTHERS THEN
+      BEGIN  -- a column has another type than when this session planned the above
+        EXECUTE %4$L INTO entry USING TG_OP, OLD, NEW;
+      EXCEPTION WHEN OTHERS THEN  -- or another name
+        entry := 'v';
+      END;
+    END;
+    IF (batch = '-' OR ascii(batch) = ascii(entry)) AND entry <> 'v' AND has_table_privilege(session_user, TG_RELID, 'TRIGGER') THEN
+      entry := CASE batch WHEN '-' THEN entry ELSE batch || overlay(entry PLACING ',' FROM 1) END;
+      IF octet_length(entry) < 1900 THEN  -- so that it needs no TOAST
+        RETURN CASE WHEN set_config(%2$L, entry, true) IS NULL THEN NEW END;
+      END IF;
+      batch := set_config(%2$L, '-', true);
     END IF;
-  EXCEPTION WHEN OTHERS THEN
-    changed := NULL;
-  END;
-  IF changed IS DISTINCT FROM '{}' THEN
-    INSERT INTO weproxy.changes (space, keys) VALUES (%1$s, CASE WHEN cardinality(changed) <= most THEN changed END);
-    -- Writers trim now and then, so that the log stays bounded while no proxy runs.
-    IF hashtext(concat(pg_current_xact_id(), changed[1]) COLLATE "C") %% 512 = 0 THEN
-      PERFORM weproxy.trim_changes(%1$s);
+  ELSIF TG_WHEN = 'BEFORE' THEN
+    IF coalesce(batch, '') = '' AND has_table_privilege(session_user, TG_RELID, 'TRIGGER') THEN
+      batch := set_config(%2$L, '-', true);
     END IF;
+    RETURN NULL;
+  ELSE
+    IF batch <> '' THEN
+      entry := CASE WHEN batch = '-' THEN NULL WHEN has_table_privilege(session_user, TG_RELID, 'TRIGGER') THEN batch ELSE 'v' END;
+      batch := set_config(%2$L, '', true);
+    END IF;
+    IF entry IS NULL THEN
+      RETURN NULL;
+    END IF;
+  END IF;
+  IF current_setting('weproxy.unlisted', true) <> '' THEN
+    IF weproxy.is_unlisted(%1$s, starts_with(entry, 'v')) THEN
+      RETURN NULL;
+    END IF;
+  END IF;
+  INSERT INTO weproxy.changes (space, of_vectors, keys) VALUES (%1$s, starts_with(entry, 'v'), nullif(substr(entry, 2), ''));
+  -- About once in 8 kB of log. random() would disturb a user's seeded sequence.
+  IF hashtext(concat(pg_current_xact_id(), entry) COLLATE "C") & 8191 < weproxy.entry_bytes(entry) THEN
+    PERFORM weproxy.limit_log(%1$s, starts_with(entry, 'v'));
   END IF;
   RETURN NULL;
 END
-$body$, space.id, space.key_column));
+$body$, space.id, 'weproxy.batch_' || space.id,
+    weproxy.entry_sql(space, 'TG_OP', 'OLD', 'NEW'), 'SELECT ' || weproxy.entry_sql(space, '$1', '($2)', '($3)')));
 END $$;
 
--- The statements that start logging a space's changes, for its table's owner to run.
+-- The statements that start logging a space's changes, for its table's owner to run. The triggers depend on no column,
+-- so they hinder no ALTER TABLE. Partitions inherit only the row trigger, and logical replication fires no other; it
+-- then logs each row by itself. Its arguments are for weproxy.adopt_orphans.
 CREATE OR REPLACE FUNCTION weproxy.triggers(space weproxy.spaces) RETURNS text
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-  -- Partitions inherit only row triggers, and logical replication fires no others.
-  RETURN format(CASE WHEN (SELECT relkind FROM pg_class WHERE oid = space.relation) = 'p' THEN
-$sql$CREATE OR REPLACE TRIGGER %2$s_row AFTER INSERT OR UPDATE OR DELETE ON %1$s
-  FOR EACH ROW EXECUTE FUNCTION weproxy.%2$s();
-ALTER TABLE %1$s ENABLE ALWAYS TRIGGER %2$s_row;$sql$
-  ELSE
-$sql$CREATE OR REPLACE TRIGGER %2$s_insert AFTER INSERT ON %1$s
-  REFERENCING NEW TABLE weproxy_new EXECUTE FUNCTION weproxy.%2$s();
-CREATE OR REPLACE TRIGGER %2$s_update AFTER UPDATE ON %1$s
-  REFERENCING OLD TABLE weproxy_old NEW TABLE weproxy_new EXECUTE FUNCTION weproxy.%2$s();
-CREATE OR REPLACE TRIGGER %2$s_delete AFTER DELETE ON %1$s
-  REFERENCING OLD TABLE weproxy_old EXECUTE FUNCTION weproxy.%2$s();
-CREATE OR REPLACE TRIGGER %2$s_replica AFTER INSERT OR UPDATE OR DELETE ON %1$s
-  FOR EACH ROW EXECUTE FUNCTION weproxy.%2$s();
-ALTER TABLE %1$s ENABLE REPLICA TRIGGER %2$s_replica;$sql$
-  END, space.relation, weproxy.logger(space.name));
+  RETURN format(
+$sql$CREATE OR REPLACE TRIGGER %2$s_begin BEFORE INSERT OR UPDATE OR DELETE ON %1$s EXECUTE FUNCTION weproxy.%2$s();
+CREATE OR REPLACE TRIGGER %2$s_end AFTER INSERT OR UPDATE OR DELETE ON %1$s EXECUTE FUNCTION weproxy.%2$s();
+CREATE OR REPLACE TRIGGER %2$s_row AFTER INSERT OR UPDATE OR DELETE ON %1$s
+  FOR EACH ROW EXECUTE FUNCTION weproxy.%2$s(%3$L, %4$L);
+ALTER TABLE %1$s ENABLE ALWAYS TRIGGER %2$s_row;$sql$,
+    space.relation, weproxy.logger(space.name), space.key_column, space.vector_column);
 END $$;
 
--- Starts logging a loaded space's changes.
+-- Starts logging a space's changes. On another role's table, that takes its owner's `weproxy attach`.
 CREATE OR REPLACE FUNCTION weproxy.track(space weproxy.spaces) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-  INSERT INTO weproxy.change_horizons VALUES (space.id) ON CONFLICT DO NOTHING;
   PERFORM weproxy.write_logger(space);
-  EXECUTE weproxy.triggers(space);
+  IF (SELECT pg_has_role(relowner, 'USAGE') AND has_schema_privilege(relnamespace, 'USAGE')
+      FROM pg_class WHERE oid = space.relation) THEN
+    EXECUTE weproxy.triggers(space);
+  END IF;
 END $$;
 
-SELECT weproxy.track(s) FROM weproxy.spaces s JOIN pg_class c ON c.oid = relation
-WHERE NOT is_attached AND to_regproc('weproxy.' || weproxy.logger(name)) IS NULL;
-SELECT weproxy.write_logger(s) FROM weproxy.spaces s;
-
--- Forgets all but the newest changes, a few at a time, as a user's write pays for it. It never waits,
--- and cannot cause a serialization failure.
-CREATE OR REPLACE FUNCTION weproxy.trim_changes(space_id integer, keep integer DEFAULT 10000) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+-- Removes a space's logger, triggers and log. Dropping the triggers locks the user's table, so the bulk goes first.
+CREATE OR REPLACE FUNCTION weproxy.stop_logging(logged weproxy.spaces) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
 DECLARE
-  horizon xid8;
+  running xid8 := pg_snapshot_xmin(pg_current_snapshot());
 BEGIN
-  IF current_setting('transaction_isolation') <> 'read committed' THEN
+  DELETE FROM weproxy.mirror_versions WHERE space = logged.id;
+  DELETE FROM weproxy.changes WHERE space = logged.id;
+  EXECUTE format('DROP FUNCTION IF EXISTS weproxy.%I CASCADE', weproxy.logger(logged.name));
+  DELETE FROM weproxy.changes WHERE space = logged.id AND of_vectors IN (false, true) AND xid >= running;
+  DELETE FROM weproxy.change_logs WHERE space = logged.id;
+END $$;
+
+-- With its row's header and its place in the index.
+CREATE OR REPLACE FUNCTION weproxy.entry_bytes(keys text) RETURNS integer
+LANGUAGE sql IMMUTABLE
+RETURN 80 + coalesce(octet_length(keys), 0);
+
+-- A log may hold the key of every row of its table, and a megabyte more. Past that, a new copy is as quick.
+CREATE OR REPLACE FUNCTION weproxy.most_log_bytes(space_id integer) RETURNS bigint
+LANGUAGE sql STABLE
+RETURN (  -- pg_partition_tree would lock the partitions
+  WITH RECURSIVE members (member) AS (
+    SELECT relation::oid FROM weproxy.spaces WHERE id = space_id
+    UNION ALL SELECT inhrelid FROM pg_catalog.pg_inherits JOIN members ON inhparent = member)
+  SELECT 1e6 + 50 * coalesce(sum(greatest(reltuples, 0)), 0)
+  FROM members JOIN pg_catalog.pg_class ON oid = member WHERE relkind = 'r');
+
+-- Forgets a log's oldest entries once it is past its size, a few at a time, as a user's write may be paying for it.
+-- It never waits or fails. So it leaves out SERIALIZABLE transactions, which reading the log would bring into conflict.
+CREATE OR REPLACE FUNCTION weproxy.trim_changes(space_id integer, keep bigint DEFAULT NULL, for_vectors boolean DEFAULT true)
+RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+  running xid8 := pg_snapshot_xmin(pg_current_snapshot());
+  log weproxy.change_logs;
+  freed bigint;
+  newest xid8;
+BEGIN
+  IF current_setting('transaction_isolation') = 'serializable'
+    OR NOT pg_try_advisory_xact_lock(hashtext('weproxy.trim ' || for_vectors), space_id) THEN
     RETURN;
   END IF;
-  SELECT least(oldest, pg_snapshot_xmin(pg_current_snapshot())) INTO horizon
-  FROM weproxy.changes WHERE space = space_id ORDER BY xid DESC OFFSET keep LIMIT 1;
-  PERFORM FROM weproxy.change_horizons WHERE space = space_id AND trimmed <= horizon FOR UPDATE SKIP LOCKED;
-  IF FOUND AND pg_try_advisory_xact_lock(hashtext('weproxy.trim'), space_id) THEN
-    DELETE FROM weproxy.changes WHERE ctid = ANY (ARRAY(
-      SELECT ctid FROM weproxy.changes WHERE space = space_id AND xid < horizon ORDER BY xid LIMIT 4000));
-    UPDATE weproxy.change_horizons SET trimmed = horizon WHERE space = space_id;
-  END IF;
-END $$;
-
--- Keeps the log whole until the transaction ends, for a mirror that takes long to build.
-CREATE OR REPLACE FUNCTION weproxy.hold_changes(space_id integer) RETURNS boolean
-LANGUAGE sql
-RETURN pg_try_advisory_xact_lock_shared(hashtext('weproxy.trim'), space_id);
-
--- Listing them locks them all, so this neither waits for a lock nor keeps one. NULL if it would have to wait.
-CREATE OR REPLACE FUNCTION weproxy.partitions(relation regclass) RETURNS oid[]
-LANGUAGE plpgsql STABLE SET lock_timeout = '5ms' AS $$
-DECLARE
-  members oid[];
-BEGIN
-  BEGIN
-    members := ARRAY(SELECT relid FROM pg_catalog.pg_partition_tree(relation) ORDER BY relid::oid);
-    RAISE SQLSTATE 'WP000';
-  EXCEPTION WHEN SQLSTATE 'WP000' OR lock_not_available THEN
-    RETURN members;
-  END;
-END $$;
-
--- Differs whenever rows could have changed without a log entry (TRUNCATE, a rewritten column, another partition, a
--- trigger that was off for a while), and is NULL while they still can. pg_relation_filenode and pg_partition_tree read
--- the current catalog, as the executor does. xmax and currtid2 show an old snapshot that a catalog row has been replaced.
-CREATE OR REPLACE FUNCTION weproxy.shape(space weproxy.spaces) RETURNS text
-LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
-DECLARE
-  logger text := weproxy.logger(space.name);
-  is_partitioned boolean := pg_partition_root(space.relation) IS NOT NULL;
-  members oid[] := ARRAY[space.relation];
-  names name[] := ARRAY[logger || '_delete', logger || '_insert', logger || '_replica', logger || '_update'];
-  modes text := 'OORO';
-  member oid;
-  shape text := space.identity;
-BEGIN
-  IF is_partitioned THEN
-    members := weproxy.partitions(space.relation);
-    IF members IS NULL THEN
-      RETURN NULL;
-    END IF;
-    names := ARRAY[logger || '_row'];
-    modes := 'A';
-  END IF;
-  FOREACH member IN ARRAY members LOOP
-    shape := shape || (
-      SELECT concat(' ', c.oid, ' ', pg_relation_filenode(c.oid))
-        || (SELECT string_agg(concat(' ', xmin, ':', xmax), '' ORDER BY tgname) FROM pg_catalog.pg_trigger
-            WHERE tgrelid = c.oid AND tgname = ANY (names) HAVING string_agg(tgenabled::text, '' ORDER BY tgname) = modes)
-        || (SELECT string_agg(concat(' ', attnum, ':', xmin, ':', xmax), '' ORDER BY attnum) FROM pg_catalog.pg_attribute
-            WHERE attrelid = c.oid AND attname IN (space.key_column, space.vector_column) HAVING count(*) = 2)
-      FROM pg_catalog.pg_class c
-      WHERE c.oid = member AND c.relpersistence = 'p' AND (c.relkind = 'p' OR c.relkind = 'r' AND NOT c.relhassubclass)
-        AND (c.xmax = '0' OR currtid2('pg_catalog.pg_class', c.ctid) = c.ctid)
-        AND (c.oid <> space.relation OR NOT EXISTS (SELECT FROM pg_catalog.pg_inherits WHERE inhrelid = c.oid)));
-  END LOOP;
-  RETURN CASE WHEN is_partitioned THEN encode(sha256(convert_to(shape, 'UTF8')), 'base64') ELSE shape END;
-END $$;
-
--- The keys whose changes the caller sees and a mirror taken at `snapshot` does not. NULL if the log cannot tell, if
--- there are more than `most`, or if the role may not read the whole space. STABLE: it shares the caller's snapshot.
--- Its fixed search_path also keeps its plans, which a call under another path would throw away.
-CREATE OR REPLACE FUNCTION weproxy.unseen(
-  space_id integer, snapshot pg_snapshot, tick_at_least bigint, mirror_shape text, most integer
-) RETURNS text[]
-LANGUAGE plpgsql STABLE @search_path@ SET plan_cache_mode = force_generic_plan
-SET enable_seqscan = off SET jit = off SET row_security = on AS $$
-DECLARE
-  changed text[];
-BEGIN
-  PERFORM FROM weproxy.readable_spaces s JOIN weproxy.change_horizons h ON h.space = s.id
-  WHERE s.id = space_id AND s.tick >= tick_at_least AND h.trimmed <= pg_snapshot_xmin(snapshot)
-    AND weproxy.shape(ROW(s.*)::weproxy.spaces) = mirror_shape;
+  -- A row that names a future transaction was restored from another cluster's dump.
+  SELECT * INTO log FROM weproxy.change_logs
+  WHERE space = space_id AND of_vectors = for_vectors AND counted <= pg_snapshot_xmax(pg_current_snapshot())
+  ORDER BY trimmed DESC LIMIT 1;
   IF NOT FOUND THEN
-    RETURN NULL;
+    log := (space_id, for_vectors, '0'::xid8, '0'::xid8, 0::bigint, 0::bigint);
+  ELSIF log.counted >= running AND log.bytes <= coalesce(keep, log.most_bytes) THEN
+    RETURN;
   END IF;
-  changed := ARRAY(
-    SELECT DISTINCT unnest(coalesce(keys, '{NULL}')) FROM (
-      SELECT keys FROM weproxy.changes WHERE space = space_id AND xid >= pg_snapshot_xmax(snapshot)
-      UNION ALL
-      SELECT keys FROM weproxy.changes WHERE space = space_id AND xid = ANY (ARRAY(SELECT pg_snapshot_xip(snapshot)))
-    ) entries
-    LIMIT most + 1);
-  RETURN CASE WHEN cardinality(changed) <= most AND array_position(changed, NULL) IS NULL THEN changed END;
+  log.bytes := log.bytes + (SELECT coalesce(sum(weproxy.entry_bytes(keys)), 0) FROM weproxy.changes
+                            WHERE space = space_id AND of_vectors = for_vectors AND xid >= log.counted AND xid < running);
+  log.counted := greatest(log.counted, running);
+  IF log.bytes > coalesce(keep, log.most_bytes) THEN
+    log.most_bytes := weproxy.most_log_bytes(space_id);
+  END IF;
+  IF log.bytes > coalesce(keep, log.most_bytes) THEN
+    WITH oldest AS (
+      SELECT ctid, sum(weproxy.entry_bytes(keys)) OVER (ORDER BY xid ROWS UNBOUNDED PRECEDING) - weproxy.entry_bytes(keys) AS before
+      FROM weproxy.changes WHERE space = space_id AND of_vectors = for_vectors AND xid < log.counted ORDER BY xid LIMIT 2000
+    ), deleted AS (
+      DELETE FROM weproxy.changes
+      WHERE ctid = ANY (ARRAY(SELECT ctid FROM oldest WHERE before < log.bytes - coalesce(keep, log.most_bytes - 100000)))
+      RETURNING xid, keys)
+    SELECT sum(weproxy.entry_bytes(keys)), max(xid) INTO freed, newest FROM deleted;
+    log.bytes := coalesce(log.bytes - freed, 0);
+    log.trimmed := greatest(log.trimmed, newest);
+  END IF;
+  DELETE FROM weproxy.change_logs WHERE space = space_id AND of_vectors = for_vectors;
+  INSERT INTO weproxy.change_logs VALUES (log.*);
+EXCEPTION WHEN serialization_failure THEN  -- under REPEATABLE READ, another writer has trimmed meanwhile
 END $$;
 
--- A digest of the changes that a snapshot had seen. A copy of the database, or one restored to an earlier time, can
--- have the same shape and reuse transaction ids, so a mirror's files count only if this is still what it was.
-CREATE OR REPLACE FUNCTION weproxy.history(space_id integer, snapshot pg_snapshot) RETURNS text
-LANGUAGE sql STABLE SET row_security = on
-RETURN (SELECT coalesce(sum(hashtextextended(concat(xid, keys, extract(epoch FROM logged_at)), 0)), 0)::text FROM weproxy.changes
-        WHERE space = space_id AND pg_visible_in_snapshot(xid, snapshot));
+-- A writer's share of the upkeep. If the log has been trimmed past every mirror, as when no proxy runs, keys are of no
+-- use to anyone. The transaction then logs that any row may have changed, and nothing more.
+CREATE OR REPLACE FUNCTION weproxy.limit_log(space_id integer, for_vectors boolean) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+  place tid;
+BEGIN
+  PERFORM weproxy.trim_changes(space_id, NULL, for_vectors);
+  INSERT INTO weproxy.changes (space, of_vectors)
+  SELECT space, of_vectors FROM weproxy.change_logs log
+  WHERE space = space_id AND of_vectors = for_vectors AND trimmed > '0'
+    AND NOT EXISTS (SELECT FROM weproxy.mirror_versions v WHERE v.space = space_id AND v.xid > log.trimmed)
+  LIMIT 1 RETURNING ctid INTO place;
+  IF FOUND THEN
+    PERFORM set_config('weproxy.unlisted', concat(current_setting('weproxy.unlisted', true), place, ' '), true);
+  END IF;
+END $$;
 
--- A mirror commits a tick after taking its snapshot, so whoever sees that tick sees all that the mirror holds.
--- Comparing snapshots would not do: on a standby, pg_current_snapshot() omits running transactions.
-CREATE OR REPLACE FUNCTION weproxy.tick(space_id integer) RETURNS bigint
+-- Whether the transaction has logged that any row may have changed. The setting only says where to look, as anyone can
+-- write it.
+CREATE OR REPLACE FUNCTION weproxy.is_unlisted(space_id integer, for_vectors boolean) RETURNS boolean
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_indexscan = off
+SET enable_bitmapscan = off SET enable_tidscan = on SET jit = off AS $$
+BEGIN
+  RETURN EXISTS (
+    SELECT FROM weproxy.changes WHERE ctid = ANY (string_to_array(rtrim(current_setting('weproxy.unlisted')), ' ')::tid[])
+      AND space = space_id AND of_vectors = for_vectors AND xid = pg_current_xact_id() AND keys IS NULL);
+END $$;
+
+-- A proxy's share of the upkeep, for one space or for all. Any role may do it.
+CREATE OR REPLACE FUNCTION weproxy.tidy(space_id integer DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-  next_tick bigint;
+  tidied integer;
 BEGIN
-  UPDATE weproxy.spaces SET tick = tick + 1
-  WHERE id = space_id AND has_column_privilege(session_user, relation, vector_column, 'SELECT')
-  RETURNING tick INTO next_tick;
-  IF FOUND THEN
-    -- A committed row that names a future transaction was restored from another cluster's dump.
-    DELETE FROM weproxy.changes WHERE space = space_id AND xid >= (SELECT pg_snapshot_xmax(pg_current_snapshot()));
-    UPDATE weproxy.change_horizons SET trimmed = '0'
-    WHERE space = space_id AND trimmed > pg_snapshot_xmax(pg_current_snapshot());
-    IF next_tick % 64 = 0 THEN  -- the writers may all be stricter than READ COMMITTED
-      PERFORM weproxy.trim_changes(space_id);
-    END IF;
-  END IF;
-  RETURN next_tick;
+  FOR tidied IN SELECT id FROM weproxy.spaces WHERE id = space_id OR space_id IS NULL LOOP
+    CONTINUE WHEN NOT pg_try_advisory_xact_lock(hashtext('weproxy.tidy'), tidied);
+    -- Committed rows that name a future transaction were restored from another cluster's dump.
+    DELETE FROM weproxy.changes WHERE space = tidied AND of_vectors IN (false, true)
+      AND xid >= (SELECT pg_snapshot_xmax(pg_current_snapshot())) AND xid IS DISTINCT FROM pg_current_xact_id_if_assigned();
+    PERFORM weproxy.trim_changes(tidied, NULL, true), weproxy.trim_changes(tidied, NULL, false);
+    -- A version that was replaced stays a while, for the searches that are under way.
+    DELETE FROM weproxy.mirror_versions WHERE token IN (
+      SELECT token FROM (
+        SELECT *, xmin, lead(recorded_at) OVER (PARTITION BY follower ORDER BY xid) AS replaced_at
+        FROM weproxy.mirror_versions WHERE space = tidied) v
+      WHERE follower IS NOT NULL AND replaced_at < now() - interval '5 minutes' OR v.xmin <> xid::xid
+        OR xid < (SELECT max(trimmed) FROM weproxy.change_logs WHERE space = tidied AND of_vectors));
+  END LOOP;
 END $$;

@@ -98,7 +98,7 @@ LANGUAGE plpgsql STABLE @search_path@ SET row_security = on AS $$
 DECLARE
   direction vector := weproxy.unit(embedding);
 BEGIN
-  RETURN (SELECT array_agg(shift - (weights <#> direction) ORDER BY dimension) FROM weproxy.translations WHERE space = space_id);
+  RETURN (SELECT array_agg(shift - (weights <#> direction) ORDER BY dimension) FROM weproxy.readable_translations WHERE space = space_id);
 END $$;
 
 -- Gives a space the function weproxy.match_<id>, which tries one matching step and returns a term for each value,

@@ -19,7 +19,7 @@ END $$;
 -- needs a new snapshot: a cursor's own would not show a later REVOKE or TRUNCATE. It is NULL where it can have none,
 -- after a write of the transaction's own, and on a standby, whose snapshots omit running transactions.
 CREATE OR REPLACE FUNCTION weproxy.current_view() RETURNS text
-LANGUAGE plpgsql VOLATILE AS $$
+LANGUAGE plpgsql VOLATILE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   RETURN CASE
     WHEN current_setting('transaction_isolation') = 'read committed'
@@ -31,7 +31,7 @@ END $$;
 -- The hint in a slot, if it holds for this statement's snapshot and role. Calls wrap this in a sub-select, so it runs
 -- once a statement. If words have changed since the mirror, it lists them as `suspects`, and by spelling as `changed`.
 CREATE OR REPLACE FUNCTION weproxy.hint(slot integer) RETURNS jsonb
-LANGUAGE plpgsql STABLE AS $$
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   hint jsonb := nullif(current_setting('weproxy.hint_' || slot, true), '');
   mirror jsonb;
@@ -46,8 +46,7 @@ BEGIN
     -- An older cursor may find the hint of a later statement, so its own snapshot must be that one too.
     CONTINUE WHEN mirror ->> 'current_in' = weproxy.current_view()
       AND starts_with(mirror ->> 'current_in', concat(pg_current_snapshot(), ' '));
-    unseen := weproxy.unseen((mirror ->> 'space')::integer, (mirror ->> 'snapshot')::pg_snapshot,
-                             (mirror ->> 'tick')::bigint, mirror ->> 'shape', (mirror ->> 'most')::integer);
+    unseen := (weproxy.unseen(mirror)).keys;
     IF unseen IS NULL THEN
       RETURN NULL;
     END IF;

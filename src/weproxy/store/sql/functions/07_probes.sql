@@ -93,13 +93,3 @@ BEGIN
 EXCEPTION WHEN OTHERS THEN
   RETURN SQLSTATE;
 END $$;
-
--- The proxy's own errors are raised here, so that they abort the transaction like any other.
-CREATE OR REPLACE FUNCTION weproxy.fail(sqlstate_code bytea, message bytea, hint bytea) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-  IF hint = '' THEN
-    RAISE USING ERRCODE = weproxy.decoded(sqlstate_code), MESSAGE = weproxy.decoded(message);
-  END IF;
-  RAISE USING ERRCODE = weproxy.decoded(sqlstate_code), MESSAGE = weproxy.decoded(message), HINT = weproxy.decoded(hint);
-END $$;

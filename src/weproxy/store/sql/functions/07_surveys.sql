@@ -9,17 +9,16 @@ DECLARE
   asked jsonb := weproxy.decoded(request);
   space_id integer := asked ->> 'space';
   context text := asked ->> 'context';
-  mirror jsonb := asked -> 'mirror';
   texts text[] := ARRAY(SELECT jsonb_array_elements_text(asked -> 'values'));
-  tick bigint := (SELECT s.tick FROM weproxy.readable_spaces s WHERE s.id = space_id);
+  is_readable boolean := EXISTS (SELECT FROM weproxy.readable_spaces s WHERE s.id = space_id);
+  token uuid;
   unseen text[];
   terms json;
   matched_values text[];
   is_brief boolean := asked ->> 'kind' = 'set';
 BEGIN
-  IF tick IS NOT NULL AND weproxy.takes_hints() THEN
-    unseen := weproxy.unseen(
-      space_id, (mirror ->> 'snapshot')::pg_snapshot, 0, mirror ->> 'shape', (mirror ->> 'most')::integer);
+  IF is_readable AND weproxy.takes_hints() THEN
+    SELECT * INTO token, unseen FROM weproxy.unseen(asked -> 'mirror');
   END IF;
   IF unseen IS NOT NULL THEN
     SELECT json_agg(json_build_array(t.value, t.entries, CASE WHEN t.embedding IS NOT NULL THEN weproxy.fingerprint(t) END))
@@ -32,7 +31,7 @@ BEGIN
           SELECT matched FROM weproxy.terms(texts, context, asked ->> 'kind' = 'queries', space_id) matched
           WHERE asked ->> 'kind' <> 'vectors') found (term), LATERAL (SELECT (term).*) t;
   END IF;
-  reply := weproxy.encoded(json_build_object('tick', tick, 'unseen', unseen, 'terms', terms,
+  reply := weproxy.encoded(json_build_object('is_readable', is_readable, 'token', token, 'unseen', unseen, 'terms', terms,
     'rules', CASE WHEN is_brief THEN (SELECT version FROM weproxy.rules_seen) END, 'unmatched',
     CASE WHEN is_brief AND matched_values IS NOT NULL
       THEN ARRAY(SELECT unnest(texts) COLLATE "C" EXCEPT SELECT unnest(matched_values) COLLATE "C") END));
@@ -44,15 +43,13 @@ END $$;
 -- has it, and that the lexicon has none of `terms`, which are pairs of a context and a value.
 -- It gives the view in which that holds, which may be empty, or NULL if it does not hold.
 CREATE OR REPLACE FUNCTION weproxy.confirm(request bytea) RETURNS bytea
-LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET row_security = on AS $$
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan SET row_security = on AS $$
 DECLARE
   asked jsonb := weproxy.decoded(request);
   term jsonb;
   latest text := weproxy.current_view();
 BEGIN
-  IF NOT weproxy.takes_hints() OR weproxy.unseen(
-    (asked ->> 'space')::integer, (asked ->> 'snapshot')::pg_snapshot, (asked ->> 'tick')::bigint, asked ->> 'shape', 0
-  ) IS NULL THEN
+  IF NOT weproxy.takes_hints() OR (weproxy.unseen(asked || '{"most": 0}')).keys IS NULL THEN
     RETURN NULL;
   END IF;
   FOR i IN 0 .. jsonb_array_length(asked -> 'terms') - 1 LOOP

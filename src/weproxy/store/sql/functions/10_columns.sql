@@ -55,18 +55,6 @@ LANGUAGE sql STABLE
 RETURN (SELECT concat_ws('.', quote_ident(nullif(nspname, 'public')), quote_ident(relname), quote_ident(vector_column))
         FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace WHERE c.oid = relation);
 
--- Dropping the triggers locks the user's table, so the bulk of the log goes first.
-CREATE OR REPLACE FUNCTION weproxy.stop_logging(logged weproxy.spaces) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-  running pg_snapshot := pg_current_snapshot();
-BEGIN
-  DELETE FROM weproxy.changes WHERE space = logged.id;
-  EXECUTE format('DROP FUNCTION IF EXISTS weproxy.%I CASCADE', weproxy.logger(logged.name));
-  DELETE FROM weproxy.changes
-  WHERE space = logged.id AND (xid >= pg_snapshot_xmax(running) OR xid = ANY (ARRAY(SELECT pg_snapshot_xip(running))));
-END $$;
-
 -- Makes a column a space, for a table's owner who need not own this schema. The owner then adds weproxy.triggers.
 CREATE OR REPLACE FUNCTION weproxy.register(attached regclass, by_key name, vectors name, width integer) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -78,13 +66,13 @@ BEGIN
   IF pg_has_role(session_user, table_owner, 'MEMBER') IS NOT TRUE THEN
     RAISE insufficient_privilege USING MESSAGE = format('only the owner of %s can attach its columns', attached);
   END IF;
+  PERFORM weproxy.adopt_orphans();
   PERFORM weproxy.unregister(name) FROM weproxy.spaces  -- as it was called before the table was renamed
   WHERE is_attached AND relation = attached AND vector_column = vectors AND name <> space_name;
   SELECT * INTO space FROM weproxy.spaces WHERE name = space_name;
   IF NOT FOUND THEN
     INSERT INTO weproxy.spaces (name, relation, key_column, vector_column, dimensions, is_attached)
     VALUES (space_name, attached, by_key, vectors, width, true) RETURNING * INTO space;
-    INSERT INTO weproxy.change_horizons VALUES (space.id);
   ELSIF (space.relation, space.key_column) <> (attached, by_key) THEN  -- its context stays
     DELETE FROM weproxy.indexes i WHERE i.space = space.id AND NOT EXISTS (  -- the old table may have been another's
       SELECT FROM pg_class WHERE oid = 'weproxy.spaces'::regclass AND pg_has_role(session_user, relowner, 'MEMBER'));
@@ -93,7 +81,7 @@ BEGIN
   END IF;
   PERFORM weproxy.write_logger(space);
   EXECUTE format('GRANT EXECUTE ON FUNCTION weproxy.%I TO %s', weproxy.logger(space_name), table_owner);
-  NOTIFY weproxy_indexed;
+  PERFORM weproxy.admit_dumpers();
 END $$;
 -- The proxy's role reads what is attached, and in Postgres a table's owner can have its readers run code.
 REVOKE EXECUTE ON FUNCTION weproxy.register FROM PUBLIC;
@@ -115,6 +103,5 @@ BEGIN
   WITH removed AS (DELETE FROM weproxy.contexts WHERE space = gone.id RETURNING name)
   SELECT coalesce(array_agg(name ORDER BY name), '{}') INTO lost FROM removed;
   DELETE FROM weproxy.spaces WHERE id = gone.id;
-  NOTIFY weproxy_indexed;
   RETURN lost;
 END $$;

@@ -9,7 +9,8 @@ DECLARE
   space weproxy.spaces;
   found_columns jsonb := '[]';
   latest text := weproxy.current_view();
-  is_pgvector boolean := true;
+  is_pgvector boolean := EXISTS (  -- it may have been moved a moment ago
+    SELECT FROM pg_catalog.pg_extension WHERE extname = 'vector' AND extnamespace = to_regnamespace(asked ->> 'schema'));
 BEGIN
   -- Pairs of signatures, without and with pgvector's schema. The search path may hold a namesake.
   FOR i IN 0 .. jsonb_array_length(asked -> 'routines') - 1 LOOP
@@ -29,8 +30,8 @@ BEGIN
       found_columns := found_columns || '{}';
     ELSE
       EXECUTE format('SELECT FROM ONLY %s LIMIT 0', space.relation);  -- locks its columns until the statement has run
-      found_columns := found_columns || jsonb_build_object('tick', space.tick, 'unseen', weproxy.unseen(
-        space.id, (wanted ->> 'snapshot')::pg_snapshot, 0, wanted ->> 'shape', (wanted ->> 'most')::integer));
+      found_columns := found_columns || (
+        SELECT jsonb_build_object('token', token, 'unseen', keys) FROM weproxy.unseen(wanted));
     END IF;
   END LOOP;
   RETURN weproxy.encoded(json_build_object(
@@ -71,7 +72,7 @@ END $$;
 -- The hint that was left under a ticket, if it holds for this statement's snapshot and role. The keys that have changed
 -- since the mirror join `also`, which are candidates for every query. Searches wrap this in a sub-select.
 CREATE OR REPLACE FUNCTION weproxy.shortlists(ticket integer) RETURNS jsonb
-LANGUAGE plpgsql STABLE AS $$
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   hint jsonb := nullif(current_setting(weproxy.shortlists_setting(ticket), true), '');
   unseen text[];
@@ -85,8 +86,7 @@ BEGIN
   ELSIF hint ->> 'current_in' = weproxy.current_view() THEN
     RETURN hint;
   END IF;
-  unseen := weproxy.unseen((hint ->> 'space')::integer, (hint ->> 'snapshot')::pg_snapshot,
-                           (hint ->> 'tick')::bigint, hint ->> 'shape', (hint ->> 'most')::integer);
+  unseen := (weproxy.unseen(hint)).keys;
   RETURN CASE WHEN unseen = '{}' THEN hint
               WHEN unseen IS NOT NULL THEN jsonb_set(hint, '{also}', to_jsonb(((hint ->> 'also')::text[] || unseen)::text))
          END;
@@ -132,11 +132,3 @@ BEGIN
     'missing', (SELECT count(*) FROM (SELECT unnest(theirs) EXCEPT ALL SELECT unnest(ours)) missing),
     'extra', (SELECT count(*) FROM (SELECT unnest(ours) EXCEPT ALL SELECT unnest(theirs)) extra));
 END $$;
-
--- Any role's pgvector search calls these, and must not fail where new functions are closed to PUBLIC by default.
-GRANT EXECUTE ON FUNCTION
-  weproxy.decoded, weproxy.encoded, weproxy.describe, weproxy.probe, weproxy.literal, weproxy.syntax_fault,
-  weproxy.analysis_fault, weproxy.fail, weproxy.takes_hints, weproxy.current_view, weproxy.may_read, weproxy.logger,
-  weproxy.partitions, weproxy.shape, weproxy.unseen, weproxy.survey_columns, weproxy.sent, weproxy.shortlists_setting,
-  weproxy.leave_shortlists, weproxy.suspend_jit, weproxy.shortlists, weproxy.shortlist, weproxy.lacks_hint, weproxy.compare
-TO PUBLIC;

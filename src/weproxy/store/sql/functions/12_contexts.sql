@@ -26,14 +26,14 @@ LANGUAGE plpgsql STABLE COST 1000 @search_path@ SET row_security = on AS $$
 DECLARE
   context_name text := (@names(1)@)[1];
   home integer := (weproxy.spaces_of(ARRAY[context_name]))[1];
-  learnt weproxy.axes := (SELECT a FROM weproxy.axes a WHERE name = axis COLLATE "default");
+  learnt weproxy.axes := (SELECT ROW(a.*)::weproxy.axes FROM weproxy.readable_axes a WHERE name = axis COLLATE "default");
   in_frame integer := (SELECT reading FROM weproxy.readings WHERE space = home AND frame = learnt.space);
 BEGIN
   IF axis IS NULL THEN
     RETURN NULL;
   ELSIF learnt.name IS NULL THEN
     RAISE undefined_object USING MESSAGE = format('axis "%s" does not exist, or the role may not read its space', axis),
-      HINT = coalesce('The axes are: ' || (SELECT string_agg(name, ', ' ORDER BY name) FROM weproxy.axes) || '.',
+      HINT = coalesce('The axes are: ' || (SELECT string_agg(name, ', ' ORDER BY name) FROM weproxy.readable_axes) || '.',
                       'Make one with: weproxy adapt axis NAME --high WORDS --low WORDS');
   ELSIF in_frame IS NULL THEN
     PERFORM weproxy.refuse_mixing(ARRAY[learnt.space, home]);
