@@ -1,7 +1,7 @@
 """python -m bench [PART ...]
 
-The parts: kernel load client analogies relay crowd latency soak faiss hnsw regret attached sentences storm
-senses impute retrofit axis certainty align advise.
+The parts: kernel load client analogies relay crowd latency soak faiss hnsw regret attached sentences
+writes storm forks senses impute retrofit axis certainty align advise.
 The part scale runs only if it is named.
 """
 
@@ -24,6 +24,8 @@ from bench import (
     scale,
     sentences,
     soak,
+    storms,
+    writes,
 )
 from tests import rig
 from weproxy.demo import downloads
@@ -37,7 +39,9 @@ PARTS = {
     "scale",
     "attached",
     "sentences",
+    "writes",
     "storm",
+    "forks",
     *THROUGH_THE_PROXY,
     *quality.PARTS,
 }
@@ -65,7 +69,11 @@ def main(parts):
         if "sentences" in parts:
             attached.run(cluster, "sentences", sentences.vectors(), Path(folder))
         if "storm" in parts:
-            attached.weather_a_storm(cluster, words, vectors, Path(folder))
+            storms.of_writes(cluster, words, vectors, Path(folder))
+        if "forks" in parts:
+            storms.of_forks(words, vectors, Path(folder))
+        if "writes" in parts:
+            writes.run(cluster, "words", vectors)
         if parts & quality.PARTS.keys():
             quality.run(cluster, Path(folder), parts, words, vectors)
         if parts & THROUGH_THE_PROXY:

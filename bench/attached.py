@@ -2,16 +2,14 @@
 
 import tempfile
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 import numpy as np
 import psycopg
 from pgvector.psycopg import register_vector
-from psycopg.conninfo import make_conninfo
 
 from bench.measure import duration, in_turns, recall, report, report_speedup, time_at
-from tests import rig, storm
+from tests import rig
 from tests.items import accelerated_count, attach, copy_rows
 
 QUERIES = 1500  # held out of the table
@@ -26,32 +24,20 @@ TABLE = "CREATE TABLE {} (id bigint PRIMARY KEY, category int, meta jsonb, embed
 def run(cluster, name, vectors, folder):
     order = np.random.default_rng(4).permutation(len(vectors))
     queries, rows = vectors[order[:QUERIES]], vectors[np.sort(order[QUERIES:])]
-    with _connect(url := _new_database(cluster, name)) as direct:
+    with connect(url := new_database(cluster, name)) as direct:
         for table in ("items", "unattached"):
             _fill(direct, table, rows)
             direct.execute(f"CREATE INDEX ON {table} (category)")
         _fill(direct, "questions", queries[:1000])
         direct.execute("VACUUM ANALYZE")
         attach(url)
-        with rig.proxy(url, folder) as proxy, _connect(proxy.url) as client:
+        with rig.proxy(url, folder) as proxy, connect(proxy.url) as client:
             race = _Race(name, direct, client, proxy, queries)
             race.exact()
             race.join()
             race.approximate(url)
-        _writes(name, url, direct, rows)
     with psycopg.connect(cluster.url(), autocommit=True) as admin:
         admin.execute(f"DROP DATABASE {name} (FORCE)")
-
-
-def weather_a_storm(cluster, words, vectors, folder):
-    storm.prepare(url := _new_database(cluster, "storm"), words[:2000], vectors[:2000])
-    weather = storm.Storm(url, make_conninfo(url, user="postgres"), vectors[:2000], folder)
-    weather.run(comparisons=100_000, restarts=10, rare_writes=5)
-    counts = weather.counts
-    writes = sum(counts[kind] for kind in (*storm.WRITES, *storm.RARE_WRITES))
-    work = f"{counts['compared']:,} comparisons beside {writes:,} writes and 10 kills"
-    served = f"{counts['accelerated']:,} got shortlists; Postgres searched after all for {counts['unhinted']:,}"
-    report(work, served, "", f"{len(weather.differences)} differ", "none", not weather.differences)
 
 
 class _Race:
@@ -144,65 +130,7 @@ class _Race:
         return results
 
 
-def _writes(name, url, direct, rows):
-    """Each statement is a transaction of its own, and waits for the disk."""
-    for table in ("watched", "unwatched"):
-        direct.execute(TABLE.format(table, rows.shape[1]))
-        direct.execute(TABLE.format(f"{table}_parts", rows.shape[1]) + " PARTITION BY RANGE (id)")
-        direct.execute(f"CREATE TABLE {table}_part PARTITION OF {table}_parts DEFAULT")
-    for table in ("watched", "watched_parts"):
-        attach(url, f"{table}.embedding")
-    keys = count()
-
-    def insert(table, _):
-        for vector in rows[:200]:
-            direct.execute(f"INSERT INTO {table} VALUES (%s, 0, NULL, %b)", [next(keys), vector])
-
-    def update(table, turn):
-        first = direct.execute(f"SELECT min(id) FROM {table}").fetchone()[0]
-        for key, vector in enumerate(rows[200 * turn :][:200], first):
-            direct.execute(f"UPDATE {table} SET embedding = %b WHERE id = %s", [vector, key])
-
-    def copy(table, _):
-        with direct.cursor().copy(f"COPY {table} (id, embedding) FROM STDIN (FORMAT binary)") as stream:
-            stream.write(_binary_rows(next(keys) * 10**6, rows[:20_000]))
-
-    for work, step, size, most in (
-        ("INSERT", insert, 200, 1.3),
-        ("UPDATE", update, 200, 1.3),
-        ("COPY of 20,000", copy, 1, 1.6),
-        ("the same, partitioned", lambda table, turn: copy(f"{table}_parts", turn), 1, 1.6),
-    ):
-        ours, peer = in_turns(9, partial(step, "watched"), partial(step, "unwatched"))
-        ratio = ours / peer
-        report(
-            f"{name}: {work}",
-            duration(ours / size),
-            f"unattached: {duration(peer / size)}",
-            f"{ratio:.2f}x the time",
-            f"{most}x",
-            ratio <= most,
-        )
-
-
-def _binary_rows(first_key, vectors):
-    """Made by numpy, so that the time is the server's."""
-    count, width = vectors.shape
-    layout = [
-        ("fields", ">i2"),
-        ("key_size", ">i4"),
-        ("key", ">i8"),
-        ("size", ">i4"),
-        ("width", ">i2"),
-        ("unused", ">i2"),
-    ]
-    rows = np.zeros(count, [*layout, ("vector", ">f4", (width,))])
-    rows["fields"], rows["key_size"], rows["key"] = 2, 8, first_key + np.arange(count)
-    rows["size"], rows["width"], rows["vector"] = 4 + 4 * width, width, vectors
-    return b"PGCOPY\n\xff\r\n\0" + bytes(8) + rows.tobytes() + b"\xff\xff"
-
-
-def _new_database(cluster, name):
+def new_database(cluster, name):
     with psycopg.connect(cluster.url(), autocommit=True) as admin:
         admin.execute(f"CREATE DATABASE {name}")
     with psycopg.connect(cluster.url(name), autocommit=True) as connection:
@@ -210,7 +138,7 @@ def _new_database(cluster, name):
     return cluster.url(name)
 
 
-def _connect(url):
+def connect(url):
     register_vector(connection := psycopg.connect(url, autocommit=True))
     return connection
 

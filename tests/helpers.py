@@ -10,6 +10,7 @@ from weproxy.wire.startup import packet
 
 UNHINTED = "computed without a hint"
 HINTS = "SELECT string_agg(current_setting('weproxy.hint_' || slot, true), '') FROM generate_series(0, 99) slot"
+LAST_VERSION = "SELECT max(xid::text::bigint) FROM weproxy.mirror_versions"
 ADD_TWIN = "INSERT INTO weproxy.space_small SELECT %s, embedding, 9999 FROM weproxy.space_small WHERE word = %s"
 
 

@@ -69,15 +69,46 @@ def postgres_with_roles():
 
 
 @contextmanager
-def standby(primary):
+def stopped_copy(original, *options):
+    """A physical one, as a clone or a branch is. The options are pg_basebackup's."""
+    with stopped_postgres() as copy:
+        shutil.copytree(original.folder, copy.folder, ignore=shutil.ignore_patterns("data"))
+        shutil.chown(copy.folder, original.folder.stat().st_uid)
+        backup = [original.programs / "pg_basebackup", "-N", "-cfast", "-d", original.url(), "-D", copy.data, *options]
+        subprocess.run(backup, check=True, **copy.process_options)
+        yield copy
+
+
+@contextmanager
+def standby(primary, port=0, **settings):
     """A streaming replica."""
-    with stopped_postgres() as replica:
-        shutil.copytree(primary.folder, replica.folder, ignore=shutil.ignore_patterns("data"))
-        shutil.chown(replica.folder, primary.folder.stat().st_uid)
-        backup = [primary.programs / "pg_basebackup", "-RN", "-cfast", "-d", primary.url(), "-D", replica.data]
-        subprocess.run(backup, check=True, **replica.process_options)
-        with replica.running(fsync="off"):
-            yield replica
+    with stopped_copy(primary, "-R") as replica, replica.running(port, **{"fsync": "off"} | settings):
+        yield replica
+
+
+def stop_replicating(replica):
+    with connect(replica.url()) as admin:
+        admin.execute("ALTER SYSTEM SET primary_conninfo = ''")
+        admin.execute("SELECT pg_reload_conf()")
+        wait_until(lambda: not admin.execute("SELECT FROM pg_stat_wal_receiver").fetchall())
+
+
+def promote(replica):
+    with connect(replica.url()) as admin:
+        admin.execute("SELECT pg_promote()")
+
+
+def crash(cluster):
+    """It writes out nothing more."""
+    stop = [cluster.programs / "pg_ctl", "stop", "-s", "-mimmediate", "-D", cluster.data]
+    subprocess.run(stop, check=True, **cluster.process_options)
+
+
+def run_program(cluster, program, *arguments, given=None):
+    """One of Postgres's. Returns what it printed."""
+    result = subprocess.run([cluster.programs / program, *arguments], input=given, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()
+    return result.stdout
 
 
 @contextmanager

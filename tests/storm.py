@@ -7,14 +7,15 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import numpy as np
 import psycopg
 
 from tests import rig
 from tests.helpers import Client
-from tests.items import EAGER, attach, copy_rows, create_items, text_of
+from tests.items import EAGER, accelerated_count, attach, copy_rows, create_items, text_of
 from weproxy.demo.cluster import free_port
 
 SEARCHES = [
@@ -43,47 +44,62 @@ def prepare(url, words, vectors):
 
 
 class Storm:
-    """`superuser` is needed to write as logical replication does."""
-
-    def __init__(self, url, superuser, vectors, cache):
+    def __init__(self, vectors, cache):
         self.counts, self.differences = Counter(), []
-        self._url, self._superuser, self._vectors, self._cache = url, superuser, vectors, cache
-        self._port, self._stop = free_port(), threading.Event()
-        self._proxied = psycopg.conninfo.make_conninfo(url, port=self._port)
+        self._vectors, self._cache = vectors, cache
+        self._stop, self._jobs = threading.Event(), []
 
-    def run(self, comparisons, restarts, rare_writes):
-        """The proxy is killed `restarts` times, and each of the rare writes is made about `rare_writes` times."""
-        with ThreadPoolExecutor(6) as pool:
-            jobs = [pool.submit(self._repeat, self._read, self._proxied, seed) for seed in (0, 1)]
-            jobs += [
-                pool.submit(self._repeat, self._write, url, seed)
-                for seed, url in enumerate((self._url, self._proxied), 2)
-            ]
-            jobs.append(pool.submit(self._write_rarely, comparisons / rare_writes))
+    def run(self, url, superuser, comparisons, restarts, rare_writes):
+        """The proxy is killed `restarts` times, and each of the rare writes is made about `rare_writes` times.
+
+        `superuser` is needed to write as logical replication does.
+        """
+        proxied = psycopg.conninfo.make_conninfo(url, port=(port := free_port()))
+        rarely = partial(self._write_rarely, superuser, comparisons / rare_writes)
+        with self.raging([proxied] * 2, [url, proxied], rarely):
+            for _ in range(restarts + 1):
+                with self.proxy(url, port) as proxy:
+                    self.await_more("compared", comparisons / (restarts + 1))
+                    self.count_accelerated(proxy)
+                    for process in (proxy.process.pid, *proxy.workers):
+                        os.kill(process, signal.SIGKILL)
+
+    @contextmanager
+    def raging(self, readers, writers, *others):
+        """A thread for each URL, and for each of the other jobs."""
+        steps = [*((self._read, url) for url in readers), *((self._write, url) for url in writers)]
+        with ThreadPoolExecutor(len(steps) + len(others)) as pool:
+            self._jobs = [pool.submit(self._repeat, *step, seed) for seed, step in enumerate(steps)]
+            self._jobs += map(pool.submit, others)
             try:
-                for turn in range(1, restarts + 2):
-                    with rig.proxy(self._url, self._cache, "--listen", f"127.0.0.1:{self._port}", patch=EAGER) as proxy:
-                        while self.counts["compared"] < comparisons * turn / (restarts + 1):
-                            assert not any(job.done() and (job.result() or True) for job in jobs)
-                            time.sleep(0.02)
-                        with Client(proxy.url) as client:
-                            self.counts["accelerated"] += int(
-                                dict(row[:2] for row in client.rows("SHOW weproxy.stats"))["accelerated_statements"]
-                            )
-                        assert "Traceback" not in proxy.log.read_text(), proxy.log.read_text()
-                        for process in (proxy.process.pid, *proxy.workers):
-                            os.kill(process, signal.SIGKILL)
+                yield
             finally:
                 self._stop.set()
-            for job in jobs:
+            for job in self._jobs:
                 job.result()
 
+    @contextmanager
+    def proxy(self, url, port, **settings):
+        with rig.proxy(url, self._cache, "--listen", f"127.0.0.1:{port}", patch=EAGER, **settings) as proxy:
+            yield proxy
+            assert "Traceback" not in proxy.log.read_text(), proxy.log.read_text()
+
+    def await_more(self, what, count):
+        goal = self.counts[what] + count
+        while self.counts[what] < goal:
+            assert not any(job.done() and (job.result() or True) for job in self._jobs)
+            time.sleep(0.02)
+
+    def count_accelerated(self, proxy):
+        self.counts["accelerated"] += int(accelerated_count(proxy.url))
+
     def _repeat(self, step, url, seed):
+        """Each connection is short, so that all workers get their turn."""
         chance = random.Random(seed)
         while not self._stop.is_set():
-            with suppress(psycopg.OperationalError), Client(url) as client:  # the proxy dies, and writers deadlock
+            with suppress(psycopg.OperationalError), Client(url) as client:  # servers die, and writers deadlock
                 try:
-                    while not self._stop.is_set():
+                    for _ in range(20):
                         step(client, chance)
                 finally:
                     self.counts["unhinted"] += client.unhinted
@@ -118,6 +134,7 @@ class Storm:
                 with client.connection.transaction(force_rollback=chance.random() < 0.5):
                     self._change(client, chance)
             time.sleep(1.5 if chance.random() < 0.003 else 0)
+        self.counts["written"] += 1
         time.sleep(PAUSE)
 
     def _change(self, client, chance):
@@ -139,10 +156,10 @@ class Storm:
                 client.execute(sql, values)
             self.counts[kind] += 1
 
-    def _write_rarely(self, interval):
+    def _write_rarely(self, superuser, interval):
         """These cost the proxy its mirror for a moment."""
         chance, done = random.Random(4), 0
-        with Client(self._superuser) as admin:
+        with Client(superuser) as admin:
             while not self._stop.wait(0.02):
                 if self.counts["compared"] > (done + 0.5) * interval / len(RARE_WRITES):
                     kind, sql = [*RARE_WRITES.items()][done % len(RARE_WRITES)]
@@ -174,10 +191,10 @@ RARE_WRITES = {
     "replica": "SET LOCAL session_replication_role = replica; UPDATE items SET embedding = %(v)s WHERE id = %(id)s",
     "truncate": "TRUNCATE items; INSERT INTO items SELECT * FROM original WHERE id <> %(id)s",
     "triggers off": """
-        DO $$ DECLARE name text := (SELECT weproxy.logger(s.name) || '_update' FROM weproxy.spaces s); BEGIN
+        DO $$ DECLARE name text := (SELECT weproxy.logger(s.name) || '_row' FROM weproxy.spaces s); BEGIN
           EXECUTE 'ALTER TABLE items DISABLE TRIGGER ' || name;
           UPDATE items SET embedding = %(v)s WHERE id = %(id)s;
-          EXECUTE 'ALTER TABLE items ENABLE TRIGGER ' || name;
+          EXECUTE 'ALTER TABLE items ENABLE ALWAYS TRIGGER ' || name;
         END $$""",
     "rewrite": "ALTER TABLE items ALTER embedding TYPE vector USING CASE id WHEN %(id)s THEN %(v)s ELSE embedding END",
     "trim": "SELECT weproxy.trim_changes(id, 0) FROM weproxy.spaces",

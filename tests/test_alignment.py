@@ -113,7 +113,7 @@ def test_a_derived_space_has_the_readers_that_all_of_its_sources_have(private, r
     both = "SELECT word FROM knn('dog', 1, context => 'both')"
     with Client(make_conninfo(private.url, user="reader")) as reader:
         assert "ON weproxy.space_other, weproxy.space_small TO reader, and" in reader.error(both).message_primary
-        assert reader.rows("TABLE weproxy.translations") == []
+        assert reader.rows("TABLE weproxy.readable_translations") == []
         client.execute("GRANT SELECT ON weproxy.space_other TO reader")
         run("adapt", "refresh", "other")
         assert reader.rows(both) == [("dogs",)]

@@ -12,7 +12,7 @@ from tests import forking, rig
 from tests.items import EAGER, Searcher, attach, create_items, find_pgvector, open_shop, text_of
 from tests.programs import skip_if_pgvector_lacks
 from weproxy.errors import UserError
-from weproxy.store import attaching, schema
+from weproxy.store import attaching
 from weproxy.store.upstream import connect
 
 SEARCH = "SELECT id FROM things WHERE {} ORDER BY embedding {} %s, id LIMIT 7"
@@ -251,7 +251,7 @@ def test_it_holds_up_no_writer_while_it_waits_for_a_lock(shop, client):
             client.execute("SET lock_timeout = '2s'; INSERT INTO things VALUES (1)")
             assert waiting.is_alive()
         waiting.join()
-    assert client.value("SELECT count(*) FROM pg_trigger WHERE tgrelid = 'things'::regclass") == 4
+    assert client.value("SELECT count(*) FROM pg_trigger WHERE tgrelid = 'things'::regclass") == 3
 
 
 def test_another_roles_table(shop, client, query):
@@ -297,7 +297,7 @@ def test_a_mirror_that_is_being_copied_gives_way_to_a_strong_lock(new_database, 
 
 
 def test_the_logger_runs_no_code_of_a_writers(shop, client):
-    """It runs as the schema's owner, and a table's owner can hang it on a trigger without transition tables."""
+    """It runs as the schema's owner, and a table's owner can hang it on any trigger."""
     client.execute("CREATE TABLE things (id int PRIMARY KEY, embedding vector)")
     attach(shop.database, "things.embedding")
     logger, mark = client.value("SELECT weproxy.logger('things.embedding')"), uuid.uuid4().hex
@@ -309,29 +309,3 @@ def test_the_logger_runs_no_code_of_a_writers(shop, client):
         INSERT INTO things VALUES (1)
     """)
     assert mark not in client.notices
-
-
-def test_the_triggers_of_a_schema_of_version_2_are_replaced(new_database, monkeypatch):
-    with connect(new_database()) as connection:
-        with monkeypatch.context() as patch:
-            old_logger = (
-                "CREATE FUNCTION weproxy.log_change() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'"
-            )
-            patch.setattr(
-                schema, "scripts", {"migrations": schema.scripts("migrations")[:2], "functions": (old_logger,)}.get
-            )
-            schema.install(connection)
-        connection.execute("""
-            CREATE TABLE weproxy.space_s (word text COLLATE "C" PRIMARY KEY, embedding "Ext".vector(2), position int8);
-            CREATE TRIGGER weproxy_insert AFTER INSERT ON weproxy.space_s EXECUTE FUNCTION weproxy.log_change();
-            INSERT INTO weproxy.spaces VALUES (DEFAULT, 's', 'weproxy.space_s', 'word', 'embedding', 2);
-            INSERT INTO weproxy.change_horizons VALUES (1);
-            INSERT INTO weproxy.changes (space, keys) VALUES (1, '{cat}')
-        """)
-        schema.install(connection)
-        connection.execute("INSERT INTO weproxy.space_s VALUES ('dog', '[1,0]', 1)")
-        assert connection.execute("SELECT keys FROM weproxy.changes ORDER BY xid").fetchall() == [
-            (["cat"],),
-            (["dog"],),
-        ]
-        assert schema.scalar(connection, "SELECT weproxy.shape(s) FROM weproxy.spaces s")

@@ -13,7 +13,7 @@ from weproxy.context.applying import apply_rules
 from weproxy.context.rules import read_rules
 from weproxy.errors import UserError
 from weproxy.settings import Settings, read_settings
-from weproxy.store import schema
+from weproxy.store import release, schema
 from weproxy.store.upstream import connect
 
 GLOVE = "dog 1 0 0\ncat 0.9 0.1 0\ndog 0 0 1\ncar 0 1 0\nnothing 0 0 0\nit's\\ 1 1 1\n"
@@ -148,18 +148,17 @@ def test_a_copy_of_a_database_does_not_take_over_its_mirror(cluster, run, url, g
     for database, gone, left in ((url, "cat", "it's\\"), (make_conninfo(url, dbname="twin"), "car", "cat")):
         with Client(database) as direct:
             direct.execute("DELETE FROM weproxy.space_s WHERE word = %s", [gone])
-            direct.execute("SELECT weproxy.tick(1) FROM generate_series(1, %s)", [9 * (gone == "car")])
         with rig.proxy(database, tmp_path) as proxy, Client(proxy.url) as client:
             assert client.agreed("SELECT word FROM knn('dog', 1)") == [(left,)]
 
 
 def test_migrations_run_once_in_order_and_all_or_nothing(url, load, monkeypatch):
     load(url, "s", ["dog", "cat"], [[1, 0], [1, 1]])
-    released = {folder: schema.scripts(folder) for folder in ("migrations", "functions")}
+    released = {folder: release.scripts(folder) for folder in ("migrations", "functions")}
 
     def upgrade(*migrations):
         scripts = released | {"migrations": released["migrations"] + migrations}
-        monkeypatch.setattr(schema, "scripts", scripts.get)
+        monkeypatch.setattr(release, "scripts", scripts.get)
         schema.install(connection)
 
     steps = ("CREATE TABLE weproxy.added (n int)", "INSERT INTO weproxy.added VALUES (1)")

@@ -1,7 +1,6 @@
 """A dump taken through the proxy holds everything, and its restored copy is accelerated and followed like any other."""
 
 import shutil
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -76,7 +75,7 @@ def original(cluster, new_database, real_vectors, load, tmp_path_factory):
         rows = {sql: client.rows(sql) for sql in SEARCHES + UNACCELERATED}
         assert all(rows.values())
         client.execute("SELECT weproxy.trim_changes(id, 0) FROM weproxy.spaces")
-        dumps = {kind: run(cluster, "pg_dump", "--format", kind, proxy.url) for kind in ("plain", "custom")}
+        dumps = {kind: rig.run_program(cluster, "pg_dump", "--format", kind, proxy.url) for kind in ("plain", "custom")}
     return Original(dumps, rows, cache)
 
 
@@ -103,19 +102,13 @@ def restored(request, original, tmp_path_factory):
     with connect(cluster.url()) as admin:
         admin.execute(f"CREATE DATABASE {name} OWNER owner")
     restorer = ["psql", "-XvON_ERROR_STOP=1"] if kind == "plain" else ["pg_restore", "--exit-on-error"]
-    run(cluster, *restorer, "--dbname", cluster.url(name), given=original.dumps[kind])
+    rig.run_program(cluster, *restorer, "--dbname", cluster.url(name), given=original.dumps[kind])
     if cache_kind == "old cache":
         shutil.copytree(original.cache, cache, dirs_exist_ok=True)
     with rig.proxy(cluster.url(name, "owner"), cache) as proxy:
         proxy.database = cluster.url(name, "owner")
         yield proxy
         assert "Traceback" not in proxy.log.read_text()
-
-
-def run(cluster, program, *arguments, given=None):
-    result = subprocess.run([cluster.programs / program, *arguments], input=given, capture_output=True)
-    assert result.returncode == 0, result.stderr.decode()
-    return result.stdout
 
 
 def test_searches_give_the_same_rows_from_hints(original, restored):
@@ -136,7 +129,7 @@ def test_rights_are_kept(restored):
         assert reader.error("SELECT * FROM knn('dog', 1, context => 'pets')").sqlstate == "42501"
     with Client(make_conninfo(restored.url, user="outsider")) as outsider:
         assert outsider.error("SELECT * FROM knn('dog', 1)").sqlstate == "42501"
-        assert outsider.rows("TABLE weproxy.lexicon") == outsider.rows("TABLE weproxy.changes") == []
+        assert outsider.rows("TABLE weproxy.whole_lexicon") == outsider.rows("TABLE weproxy.readable_changes") == []
 
 
 def test_later_writes_are_seen(restored):

@@ -17,7 +17,7 @@ from weproxy.wire.messages import SYNC, Bind, Parse
 SPACE = "weproxy.space_small"
 ADD = f"INSERT INTO {SPACE} SELECT %s, embedding FROM {SPACE} WHERE word = %s"
 UPSERT = f"INSERT INTO {SPACE} VALUES (%s, %s::real[]) ON CONFLICT (word) DO UPDATE SET embedding = excluded.embedding"
-ON_DELETE = f"weproxy_{sha256(b'small').hexdigest()[:10]}_delete"
+TRIGGER = f"weproxy_{sha256(b'small').hexdigest()[:10]}_row"
 WRITES = {
     "a new neighbour": f"INSERT INTO {SPACE} SELECT 'doggo', embedding FROM {SPACE} WHERE word = 'dog'",
     "a neighbour is deleted": f"DELETE FROM {SPACE} WHERE word = 'dogs'",
@@ -165,8 +165,8 @@ def test_an_old_snapshot_sees_a_table_that_has_since_become_a_child(client, writ
     "sql",
     [
         f"TRUNCATE {SPACE}; INSERT INTO {SPACE} SELECT * FROM original WHERE word <> 'dogs'",
-        f"ALTER TABLE {SPACE} DISABLE TRIGGER {ON_DELETE}; {WRITES['a neighbour is deleted']};"
-        f"ALTER TABLE {SPACE} ENABLE TRIGGER {ON_DELETE}",
+        f"ALTER TABLE {SPACE} DISABLE TRIGGER {TRIGGER}; {WRITES['a neighbour is deleted']};"
+        f"ALTER TABLE {SPACE} ENABLE ALWAYS TRIGGER {TRIGGER}",
         f"{WRITES['a neighbour is deleted']}; COMMIT; UPDATE {SPACE} SET position = position WHERE word = 'a'; COMMIT;"
         "SELECT weproxy.trim_changes(id, keep => 0) FROM weproxy.spaces",
     ],
@@ -186,8 +186,10 @@ def test_a_write_by_logical_replication(cluster, private, client, writer):
 
 
 def test_a_log_restored_from_another_cluster(client, writer):
-    writer.execute("INSERT INTO weproxy.changes SELECT id, '4000000000', NULL FROM weproxy.spaces")
-    writer.execute("UPDATE weproxy.change_horizons SET trimmed = '3000000000'")
+    writer.execute("INSERT INTO weproxy.changes SELECT id, true, '4000000000', NULL FROM weproxy.spaces")
+    writer.execute(
+        "INSERT INTO weproxy.change_logs SELECT id, true, '3000000000', '3000000001', 0, 0 FROM weproxy.spaces"
+    )
     assert client.agreed(SEARCHES)
 
 

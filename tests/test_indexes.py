@@ -247,7 +247,8 @@ def test_freddys_examples_and_vectors_as_queries(client):
 
 def test_only_readers_of_the_space_see_its_indexes(url, proxy):
     with Client(make_conninfo(proxy.url, user="outsider")) as outsider:
-        assert outsider.rows("TABLE weproxy.indexes") == []
+        assert outsider.rows("TABLE weproxy.readable_indexes") == []
+        assert outsider.error("TABLE weproxy.indexes").sqlstate == "42501"
         for _ in range(2):
             assert outsider.error("SELECT * FROM k_nearest_neighbour_pq('dog', 1)").sqlstate == "42501"
         assert len(outsider.plan("SELECT * FROM knn('dog', 1, recall => 0.9)")) == 1
@@ -405,25 +406,3 @@ def test_tiny_spaces_and_a_new_width(new_database, load, real_vectors):
     load(url, "tiny", words[:64], vectors[:64, :8])
     with connect(url) as connection:
         assert indexes.statuses(connection) == []
-
-
-def test_a_schema_of_version_1_is_migrated(new_database, monkeypatch):
-    """Its tables, and the inner functions whose signatures have changed."""
-    old_functions = """
-        CREATE FUNCTION weproxy.context_names(
-          integer, text, text[], float8 DEFAULT NULL, text DEFAULT NULL, bigint DEFAULT NULL, bigint DEFAULT NULL
-        ) RETURNS text[] RETURN $3"""
-    with connect(new_database()) as connection:
-        with monkeypatch.context() as patch:
-            scripts = {"migrations": schema.scripts("migrations")[:1], "functions": (old_functions,)}
-            patch.setattr(schema, "scripts", scripts.get)
-            schema.install(connection)
-        connection.execute("""
-            CREATE TABLE weproxy.space_s (word text COLLATE "C" PRIMARY KEY, embedding "Ext".vector(2), position int8);
-            INSERT INTO weproxy.space_s VALUES ('dog', '[1,0]', 1), ('cat', '[1,1]', 2);
-            INSERT INTO weproxy.spaces VALUES (DEFAULT, 's', 'weproxy.space_s', 'word', 'embedding', 2);
-            INSERT INTO weproxy.contexts (name, space, recall) VALUES ('default', 1, 0.9)
-        """)
-        schema.install(connection)
-        assert connection.execute("SELECT recall, plan FROM weproxy.contexts").fetchall() == [(0.9, None)]
-        assert schema.scalar(connection, "SELECT word FROM weproxy.knn('dog', 1)") == "cat"

@@ -44,10 +44,11 @@ def test_a_role_without_the_right_is_told_the_grant_and_given_no_hint(as_role):
 
 def test_the_change_log_and_the_lexicon_are_hidden_too(as_role, direct):
     direct.execute("UPDATE weproxy.space_english SET position = position WHERE word = 'dog'")
-    for table in ("changes", "lexicon"):
+    for table, view in (("changes", "readable_changes"), ("lexicon", "whole_lexicon")):
         with as_role("reader") as reader, as_role("outsider") as outsider:
-            assert reader.rows(f"SELECT FROM weproxy.{table}")
-            assert not outsider.rows(f"SELECT FROM weproxy.{table}")
+            assert reader.rows(f"SELECT FROM weproxy.{view}")
+            assert not outsider.rows(f"SELECT FROM weproxy.{view}")
+            assert outsider.error(f"SELECT FROM weproxy.{table}").sqlstate == "42501"
 
 
 def test_row_level_security_on_a_space(as_role, direct):
@@ -144,7 +145,7 @@ def test_one_column_of_a_space_is_not_enough(as_role, changed, columns):
     with as_role("outsider") as outsider:
         assert is_denied(outsider, NEAR_DOG)
         assert "puppy" not in told(outsider, NEAR_DOG)
-        assert not outsider.rows("SELECT FROM weproxy.changes")
+        assert not outsider.rows("SELECT FROM weproxy.readable_changes")
 
 
 @pytest.mark.parametrize("granted", [None, "(id, topic)"])
@@ -216,7 +217,8 @@ def test_a_word_that_a_policy_hides_is_in_no_answer_set_or_log(as_role, changed)
         assert "puppy" not in told(reader, NEAR_DOG)
         assert reader.rows(in_set) == [("tax",)]
         assert reader.rows("SELECT cosine_similarity('dog', 'puppy'), embed('puppy')") == [(None, None)]
-        assert not reader.rows("SELECT FROM weproxy.changes UNION ALL SELECT FROM weproxy.lexicon WHERE value = 'LOTR'")
+        assert not reader.rows("SELECT FROM weproxy.readable_changes")
+        assert not reader.rows("SELECT FROM weproxy.whole_lexicon WHERE value = 'LOTR'")
 
 
 @pytest.mark.parametrize("scope", ["SESSION", "LOCAL"])

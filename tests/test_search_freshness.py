@@ -8,6 +8,7 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from tests import rig, storm
+from tests.helpers import LAST_VERSION
 from tests.items import EAGER, TOP_10, Searcher, accelerated, attach, copy_rows, find_pgvector, open_shop, text_of
 from tests.programs import skip_if_pgvector_lacks
 from tests.rig import wait_until
@@ -188,18 +189,18 @@ def test_triggers_that_are_turned_off_behind_an_old_snapshot(client, writer, que
 def test_a_reader_older_than_the_mirror(shop, client, writer, query, write):
     with client.connection.transaction(), Searcher(shop.url) as younger:
         client.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
-        tick = writer.value("SELECT tick FROM weproxy.spaces")
+        version = writer.value(LAST_VERSION)
         before = write(writer, f"{WRITES['a neighbour is deleted']}; {ADD}")
-        wait_until(lambda: writer.value("SELECT tick FROM weproxy.spaces") > tick)
+        wait_until(lambda: writer.value(LAST_VERSION) > version)
         assert client.same(NEAREST, query) == before != younger.same(NEAREST, query)
 
 
 def test_a_long_transaction_commits_after_later_ones_were_followed(shop, client, writer, query, write):
     with writer.connection.transaction(), Searcher(shop.database) as other:
         before = write(writer, ADD)
-        tick = other.value("SELECT tick FROM weproxy.spaces")
-        other.execute("UPDATE items SET category = 1 WHERE id = 5")
-        wait_until(lambda: other.value("SELECT tick FROM weproxy.spaces") > tick)
+        version = other.value(LAST_VERSION)
+        other.execute("UPDATE items SET embedding = NULL WHERE id = 5")
+        wait_until(lambda: other.value(LAST_VERSION) > version)
         assert client.same(NEAREST, query) == before
     assert client.same(NEAREST, query)[0] == (-1,)
 
@@ -220,16 +221,6 @@ def test_many_changes_are_followed_without_a_new_copy(shop, client, writer, quer
     assert len(shop.events("mirroring")) == copies
 
 
-def test_the_log_stays_bounded_without_a_proxy(new_database):
-    with Searcher(url := find_pgvector(new_database())) as writer:
-        writer.execute("CREATE TABLE items (id int PRIMARY KEY, embedding vector(2))")
-        attach(url)
-        writer.execute("""DO $$ BEGIN FOR i IN 1 .. 25000 LOOP
-                            INSERT INTO items VALUES (i, '[1,2]'); COMMIT;
-                          END LOOP; END $$""")
-        assert 10_000 <= writer.value("SELECT count(*) FROM weproxy.changes") < 20_000
-
-
 def test_writers_wait_for_no_one(shop, writer, query):
     with writer.connection.transaction(), Searcher(shop.database) as other:
         writer.execute(
@@ -248,12 +239,13 @@ def test_a_lagging_replica(cluster, shop, client, writer, query, write, tmp_path
         Searcher(replica.url()) as admin,
         rig.proxy(shop.database, tmp_path, patch=EAGER, backend=f"port={replica.port}") as proxy,
     ):
-        current = writer.value("SELECT pg_current_wal_lsn()")
+        current = writer.value("SELECT pg_current_wal_insert_lsn()")
         wait_until(lambda: admin.value("SELECT pg_last_wal_replay_lsn() >= %s", [current]))
         admin.execute("SELECT pg_wal_replay_pause()")
-        tick = writer.value("SELECT tick FROM weproxy.spaces")
+        version = writer.value(LAST_VERSION)
         before = write(writer, f"{WRITES['a neighbour is deleted']}; {ADD}")
-        wait_until(lambda: writer.value("SELECT tick FROM weproxy.spaces") > tick + 1)
+        both = "SELECT count(DISTINCT follower) = 2 FROM weproxy.mirror_versions WHERE xid::text::bigint > %s"
+        wait_until(lambda: writer.value(both, [version]))
         with Searcher(proxy.url) as reader:
             assert reader.same(NEAREST, query) == before
             admin.execute("SELECT pg_wal_replay_resume()")
@@ -277,8 +269,8 @@ def test_dump_and_restore(cluster, shop, writer, query, write, tmp_path):
 def test_readers_agree_with_postgres_in_a_storm_of_writes(new_database, real_vectors, tmp_path):
     url, (words, vectors) = find_pgvector(new_database()), real_vectors
     storm.prepare(url, words[:2000], vectors[:2000])
-    weather = storm.Storm(url, make_conninfo(url, user="postgres"), vectors[:2000], tmp_path)
-    weather.run(comparisons=1200, restarts=1, rare_writes=1)
+    weather = storm.Storm(vectors[:2000], tmp_path)
+    weather.run(url, make_conninfo(url, user="postgres"), comparisons=1200, restarts=1, rare_writes=1)
     assert weather.differences == []
     assert weather.counts.keys() >= {*storm.WRITES, *storm.RARE_WRITES}
     assert weather.counts["accelerated"] - weather.counts["unhinted"] > weather.counts["compared"] / 2

@@ -181,7 +181,7 @@ def test_recall_by_rule(shop, client, real_vectors, tmp_path):
 def test_rights(shop, client, query, grant, is_served):
     sql = "SELECT category, embedding <=> %s FROM items ORDER BY 2 LIMIT 10"
     hints = "SELECT string_agg(current_setting('weproxy.shortlists_' || n, true), '') FROM generate_series(0, 63) n"
-    client.execute(f"UPDATE items SET category = category WHERE id = 1; {grant}")
+    client.execute(f"UPDATE items SET embedding = NULL WHERE id = 1; {grant}")
     try:
         with Searcher(make_conninfo(shop.url, user="reader")) as reader, reader.connection.transaction():
             if is_served:
@@ -189,7 +189,7 @@ def test_rights(shop, client, query, grant, is_served):
             assert ("may not read" in reader.verdict(sql, query)) is not is_served
             assert reader.rows(sql, query) == reader.plain(sql, query)
             assert bool(reader.value(hints)) is is_served
-            assert bool(reader.rows("TABLE weproxy.changes")) is is_served
+            assert bool(reader.rows("TABLE weproxy.readable_changes")) is is_served
             if is_served:
                 assert reader.error(sql.replace("category", "meta"), query).sqlstate == "42501"
     finally:

@@ -9,7 +9,7 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict
 
 from tests import rig
-from tests.helpers import ADD_TWIN, Client
+from tests.helpers import ADD_TWIN, LAST_VERSION, Client
 from tests.programs import require
 from tests.rig import wait_until
 
@@ -49,11 +49,11 @@ def test_clients_of_a_lagging_replica_get_its_rows_while_mirrors_follow_the_prim
 
         client.execute("SELECT pg_wal_replay_pause()")
         wait_until(lambda: client.value("SELECT pg_get_wal_replay_pause_state()") == "paused")
-        tick = writer.value("SELECT tick FROM weproxy.spaces")
+        version = writer.value(LAST_VERSION)
         with writer.connection.transaction():
             writer.execute(ADD_TWIN, ["twin", "king"])
             writer.execute("DELETE FROM weproxy.space_small WHERE word IN ('dogs', 'river')")
-        wait_until(lambda: writer.value("SELECT tick FROM weproxy.spaces") > tick)
+        wait_until(lambda: writer.value(LAST_VERSION) > version)
         assert client.agreed("SELECT q, word FROM unnest('{king, dog, river}'::text[]) q, knn(q, 2)") == old
 
         client.execute("SELECT pg_wal_replay_resume()")

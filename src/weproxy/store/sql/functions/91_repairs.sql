@@ -25,9 +25,9 @@ BEGIN
   orphans := weproxy.orphans();
   WITH candidates (name, relation, key_column, vector_column, is_attached) AS (
     SELECT name, tgrelid, arguments[1], arguments[2], true
-    FROM pg_trigger, LATERAL (SELECT position('\x00'::bytea IN tgargs)) first (ending), LATERAL (SELECT ARRAY[
-           convert_from(substr(tgargs, 1, greatest(ending - 1, 0)), getdatabaseencoding()),
-           convert_from(rtrim(substr(tgargs, ending + 1), '\x00'), getdatabaseencoding())]) given (arguments),
+    FROM pg_trigger, decode('00', 'hex') terminator, position(terminator IN tgargs) first_ends, LATERAL (SELECT ARRAY[
+           convert_from(substr(tgargs, 1, greatest(first_ends - 1, 0)), getdatabaseencoding()),
+           convert_from(rtrim(substr(tgargs, first_ends + 1), terminator), getdatabaseencoding())]) given (arguments),
          weproxy.column_name(tgrelid, arguments[2]) name
     WHERE tgfoid = ANY (orphans) AND tgparentid = 0 AND tgnargs = 2 AND tgname = weproxy.logger(name) || '_row'
     UNION
