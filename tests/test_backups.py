@@ -127,6 +127,13 @@ def test_the_schema_and_then_the_data(restore, query, tmp_path):
         assert client.agreed("SELECT word FROM knn('dog', 1)") == [("dogs",)]
 
 
+def test_triggers_that_a_restore_turned_off_and_on_again(restore):
+    with Client(url := restore()) as owner:
+        owner.execute("ALTER TABLE items ENABLE TRIGGER USER; ALTER TABLE weproxy.space_small ENABLE TRIGGER USER")
+        assert owner.column("SELECT weproxy.shape(s) FROM weproxy.spaces s") == [None, None]
+    assert len(re.findall(" tracked", weproxy(url, "status"))) == 2
+
+
 def test_no_missing_right_on_our_schema_fails_a_statement(new_database, real_vectors, query, tmp_path):
     own_function = "CREATE FUNCTION knn(text, int) RETURNS text RETURN 'theirs'; GRANT SELECT ON items TO reader"
     with (

@@ -235,7 +235,7 @@ def test_on_older_cpus(features, tmp_path):
     if features and not binding.get_host_cpu_features().get("avx2"):
         pytest.skip("this CPU cannot run AVX2")
     older = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "pytest", __file__, "-q", "-k", "_block or bound or true_best"]
+    command = [sys.executable, "-m", "pytest", __file__, "-q", "-k", "not older and not real_vectors"]
     result = subprocess.run(command, env=os.environ | older, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
     machine_code = b"".join(path.read_bytes() for path in tmp_path.rglob("scan.scan-*.nbc"))
