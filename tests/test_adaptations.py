@@ -35,6 +35,7 @@ min_certainty = 0.9
 columns = ["firms.name"]
 space = "tagged"
 """
+ADAPTED = "SELECT value FROM weproxy.whole_lexicon WHERE precedence = 2"
 FRUIT, GADGETS = {"fruit", "apples", "peach", "pear", "strawberry"}, {"iphone", "ipad", "ipod", "samsung", "android"}
 HIGH, LOW = "good, happy, love, wonderful, nice, joy", "bad, sad, hate, terrible, nasty, pain"
 
@@ -189,7 +190,7 @@ def test_a_role_gets_adapted_vectors_only_if_it_may_read_what_went_into_them(sho
 
         def check(expected):
             assert_same(reader.agreed(sql), expected)
-            assert bool(reader.rows("TABLE weproxy.adapted_lexicon")) == (expected is adapted)
+            assert bool(reader.rows(ADAPTED)) == (expected is adapted)
 
         assert adapted != plain
         check(plain)
@@ -210,7 +211,7 @@ def test_what_a_view_shows_its_owner_reaches_no_other_role(shop, client, adapt, 
     apply("".join(f'[context.{name}]\ncolumns = ["{name}.name"]\nspace = "english"\n' for name in ("mine", "later")))
     adapt("senses", "mine")
     with Client(make_conninfo(shop.url, user="reader")) as reader:
-        assert reader.rows("TABLE weproxy.adapted_lexicon") == [] != client.rows("TABLE weproxy.adapted_lexicon")
+        assert reader.rows(ADAPTED) == [] != client.rows(ADAPTED)
 
 
 def test_adaptations_that_no_longer_fit_can_be_undone(shop, client, adapt):
@@ -320,7 +321,7 @@ def test_min_certainty_asks_more_of_the_best_of_more(client):
 
 def test_resolve(client):
     assert resolved(client, "dog", "default") == ("exact", ["dog"], None)
-    assert resolved(client, "The Dog qqqq", "default") == ("words", ["dog"], "without The, qqqq")
+    assert resolved(client, "The Dog qqqq", "default") == ("words", ["dog"], "marks for The, qqqq")
     assert resolved(client, "AAPL", "brands") == ("alias", ["apple"], "stands for Apple")
     assert resolved(client, "qqqq", "default") == ("none", [], "no step finds it: exact, phrase, case, words")
     assert client.rows("SELECT space FROM weproxy.resolve('dog')") == [("english",)]

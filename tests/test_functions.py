@@ -30,9 +30,14 @@ def test_knn(direct, unit):
     assert_same(direct.rows("SELECT * FROM weproxy.knn('dog', 5)"), nearest(unit, unit["dog"], 5, without=["dog"]))
 
 
-def test_knn_leaves_out_the_words_of_a_title_and_ignores_its_stop_words(direct, unit):
-    expected = nearest(unit, unit["lord"] + unit["rings"], 5, without=["lord", "rings"])
-    assert_same(direct.rows("SELECT * FROM weproxy.knn('The Lord of the Rings!', 5)"), expected)
+def test_knn_leaves_out_the_words_of_a_title_and_has_marks_for_the_rest(direct, unit):
+    the, of, whole = (
+        np.array(direct.value("SELECT weproxy.mark(%s, 300, 1)::real[]", [text]))
+        for text in ("the", "of", " lord of the rings")
+    )
+    target = direction(unit["lord"] + unit["rings"] + 0.25 * (of + the)) + 0.05 * whole
+    expected = nearest(unit, target, 5, without=["lord", "rings"])
+    assert_same(direct.rows("SELECT * FROM weproxy.knn('Lord of the Rings', 5)"), expected)
     assert_same(direct.rows("SELECT * FROM weproxy.knn('LOTR', 5, context => 'films')"), expected)
 
 
@@ -52,7 +57,7 @@ def test_pgvector_needs_no_l2_normalize_and_may_gain_it_later(new_database, load
         if has_own:
             admin.execute('ALTER FUNCTION "Ext".l2_normalize("Ext".vector) RENAME TO hidden')
         load(url, "plane", ["east", "north"], [[2, 0], [0, 5]])
-        sql = "SELECT weproxy.embed('north east')::real[], weproxy.unit('[0, 0]')::real[]"
+        sql = "SELECT weproxy.centroid('{north, east}')::real[], weproxy.unit('[0, 0]')::real[]"
         expected = [(pytest.approx([0.5**0.5] * 2), [0, 0])]
         assert owner.rows(sql) == expected
         if has_own:

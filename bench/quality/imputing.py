@@ -42,8 +42,8 @@ def run(lab):
     lab.weproxy("adapt", "impute", "wanting")
     usual = [lab.words[row] for row in kept[:100_000]]
     mean = lab.embedded([word for word, _ in company], "plain").mean(axis=0)
-    baselines = {  # the mean of words has no vector for the last two kinds
-        "unweighted mean of words": lambda values: lab.embedded(values, "plain"),
+    baselines = {  # the step `words` has no vector for the last two kinds
+        "the step `words`": lambda values: lab.embedded(values, "plain"),
         "commonest nearest spelling": lambda values: lab.embedded(
             [process.extractOne(value, usual, scorer=OSA.distance)[0] for value in values], "plain"
         ),

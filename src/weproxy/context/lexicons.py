@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +21,7 @@ from weproxy.context.words import (
     read_vocabulary,
     stacked,
     telling_words,
+    with_marks,
     word_spaces,
 )
 from weproxy.errors import UserError, did_you_mean
@@ -37,6 +38,12 @@ Options = Mapping[str, Any]
 
 _WHOLE = ("exact", "phrase", "case")
 _TAGGED = "word ~ '.[|][^|]+$'"
+_FOLLOW_TARGETS = """
+    INSERT INTO weproxy.adapted_lexicon
+    SELECT name, alias.value, target.embedding, target.entries, 'alias', 'stands for ' || alias_of
+    FROM weproxy.contexts c JOIN weproxy.lexicon alias ON context = name, weproxy.listed(ARRAY[alias_of], c) target
+    WHERE name = %s AND alias_of IS NOT NULL AND kind NOT IN ('lexicon', 'alias')
+"""
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,7 @@ class Adapter:
         self._space = word_spaces(connection)[space]
         self._columns = columns_of_context(connection, context)
         self._values = self._read_values()
-        self._fixed = read_lexicon(connection, self._space, context)
+        self._fixed = read_lexicon(connection, self._space, context, self._values)
         self._matches = match(connection, self._space, self._values, self._steps, self._language) | self._fixed
         self._read: set[Column] = set()
         self._private: set[Column] = set()
@@ -68,20 +75,15 @@ class Adapter:
 
     def store(self) -> None:
         connection, context = self._connection, self._context
-        aliases = "SELECT value, alias_of FROM weproxy.lexicon WHERE context = %s AND alias_of IS NOT NULL"
         rows = {value: found for value, found in self._matches.items() if isinstance(found, _Adapted)}
-        rows |= {
-            alias: replace(rows[target], step="alias", note=f"stands for {target}")
-            for alias, target in connection.execute(aliases, (context,))
-            if target in rows
-        }
         with connection.cursor().copy("COPY weproxy.adapted_lexicon FROM STDIN (FORMAT binary)") as copy:
             copy.set_types(["text", "text", "bytea", "text[]", "text", "text"])
             for value, row in rows.items():
                 copy.write_row([context, value, encode_vector(row.vector, False), [*row.entries], row.step, row.note])
         query = "INSERT INTO weproxy.adapted_from VALUES (%s, %s, %s, %s)"
         connection.cursor().executemany(query, [(context, *column.address) for column in self._private])
-        connection.execute("ANALYZE weproxy.adapted_lexicon (context, value)")
+        connection.execute("ANALYZE weproxy.adapted_lexicon (context, value, wording)")
+        connection.execute(_FOLLOW_TARGETS, (context,))
 
     def _read_values(self) -> list[str]:
         values = {value for column in self._columns for value in read_values(self._connection, column, MOST_VALUES + 1)}
@@ -114,10 +116,6 @@ class Adapter:
                 if sense := finder.sense_of(words[value].vector):
                     note = f"like {', '.join(sense.like)}; not like {', '.join(sense.unlike)}"
                     changed += [value] * self._put(value, "senses", sense.vector, words[value].entries, note)
-        if "case" in self._steps:  # as a constant beside the column may be written
-            for value in changed:
-                for spelling in (value.lower(), value.capitalize()):
-                    self._matches.setdefault(spelling, self._matches[value])
         return f"{len(changed):,} of {counted(len(self._values), 'value')} got the column's sense"
 
     def _tagged_senses(self) -> list[str]:
@@ -152,10 +150,16 @@ class Adapter:
         found = match(connection, self._space, {token for some in tokens.values() for token in some}, _WHOLE)
         known = {token: Word(word.entries[0], word.vector) for token, word in found.items()}
         related = guesses(units, [*self._relations(options).values()])
-        imputer, count = Imputer(self._vocabulary, unit(units.sum(axis=0))), 0
-        for value in self._track([*missing], "Imputing"):
-            if imputed := imputer.impute(tokens[value], known, related[missing[value]]):
-                count += self._put(value, "impute", imputed.vector, imputed.entries, imputed.note)
+        imputer = Imputer(self._vocabulary, unit(units.sum(axis=0)))
+        imputed = {
+            value: guess
+            for value in self._track([*missing], "Imputing")
+            if (guess := imputer.impute(tokens[value], known, related[missing[value]]))
+        }
+        count = sum(
+            self._put(value, "impute", vector, imputed[value].entries, imputed[value].note)
+            for value, vector in with_marks(connection, self._space, self._context, imputed).items()
+        )
         left = sum(value not in self._matches for value in had_none)
         return (
             f"{count:,} of {counted(len(self._values), 'value')} got a vector,"

@@ -1,6 +1,6 @@
 """Read a space's words, and match values to them."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ from psycopg import sql
 from psycopg.types.json import Jsonb
 
 from weproxy.context.methods.geometry import Vocabulary, unit
+from weproxy.context.methods.imputing import Imputed
 from weproxy.errors import UserError, did_you_mean
 from weproxy.kernels.jit import Floats
 from weproxy.store import schema, spaces
@@ -99,17 +100,31 @@ def match(
     return _matches(connection.execute(sql.SQL(query).format(_send(connection), rule), given, binary=True), space)
 
 
-def read_lexicon(connection: Connection, space: Space, context: str) -> dict[str, Match]:
-    """A context's aliases and the user's own rows. One that has no vector has a zero here."""
+def read_lexicon(connection: Connection, space: Space, context: str, values: Collection[str]) -> dict[str, Match]:
+    """Those of the values that a context's lexicon has. One that has no vector has a zero here."""
     query = sql.SQL("""
         SELECT value, 'lexicon', entries, {send}(CASE WHEN weproxy.has_direction(embedding) THEN embedding
                                                  ELSE array_fill(0, ARRAY[{width}])::{schema}.vector END)
-        FROM weproxy.lexicon WHERE context = %s
+        FROM weproxy.contexts c, weproxy.listed(%s, c) WHERE name = %s
     """).format(send=_send(connection), width=space.dimensions, schema=sql.SQL(schema.vector_schema(connection)))
     try:
-        return _matches(connection.execute(query, (context,), binary=True), space)
+        return _matches(connection.execute(query, ([*values], context), binary=True), space)
     except ValueError:
         raise UserError(f'context "{context}" has rows in weproxy.lexicon that are not as wide as its space') from None
+
+
+def with_marks(connection: Connection, space: Space, context: str, sums: Mapping[str, Imputed]) -> dict[str, Floats]:
+    """Each value's unit vector, with the marks that the step `words` gives for all that its sum leaves out."""
+    query = sql.SQL("""
+        SELECT {send}(weproxy.with_marks(%b::real[]::{schema}.vector, ARRAY(
+          SELECT word FROM unnest(weproxy.split_words(value)) word WHERE word <> ALL (%s::text[])
+        ), value, match, language)) FROM weproxy.contexts, (SELECT %s::text) given (value) WHERE name = %s
+    """).format(send=_send(connection), schema=sql.SQL(schema.vector_schema(connection)))
+    given = ((found.total.tolist(), [*found.tokens], value, context) for value, found in sums.items())
+    with connection.cursor(binary=True) as cursor:
+        cursor.executemany(query, given, returning=True)
+        rows = [row for _ in cursor.results() for row in cursor.fetchall()]
+    return dict(zip(sums, _units(rows, space), strict=True))
 
 
 def telling_words(connection: Connection, values: Collection[str], language: str) -> dict[str, list[str]]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import orjson
 
-from weproxy.engine.answers import NO_VECTOR, Question, Search, Term, compare
+from weproxy.engine.answers import NO_VECTOR, Haystack, Question, Search, Term, compare
 from weproxy.engine.backend import Request
 from weproxy.engine.bound import Bound
 from weproxy.engine.choosing import Account, Run, choose_way, has_its_index, require_index, task_of
@@ -128,6 +128,8 @@ class Hinter:
                 await require_index(call.function, survey, self._mirrors, self._errand)
                 choice, shortcut = choose_way(task_of(operation, batch, count, terms, haystack, survey), tuning, survey)
                 account.choices[choice] = None
+                if is_first and call.function.set_parameter == "labels":
+                    self._vouch_for_labels(batch, haystack)
                 is_brief = is_brief and not batch.digest and choice.way.is_brief
                 floor = await least_similarity(batch, standing, self._errand)
                 spare = plans.spare_rows(len(texts), len(survey.suspects))
@@ -138,6 +140,11 @@ class Hinter:
                     await asyncio.sleep(0)  # so that Postgres has its questions, and works meanwhile
                 self._searches.append(self._errand.start_search(answer, is_brief))
         return plans.accelerated(work, account.kinds)
+
+    def _vouch_for_labels(self, batch: Batch, haystack: Haystack) -> None:
+        """Spares `weproxy.check_labels` from matching them again, for each row that it runs for."""
+        if batch.digest and haystack.index.size == sum(1 for _ in batch.members):
+            _branch(self._hint, ["sets", batch.digest, "whole"])[batch.contexts[-1]] = True
 
     def _is_trifle(self, batch: Batch) -> bool:
         """A plan that is asked for by name runs whatever it costs."""

@@ -13,6 +13,7 @@ from weproxy.kernels.jit import Floats
 _SHORTEST_MISSPELT, _SHORTEST_TWICE_MISSPELT, _SHORTEST_PART = 4, 8, 3
 _HALF_TELLING_RANK = 2000
 _WEIGHT_OF_FIT, _WEIGHT_OF_RELATED = 8, 0.3
+_LENGTH_OF_RELATED = 4  # where related rows are all that is known, the marks of its words must not drown them
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class Word:
 
 @dataclass(frozen=True)
 class Imputed:
-    vector: Floats
+    total: Floats  # about as long as the sum of its words' unit vectors
+    tokens: Sequence[str]  # those that it accounts for
     entries: Sequence[str]
     note: str
 
@@ -44,18 +46,21 @@ class Imputer:
         setting = unit(self._mean(words) + related + self._column_mean)
         unknown = [token for token in tokens if token not in known]
         if len(tokens) > 1 and unknown and (whole := self._near(" ".join(tokens).lower(), setting, 1)):
-            return Imputed(whole[0].vector, [whole[0].text], f"spelt like {whole[0].text}")
+            return Imputed(whole[0].vector, tokens, [whole[0].text], f"spelt like {whole[0].text}")
+        read = [token for token in tokens if token in known]
         for token in unknown:
             spelling = token.lower()
             if found := self._near(spelling, setting, 1) or self._parts(spelling) or self._near(spelling, setting, 2):
                 words += found
+                read.append(token)
                 notes.append(f"{token} as {' + '.join(word.text for word in found)}")
         if len(words) == len(tokens) == 1:
-            return Imputed(words[0].vector, [words[0].text], "".join(notes) or "its one telling word")
+            return Imputed(words[0].vector, tokens, [words[0].text], "".join(notes) or "its one telling word")
         if not (vector := unit(self._mean(words) + _WEIGHT_OF_RELATED * related)).any():
             return None
         sources = ["its words by how telling they are"] * bool(words) + notes + ["related rows"] * bool(related.any())
-        return Imputed(vector, [word.text for word in words], ", ".join(sources))
+        length = np.linalg.norm(sum(word.vector for word in words)) if words else _LENGTH_OF_RELATED
+        return Imputed(vector * max(length, 1), read, [word.text for word in words], ", ".join(sources))
 
     def _mean(self, words: Sequence[Word]) -> Floats:
         """A word's rank stands for its frequency. What all words share would add up, so it is left out."""

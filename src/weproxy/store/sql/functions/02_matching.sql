@@ -128,15 +128,19 @@ BEGIN
       END IF;
       stop_words := weproxy.stop_words(context.language);
       RETURN QUERY
-        SELECT value, mean.entries, mean.embedding FROM unnest(texts) value LEFT JOIN LATERAL (
-          SELECT array_agg(word COLLATE "default") AS entries, weproxy.unit(avg(weproxy.unit(embedding))) AS embedding
-          FROM unnest(weproxy.split_words(value)) token, LATERAL (
+        SELECT value, marked.entries, marked.embedding FROM unnest(texts) value LEFT JOIN LATERAL (
+          SELECT array_agg(word COLLATE "default") FILTER (WHERE word IS NOT NULL) AS entries,
+                 CASE WHEN min(token) = btrim(value) COLLATE "C" THEN sum(weproxy.unit(embedding))  -- just one word
+                 ELSE weproxy.with_marks(sum(weproxy.unit(embedding)), array_agg(token) FILTER (WHERE word IS NULL),
+                                         value, context.match, context.language) END AS embedding
+          FROM unnest(weproxy.split_words(value)) token LEFT JOIN LATERAL (
             SELECT word, embedding FROM %2$s
             WHERE weproxy.spelling(word) = weproxy.spelling(token) AND weproxy.has_direction(embedding)
               AND (word = token OR 'case' = ANY (context.match))
-            ORDER BY word <> token, position, word LIMIT 1) best
-          WHERE ts_lexize(stop_words, weproxy.fold(token)) IS DISTINCT FROM '{}'
-        ) mean ON weproxy.has_direction(mean.embedding);
+              AND ts_lexize(stop_words, weproxy.fold(token)) IS DISTINCT FROM '{}'
+            ORDER BY word <> token, position, word LIMIT 1) best ON true
+          OFFSET 0  -- or the join's condition would compute the marks once more
+        ) marked ON marked.embedding IS NOT NULL;
     END $body$
   $matcher$, space.id, space.relation);
 END $$;
@@ -176,21 +180,21 @@ LANGUAGE plpgsql STABLE @search_path@ SET jit = off SET plan_cache_mode = force_
 DECLARE
   home integer := (weproxy.spaces_of(ARRAY[context_name]))[1];
   context weproxy.contexts;
-  remaining text[] := weproxy.distinct_values(texts);
+  distinct_texts text[] := weproxy.distinct_values(texts);
 BEGIN
   SELECT * INTO context FROM weproxy.contexts WHERE name = context_name COLLATE "default";
   context.space := coalesce(reading, home);
-  IF EXISTS (SELECT FROM weproxy.whole_lexicon l WHERE l.context = context.name) THEN
-    RETURN QUERY
-      SELECT value, entries, CASE context.space WHEN home THEN embedding ELSE weproxy.translated(embedding, reading) END
-      FROM (SELECT DISTINCT ON (value) * FROM weproxy.whole_lexicon l
-            WHERE l.context = context.name AND l.value = ANY (remaining COLLATE "C") ORDER BY value, precedence) listed
-      WHERE weproxy.has_direction(embedding);
-    remaining := ARRAY(
-      SELECT unnest(remaining) COLLATE "C" EXCEPT
-      SELECT l.value FROM weproxy.whole_lexicon l WHERE l.context = context.name AND l.value = ANY (remaining COLLATE "C"));
+  IF NOT EXISTS (SELECT FROM weproxy.contexts_with_lexicon WHERE name = context.name) THEN
+    RETURN QUERY SELECT value, entries, embedding FROM weproxy.matches(distinct_texts, context, entry_vectors);
+    RETURN;
   END IF;
-  RETURN QUERY SELECT value, entries, embedding FROM weproxy.matches(remaining, context, entry_vectors);
+  RETURN QUERY
+    WITH listed AS MATERIALIZED (SELECT value, entries, embedding FROM weproxy.listed(distinct_texts, context))
+    SELECT value, entries, CASE context.space WHEN home THEN embedding ELSE weproxy.translated(embedding, reading) END
+    FROM listed WHERE weproxy.has_direction(embedding)
+    UNION ALL
+    SELECT value, entries, embedding FROM weproxy.matches(
+      ARRAY(SELECT unnest(distinct_texts) COLLATE "C" EXCEPT SELECT value FROM listed), context, entry_vectors);
 END $$;
 
 -- Like weproxy.terms, for vectors that a caller gave in place of texts.
@@ -244,18 +248,4 @@ BEGIN
     END LOOP;
   END LOOP;
   RETURN result;
-END $$;
-
--- Computes the lexicon rows of aliases from the space as it is now. They go by no other alias and no adapted row.
-CREATE OR REPLACE PROCEDURE weproxy.refresh_aliases(context_name text)
-LANGUAGE plpgsql @search_path@ AS $$
-BEGIN
-  UPDATE weproxy.lexicon alias SET (embedding, entries) = (
-    SELECT embedding, entries FROM (
-      SELECT 1, embedding, entries FROM weproxy.lexicon
-      WHERE context = context_name AND value = alias.alias_of AND alias_of IS NULL
-      UNION ALL SELECT 2, embedding, entries FROM weproxy.matches(ARRAY[alias.alias_of], c, true)
-      UNION ALL SELECT 3, NULL, '{}'
-    ) ways (precedence) ORDER BY precedence LIMIT 1)
-  FROM weproxy.contexts c WHERE c.name = context_name AND alias.context = context_name AND alias.alias_of IS NOT NULL;
 END $$;

@@ -177,3 +177,27 @@ LANGUAGE sql STABLE AS $$
   SELECT q, found.* FROM unnest(array_prepend(NULL, weproxy.distinct_values(queries))) q,
     weproxy.answer(operation, ARRAY[q], k, members, context_names, tuning, options) found
 $$;
+
+-- True, or an error if a label has no vector: its values would go to the other labels unnoticed.
+-- A hint's `whole` names the contexts in which the proxy found all of the set.
+CREATE OR REPLACE FUNCTION weproxy.check_labels(labels text[], context_name text, options jsonb) RETURNS boolean
+LANGUAGE plpgsql STABLE @search_path@ AS $$
+DECLARE
+  unknown text[];
+BEGIN
+  IF options #> '{answers, whole}' ? context_name AND coalesce(options -> 'suspects', '[]') = '[]' THEN
+    RETURN true;
+  END IF;
+  labels := weproxy.distinct_values(coalesce(labels, ARRAY(SELECT jsonb_array_elements_text(options -> 'members'))));
+  unknown := ARRAY(
+    SELECT unnest(labels) COLLATE "C" EXCEPT SELECT value FROM weproxy.terms(labels, context_name, false) ORDER BY 1);
+  IF unknown <> '{}' THEN
+    RAISE invalid_parameter_value USING
+      MESSAGE = format('context "%s" has no vector for the %s %s%s', context_name,
+        CASE cardinality(unknown) WHEN 1 THEN 'label' ELSE 'labels' END,
+        (SELECT string_agg(quote_literal(label), ', ') FROM unnest(unknown[:10]) label),
+        CASE WHEN cardinality(unknown) > 10 THEN format(' and %s more', cardinality(unknown) - 10) END),
+      HINT = 'Correct the spelling, add an alias to the context''s rule, or keep only the labels whose embed() is not NULL.';
+  END IF;
+  RETURN true;
+END $$;

@@ -53,6 +53,7 @@ RETURNS TABLE (token text, grouptoken text)
 LANGUAGE sql STABLE COST 1000 AS $$
   SELECT value, (SELECT word FROM weproxy.answer('knn_in', ARRAY[value], 1, labels, @names(2)@, @tuning@, options))
   FROM unnest(weproxy.distinct_values(tokens)) value
+  WHERE (SELECT weproxy.check_labels(labels, (@names(2)@)[2], options))
 $$;
 
 CREATE OR REPLACE FUNCTION weproxy.analogy(a text, b text, c text, @searching@) RETURNS text

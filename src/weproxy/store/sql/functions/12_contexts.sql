@@ -7,15 +7,15 @@ DECLARE
   home integer := (weproxy.spaces_of(ARRAY[context]))[1];
   rule weproxy.contexts := (SELECT c FROM weproxy.contexts c WHERE name = context COLLATE "default");
 BEGIN
-  SELECT l.kind, l.entries, CASE WHEN weproxy.has_direction(l.embedding) THEN l.note ELSE 'it has no vector' END
-  INTO step, words, note FROM weproxy.whole_lexicon l
-  WHERE l.context = rule.name AND l.value = resolve.value COLLATE "C" ORDER BY precedence LIMIT 1;
+  SELECT l.kind, l.entries, nullif(concat_ws(': ', 'as ' || nullif(listed_as COLLATE "C", l.value),
+    CASE WHEN weproxy.has_direction(l.embedding) THEN l.note ELSE 'it has no vector' END), '')
+  INTO step, words, note FROM weproxy.listed(ARRAY[resolve.value], rule) l;
   IF NOT FOUND THEN
     SELECT m.step, m.entries INTO step, words FROM weproxy.matches(ARRAY[value], rule, false) m;
     note := CASE coalesce(step, 'none')
       WHEN 'none' THEN 'no step finds it: ' || array_to_string(rule.match, ', ')
       WHEN 'words' THEN (
-        SELECT 'without ' || string_agg(token, ', ') FROM unnest(weproxy.split_words(value)) token
+        SELECT 'marks for ' || string_agg(token, ', ') FROM unnest(weproxy.split_words(value)) token
         WHERE weproxy.spelling(token) <> ALL (SELECT weproxy.spelling(word) FROM unnest(words) word)) END;
   END IF;
   RETURN QUERY SELECT coalesce(step, 'none'), name, coalesce(words, '{}'), note FROM weproxy.spaces WHERE id = home;
@@ -92,6 +92,19 @@ BEGIN
     SELECT chance, disagreement, words FROM weproxy.calibrated(c, ARRAY(
       SELECT embedding FROM weproxy.terms(texts, context_name) ORDER BY hashtext(value), value LIMIT 200)))
   WHERE name = context_name;
+END $$;
+
+-- An alias must keep its target's vector when new functions give the target another.
+DO $$
+DECLARE
+  context_name text;
+BEGIN
+  FOR context_name IN
+    SELECT c.name FROM weproxy.contexts c JOIN weproxy.readable_spaces s ON s.id = c.space
+    WHERE c.name IN (SELECT context FROM weproxy.lexicon WHERE alias_of IS NOT NULL)
+  LOOP
+    CALL weproxy.refresh_aliases(context_name);
+  END LOOP;
 END $$;
 
 SELECT weproxy.calibrate(c.name) FROM weproxy.contexts c JOIN weproxy.readable_spaces s ON s.id = c.space
