@@ -41,13 +41,14 @@ EXCEPTION WHEN OTHERS THEN
 END $$;
 
 -- Confirms what the proxy has taken for granted in place of a survey: that the client sees a space just as the mirror
--- has it, and that the lexicon has none of `terms`, which are pairs of a context and a value.
+-- has it, and that the lexicon has nothing like `terms`, which are pairs of a context and a value.
 -- It gives the view in which that holds, which may be empty, or NULL if it does not hold.
 CREATE OR REPLACE FUNCTION weproxy.confirm(request bytea) RETURNS bytea
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET row_security = on AS $$
 DECLARE
   asked jsonb := weproxy.decoded(request);
   term jsonb;
+  asked_wording text;
   latest text := weproxy.current_view();
 BEGIN
   IF NOT weproxy.takes_hints() OR weproxy.unseen(
@@ -57,7 +58,8 @@ BEGIN
   END IF;
   FOR i IN 0 .. jsonb_array_length(asked -> 'terms') - 1 LOOP
     term := asked -> 'terms' -> i;
-    IF EXISTS (SELECT FROM weproxy.whole_lexicon WHERE context = term ->> 0 AND value = term ->> 1) THEN
+    asked_wording := weproxy.wording(term ->> 1);
+    IF EXISTS (SELECT FROM weproxy.whole_lexicon WHERE context = term ->> 0 AND wording = asked_wording) THEN
       RETURN NULL;
     END IF;
   END LOOP;
