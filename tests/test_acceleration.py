@@ -72,6 +72,14 @@ class Statements:
             lambda: self.parameter(self.random.sample(TEXTS, 9)) + "::text[]",
         )
 
+    def labels(self, row):
+        """Each has a vector in every context."""
+        return self.pick(
+            lambda: "(SELECT unnest('{man, Red House, the car}'::text[]))",
+            lambda: f"ARRAY['man', NULL, 'red house ' || {row}.b]",
+            lambda: self.parameter(["MAN", "man", "not good"]) + "::text[]",
+        )
+
     def k(self, row):
         return self.pick(lambda: "1", lambda: "3", lambda: f"{row}.id - 1", lambda: self.parameter(4))
 
@@ -96,7 +104,7 @@ class Statements:
             lambda: f"most_similar({self.text(row)}, {self.array(row)}{self.context()})",
             lambda: f"knn_batch({row}.tags, {self.k(row)}{self.context()})",
             lambda: f"knn_join({row}.tags, {self.k(row)}, {self.array(row)}{self.context()})",
-            lambda: f"groups({row}.tags, {self.array(row)}{self.context()})",
+            lambda: f"groups({row}.tags, {self.labels(row)}{self.context()})",
         )
         return f"{call} n"
 
@@ -197,8 +205,8 @@ def test_update_and_delete(client, direct):
 
 
 def test_many_equal_vectors_are_ordered_by_word(client):
-    members = ["cat" + "!" * count for count in range(200, 0, -1)]
-    assert client.agreed("SELECT word FROM knn_in('dog', 2, %s)", [members]) == [("cat!",), ("cat!!",)]
+    members = ["cat" + " " * count for count in range(200, 0, -1)]
+    assert client.agreed("SELECT word FROM knn_in('dog', 2, %s)", [members]) == [("cat ",), ("cat  ",)]
 
 
 def test_large_k(client, real_vectors):
