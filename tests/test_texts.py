@@ -1,6 +1,7 @@
 """Different texts have different vectors, and the same text has one, however it is written and adapted."""
 
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -185,13 +186,12 @@ def test_a_hint_vouches_for_labels_only_while_they_have_vectors(client):
         assert "'animal'" in client.error(sql).message_primary
 
 
-def test_the_lexicons_of_schema_version_4_are_upgraded(new_database, monkeypatch):
-    url, released = new_database(), {"migrations": schema.scripts("migrations")[:4], "functions": ()}
-    with connect(url) as connection:
-        with monkeypatch.context() as patch:
-            patch.setattr(schema, "scripts", released.__getitem__)
-            schema.install(connection)
+def test_the_lexicons_of_schema_version_4_are_upgraded(new_database):
+    with connect(url := new_database()) as connection:
+        for file in sorted(Path(schema.__file__).parent.glob("sql/migrations/00[1-4]_*.sql")):
+            connection.execute(schema._expand(file.read_text(), schema._macros(connection)))
         connection.execute("""
+            UPDATE weproxy.schema_version SET version = 4;
             CREATE TABLE weproxy.space_old (
               word text COLLATE "C" PRIMARY KEY, embedding "Ext".vector(3), position bigint);
             INSERT INTO weproxy.space_old VALUES ('toy', '[1,0,0]', 1), ('story', '[0,1,0]', 2);
