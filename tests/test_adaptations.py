@@ -272,7 +272,7 @@ def test_an_axis(shop, client):
     assert "mood" in client.error("SELECT axis_score('dog', 'moody')").message_hint
     assert "adapt align tagged --to english" in client.error("SELECT axis_score(name, 'mood') FROM firms").message_hint
     with Client(make_conninfo(shop.url, user="outsider")) as outsider:
-        assert outsider.rows("TABLE weproxy.axes") == []
+        assert outsider.rows("TABLE weproxy.readable_axes") == []
     run(shop, "undo", "axis", "mood")
     assert client.error("SELECT axis_score('dog', 'mood')").sqlstate == "42704"
 

@@ -22,6 +22,7 @@ from weproxy.demo import downloads
 from weproxy.formats import open_vectors
 
 HERE = Path(__file__).parent
+WEPROXY = [sys.executable, "-c", "from weproxy.cli import main; main()"]
 WORDS, WIDTH = 3000, 24
 TABLES = """
     CREATE TABLE pets (name text, kind text);
@@ -63,7 +64,7 @@ def make(commit, version, cluster, folder):
     url = cluster.url("released", "owner")
 
     def run(*arguments):
-        rig.weproxy(*arguments, "--database", url, env=variables, check=True)
+        subprocess.run([*WEPROXY, *arguments, "--database", url], env=variables, check=True)
 
     with open_vectors(downloads.word_vectors(), limit=WORDS) as source:
         pairs = [pair for batch in source.batches() for pair in zip(batch.words, batch.vectors, strict=True)]
@@ -96,7 +97,7 @@ def make(commit, version, cluster, folder):
             run("index", "items.embedding", "--kind", "bits")
             owner.execute("DELETE FROM items WHERE id = 7")
         port = rig.free_port()
-        serve = [rig.WEPROXY, "serve", "--database", url, "--listen", f"127.0.0.1:{port}", "--cache", folder / "cache"]
+        serve = [*WEPROXY, "serve", "--database", url, "--listen", f"127.0.0.1:{port}", "--cache", folder / "cache"]
         with subprocess.Popen(serve, env=variables, stdout=subprocess.PIPE, text=True) as proxy:
             next(line for line in proxy.stdout if "ready" in line)
             with Client(url, port=port) as client:
