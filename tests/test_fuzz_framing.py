@@ -166,7 +166,7 @@ def test_garbage_ends_only_its_own_connection(proxy):
             with dial(proxy.port) as connection:
                 send_and_hang_up(connection, chance.choice([damaged(chance, greeting), chance.randbytes(50)]))
             with RawClient(proxy.url) as raw, suppress(OSError):
-                # Hanging up would stop the work. The zeros end the connection, unless a length swallows them.
+                # The zeros end the connection, unless a length swallows them.
                 raw.send(damaged(chance, CONVERSATION), SYNC, bytes(2 * HEAD))
                 raw.socket.settimeout(0.1)
                 read_to_end(raw.socket)

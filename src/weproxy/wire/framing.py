@@ -36,6 +36,10 @@ class Framer:
         return len(self._buffer)
 
     @property
+    def unhandled(self) -> bytes:
+        return bytes(self._buffer)
+
+    @property
     def is_streaming(self) -> bool:
         return self._unstreamed > 0
 

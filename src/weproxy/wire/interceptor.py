@@ -14,9 +14,10 @@ from weproxy.rewrite.functions import may_call
 from weproxy.rewrite.nearest.searches import may_measure
 from weproxy.rewrite.statement import Use
 from weproxy.wire import messages
-from weproxy.wire.exchange import CLOSE, Aborted, Awaited, Exchange, encode, in_place_of
+from weproxy.wire.exchange import CLOSE, Aborted, Awaited, Exchange, Hidden, encode, in_place_of
 from weproxy.wire.framing import HEAD
 from weproxy.wire.messages import FLUSH, HEADER, STATEMENT, SYNC, Bind, Parse, ProtocolError, Reader
+from weproxy.wire.parting import only_finishes, writes_nothing
 from weproxy.wire.reading import LEXICAL_SETTINGS, LONGEST_READ, Reading
 from weproxy.wire.reports import may_ask_for_report
 from weproxy.wire.rewriter import Hint, Prepared, Rewriter
@@ -43,6 +44,17 @@ class Interceptor(Filter):
         self._prepared = rewriter.prepared
         self._just_parsed: Prepared | None = None
         self._portals: dict[bytes, tuple[Prepared, Hint]] = {}  # those of ours that await their first Execute
+        self._is_alone = False  # the held message is not in one transaction with earlier ones that await their Sync
+        self._search: tuple[Prepared, bytes | None] | None = None  # that it asks for, with its portal if it is a Bind
+
+    @property
+    def is_dispensable(self) -> bool:
+        """Whether all that remains to be done for the client is a search that writes nothing."""
+        has_its_turn = all(isinstance(listener, Hidden) for listener in self._session.listeners)
+        if not (self._search and self._is_alone and has_its_turn):
+            return False
+        prepared, portal = self._search
+        return bool(prepared.bound and writes_nothing(prepared.bound)) and only_finishes(self._session.queued, portal)
 
     def takes(self, tag: int, data: bytes) -> bool:
         """Sees every message, so it must be quick for those that are none of ours."""
@@ -102,6 +114,7 @@ class Interceptor(Filter):
 
     def _hold(self, work: Work, tag: int) -> bool:
         self._session.hold()
+        self._is_alone = not self._session.is_in_pipeline
         self.errand = self._rewriter.start_errand()
         self._spawn(self._see_through(work, tag, self.errand))
         return True
@@ -112,7 +125,7 @@ class Interceptor(Filter):
                 self._session.send(SYNC)  # its ReadyForQuery stands in for the Query's
         finally:
             errand.limit(0)
-            self.errand = None
+            self.errand = self._search = None
 
     async def _attempt(self, work: Work) -> bool:
         """False if the client has got an error of ours, after which Postgres waits for a Sync."""
@@ -155,6 +168,7 @@ class Interceptor(Filter):
 
     async def _run_alone(self, reading: Reading, data: bytes) -> None:
         prepared = await self._rewriter.bind(reading)
+        self._search = prepared, None
         hint = await self._rewriter.hint(prepared)
         shown = self._shown(prepared, hint)
         if not self._rewriter.concerns_us(reading) and not self._rewriter.errand.has_fetched:
@@ -206,6 +220,7 @@ class Interceptor(Filter):
     async def _bind(self, data: bytes, prepared: Prepared, is_fresh: bool) -> None:
         """Postgres plans a statement at Bind, so this is the last moment for a hint."""
         bind = Bind.read(data)
+        self._search = prepared, bind.portal
         if prepared.types is None:
             prepared.types = (await self._exchange.run(messages.describe(STATEMENT, bind.statement))).types
         if is_fresh and prepared.bound:

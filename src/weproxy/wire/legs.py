@@ -1,11 +1,13 @@
 """A connection to a client or to Postgres."""
 
 import asyncio
+import math
 import select
 import socket
 import ssl
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import cast
 
 from weproxy.wire.messages import HEADER, LONGEST_AT_LOGIN, ProtocolError
@@ -20,13 +22,14 @@ class Leg(asyncio.Protocol):
     def __init__(self) -> None:
         self.transport: asyncio.Transport
         self.is_full = False  # its peer reads too slowly
-        self._is_reading = True
+        self.has_ended = False  # its peer sends no more, but may still be reading
+        self.is_lost = False  # nothing reaches its peer any more
+        self._is_reading = self._is_writing = True
         self._unread = bytearray()
         self._changed = asyncio.Event()
-        self._is_lost = False
         self._on_data: Callable[[bytes], None] = self._keep
         self._on_room: Callable[[], None] = self._changed.set
-        self._on_loss: Callable[[], None] = self._changed.set
+        self._on_end: Callable[[], None] = self._changed.set
 
     @property
     def tls(self) -> ssl.SSLObject | None:
@@ -45,13 +48,24 @@ class Leg(asyncio.Protocol):
         self.is_full = False
         self._on_room()
 
+    def eof_received(self) -> bool:
+        """Stay open for writing, which the event loop cannot do under TLS."""
+        self._note_end()
+        return not self.tls
+
     def connection_lost(self, error: Exception | None) -> None:
-        self._is_lost = True
-        self._on_loss()
+        self.is_lost = True
+        self._note_end()
+        self.resume_writing()
+
+    def _note_end(self) -> None:
+        if not self.has_ended:
+            self.has_ended = True
+            self._on_end()
 
     async def read(self, size: int) -> bytes:
         while len(self._unread) < size:
-            if self._is_lost:
+            if self.has_ended:
                 raise ConnectionResetError("the connection was closed")
             self._changed.clear()
             self.set_reading(True)
@@ -70,20 +84,28 @@ class Leg(asyncio.Protocol):
         self._unread[:0] = data
 
     def hand_over(
-        self, on_data: Callable[[bytes], None], on_room: Callable[[], None], on_loss: Callable[[], None]
+        self, on_data: Callable[[bytes], None], on_room: Callable[[], None], on_end: Callable[[], None]
     ) -> None:
-        self._on_data, self._on_room, self._on_loss = on_data, on_room, on_loss
+        self._on_data, self._on_room, self._on_end = on_data, on_room, on_end
         unread, self._unread = bytes(self._unread), bytearray()
         on_data(unread)
-        if self._is_lost:
-            on_loss()
+        if self.has_ended:
+            on_end()
 
     def write(self, data: bytes) -> None:
-        if not self.transport.is_closing():
+        if self._is_writing and not self.transport.is_closing():
             self.transport.write(data)
 
+    async def end_writing(self) -> None:
+        """The peer reads all that was written, and then finds the end. Its replies still arrive."""
+        self._is_writing = False
+        await self.flushed(math.inf)
+        if not self.transport.is_closing():  # a TLS transport has no write_eof
+            with suppress(OSError), self.transport.get_extra_info("socket").dup() as connection:
+                connection.shutdown(socket.SHUT_WR)
+
     def set_reading(self, is_wanted: bool) -> None:
-        if is_wanted != self._is_reading and not self.transport.is_closing():
+        if is_wanted != self._is_reading and not self.has_ended and not self.transport.is_closing():
             self._is_reading = is_wanted
             (self.transport.resume_reading if is_wanted else self.transport.pause_reading)()
 
@@ -93,13 +115,13 @@ class Leg(asyncio.Protocol):
                 asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.transport.abort)
             self.transport.close()
 
-    async def flushed(self) -> None:
+    async def flushed(self, seconds: float = _LINGER_SECONDS) -> None:
         """Wait until the system has taken all that was written.
 
         A TLS transport does not tell of the buffer beneath it. But that is empty if the socket still has room after
         the event loop has had a turn.
         """
-        deadline, clear_looks = time.monotonic() + _LINGER_SECONDS, 0
+        deadline, clear_looks = time.monotonic() + seconds, 0
         while clear_looks < 2 and not self.transport.is_closing() and time.monotonic() < deadline:
             (room := select.poll()).register(self.transport.get_extra_info("socket"), select.POLLOUT)
             clear_looks = clear_looks + 1 if room.poll(0) and not self.transport.get_write_buffer_size() else 0
@@ -107,7 +129,7 @@ class Leg(asyncio.Protocol):
 
     async def closed(self) -> None:
         """Wait for that, before any hand-over."""
-        while not self._is_lost:
+        while not self.has_ended:
             self._changed.clear()
             await self._changed.wait()
 

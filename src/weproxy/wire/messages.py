@@ -21,7 +21,7 @@ def message(tag: bytes, *parts: bytes) -> bytes:
     return b"".join((tag, (4 + sum(map(len, parts))).to_bytes(4), *parts))
 
 
-SYNC, FLUSH = message(b"S"), message(b"H")
+SYNC, FLUSH, TERMINATE = message(b"S"), message(b"H"), message(b"X")
 
 
 def query(sql: bytes) -> bytes:

@@ -10,11 +10,13 @@ from weproxy.wire.dialer import Line
 from weproxy.wire.exchange import Exchange, Hidden
 from weproxy.wire.interceptor import Interceptor, Work
 from weproxy.wire.legs import Leg
+from weproxy.wire.parting import see_off
 from weproxy.wire.rewriter import Rewriter, Shared
 from weproxy.wire.session import Session
 from weproxy.wire.statistics import Statistics
 
 _MOST_BACKLOG = 1 << 20
+_MOST_UNHEARD = 1 << 20  # bytes of replies to a client that is gone; Postgres alone gives up far sooner
 SHUTDOWN = Refusal("57P01", "terminating connection because weproxy is shutting down")
 
 
@@ -30,6 +32,8 @@ class Relay:
         self._cancels = 0  # on their way to Postgres
         self._interceptor: Interceptor | None = None
         self._work: asyncio.Task[None] | None = None
+        self._parting: asyncio.Task[None] | None = None
+        self._unheard = 0
 
     def accelerate(self, shared: Shared, threads: Callable[[], int]) -> None:
         """Without this, it only passes messages on."""
@@ -39,18 +43,18 @@ class Relay:
         )
 
     async def run(self) -> bool:
-        """Until either leg closes, or a fault ends it. Returns whether that left a query of the proxy's running."""
+        """Until either side is done, or a fault ends it. Returns whether that left a query of the proxy's running."""
         try:
             self._server.hand_over(self._from_server, self._flush, self._end)
-            self._client.hand_over(self._from_client, self._flush, self._end)
+            self._client.hand_over(self._from_client, self._flush, self._part)
             await self._ended
             errand = self._interceptor and self._interceptor.errand
             return bool(errand and errand.fetches and isinstance(self.session.listener, Hidden))
         finally:
             self._end()
             self._stop_errand()
-            if self._work:
-                self._work.cancel()
+            for task in filter(None, (self._work, self._parting)):
+                task.cancel()
 
     async def cancel(self, tell_postgres: Awaitable[None]) -> None:
         """It is for the statement that runs now, which may be an earlier one than that on which the proxy works."""
@@ -84,6 +88,29 @@ class Relay:
         if not self._ended.done():
             self._ended.set_result(None)
 
+    def _part(self) -> None:
+        """The client sends no more. What it has sent still runs."""
+        if self.session.has_sent_all and not self.session.is_awaiting:
+            self._end()
+        elif not self._ended.done():
+            self._parting = asyncio.create_task(see_off(self.session, self._client, self._server, self._is_dispensable))
+            self._parting.add_done_callback(self._parted)
+
+    def _parted(self, parting: asyncio.Task[None]) -> None:
+        if parting.cancelled():
+            return
+        if fault := parting.exception():
+            self._fail(fault)
+        self._give_up()
+
+    def _give_up(self) -> None:
+        """An orderly close under TLS would wait for Postgres, which goes on until it cannot reply."""
+        self._end()
+        self._server.transport.abort()
+
+    def _is_dispensable(self) -> bool:
+        return bool(self._interceptor and self._interceptor.is_dispensable)
+
     def _from_client(self, data: bytes) -> None:
         self.client_bytes += len(data)
         self.active_at = time.monotonic()
@@ -116,8 +143,12 @@ class Relay:
             server.write(b"".join(pieces))
             pieces.clear()
         if pieces := session.to_client:
-            client.write(b"".join(pieces))
+            client.write(replies := b"".join(pieces))
             pieces.clear()
+            if client.is_lost:
+                self._unheard += len(replies)
+                if self._unheard > _MOST_UNHEARD:
+                    self._give_up()
         server.set_reading(not client.is_full)
         client.set_reading(not server.is_full and session.backlog < _MOST_BACKLOG)
         if self._is_draining and session.is_idle:

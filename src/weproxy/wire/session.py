@@ -6,7 +6,7 @@ after an error in the extended protocol Postgres ignores all up to Sync, and dur
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from weproxy.wire.framing import HEAD, Framer
 from weproxy.wire.messages import HEADER, SYNC, ProtocolError
@@ -78,6 +78,16 @@ class Session:
         return self._client.backlog if self._client.is_paused else 0
 
     @property
+    def queued(self) -> bytes:
+        """What the client sent after the message that is held."""
+        return (self._early[1] if self._early else b"") + self._client.unhandled
+
+    @property
+    def has_sent_all(self) -> bool:
+        """Whether nothing more will go to the server unless the client sends more."""
+        return not self._client.is_paused and (self._is_copying or not self.is_held)
+
+    @property
     def is_awaiting(self) -> bool:
         return bool(self._due)
 
@@ -89,6 +99,11 @@ class Session:
     def listener(self) -> Listener | None:
         """That of the message on which Postgres works now."""
         return self._due[0][1] if self._due else None
+
+    @property
+    def listeners(self) -> Iterator[Listener | None]:
+        """One for each reply that is due."""
+        return (listener for _, listener in self._due)
 
     @property
     def is_mid_reply(self) -> bool:
@@ -168,8 +183,7 @@ class Session:
                 listener.finish(False)
 
     def _from_client(self, tag: int, data: bytes) -> None:
-        if tag in _PIPELINE_MARKS and not self.is_held:
-            self.is_in_pipeline = tag != _SYNC
+        was_held = self.is_held
         if self.is_held and self._is_copying:  # a COPY among the statements of the message that is held
             self.send(data)
             self._client.is_paused = not self._is_copying
@@ -177,6 +191,8 @@ class Session:
             self._early, self._client.is_paused = (tag, data), True
         elif not (self.status and self.filter.takes(tag, data)):
             self.send(data)
+        if tag in _PIPELINE_MARKS and not was_held:  # only now, as the filter asks what came before the message
+            self.is_in_pipeline = tag != _SYNC
 
     def _streams(self, tag: int, head: bytes) -> bool:
         """Whether a long message may pass as it comes. If so, it is now under way."""
