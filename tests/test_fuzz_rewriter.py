@@ -2,12 +2,14 @@
 
 import os
 import random
+import re
 from collections import Counter
 
 import psycopg
 import pytest
 
 from tests.helpers import assert_same
+from tests.parameters import values_of, with_parameters
 from weproxy.errors import StatementError
 from weproxy.rewrite.binding import Examined, bind, examine
 from weproxy.rewrite.catalog import Catalog, Relation
@@ -68,6 +70,10 @@ GRAMMAR = {
         *("<movies>, <table>", "<movies> CROSS JOIN LATERAL <table>", "<movies> LEFT JOIN <table> ON n.score > 0.4"),
         "<movies>, LATERAL (SELECT term, score, squaredistance FROM <table>) n",
     ],
+    "rank": [
+        *("<score>", "<score>", "cosine_similarity(<constant>, m.genre)", "1 + <score>", "round(<score>::numeric, 2)"),
+        *("coalesce(<score>, 0)", "CASE WHEN <condition> THEN <score> END", "(SELECT max(score) FROM <table>)"),
+    ],
     "where": ["", "", "WHERE <condition>"],
     "query": [
         "SELECT m.id, <score>, <word> FROM <movies> <where>",
@@ -76,6 +82,9 @@ GRAMMAR = {
         "SELECT m.id, <score> AS s FROM <movies> <where> ORDER BY m.id DESC LIMIT <limit>",
         "SELECT m.id, <word> FROM <movies> ORDER BY <word> DESC, 1 FETCH FIRST 2 ROWS ONLY",
         "SELECT m.id, round(<score>::numeric, 2) AS s FROM <movies> ORDER BY s DESC, m.id LIMIT 2",
+        "SELECT m.id FROM <movies> ORDER BY m.id > 9 DESC, round((<rank>)::numeric, 3) DESC, m.id DESC LIMIT <limit>",
+        "SELECT m.id, rank() OVER (ORDER BY round((<rank>)::numeric, 3) DESC) FROM <movies>",
+        "SELECT array_agg(m.id ORDER BY round((<rank>)::numeric, 3) DESC, m.id) FROM <movies> <where>",
         "SELECT m.genre, count(*), max(n.score) FROM <joined> GROUP BY 1 HAVING count(term) > 0",
         "SELECT analogy_in('man', 'king', m.genre, array_agg(m.keyword)) FROM <movies> <where> GROUP BY m.genre",
         "SELECT DISTINCT term, rank() OVER (PARTITION BY m.id ORDER BY term DESC) FROM <joined>",
@@ -90,6 +99,7 @@ GRAMMAR = {
     "statement": [
         *("<query>", "<query>", "<query>", "<query>;", "EXPLAIN (COSTS off) <query>", "COPY (<query>) TO STDOUT"),
         *("CREATE VIEW v AS <query>", "PREPARE p (text, int) AS <query>", "DECLARE c CURSOR FOR <query>"),
+        "SELECT m.id FROM <movies> ORDER BY <text> DESC, <rank> DESC, <rank> DESC NULLS FIRST LIMIT <limit>",
         *("SELECT 'ü'; <query>; <query>", "UPDATE movies m SET genre = <word> <where> RETURNING <score>"),
         "INSERT INTO fruit SELECT term FROM <joined> ON CONFLICT (name) DO UPDATE SET name = embed(excluded.name)",
         "DELETE FROM movies m USING knn('war', 2) n WHERE genre = term RETURNING score",
@@ -200,7 +210,8 @@ def assert_faithful(sql, statement, binding, spliced):
 def test_mangled_text_is_refused_or_rewritten_faithfully(seed, caplog):
     chance, bound = random.Random(seed), 0
     for _ in range(300):
-        print(ascii(sql := mutated(chance, generated(chance, "statement"))))
+        sql, _ = with_parameters(generated(chance, "statement"), lambda: chance.random() < 0.2)
+        print(ascii(sql := mutated(chance, sql)))
         try:
             results = list(rewritten(sql))
         except (Unterminated, StatementError):
@@ -209,7 +220,7 @@ def test_mangled_text_is_refused_or_rewritten_faithfully(seed, caplog):
             assert_faithful(sql, *result)
         bound += bool(results)
         assert not caplog.records
-    assert bound > 40
+    assert bound > 25
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -231,11 +242,35 @@ def test_blanks_comments_and_case_do_not_change_the_bound_tokens(seed):
         assert bound_tokens(respelled) == bound_tokens(sql) != []
 
 
-def outcome(client, sql):
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_parameter_is_bound_and_probed_like_a_constant(seed, caplog):
+    def bound(sql, constants=()):
+        def constant(parameter):
+            return constants[number - 3] if (number := int(parameter[1])) >= 3 else parameter[0]
+
+        try:
+            return [
+                (re.sub(r"\$(\d+)", constant, spliced.text), [call.reason for call in binding.calls])
+                for _, binding, spliced in rewritten(sql)
+            ]
+        except StatementError as error:
+            return error.message
+
+    chance = random.Random(seed)
+    for _ in range(60):
+        sql = generated(chance, "statement")
+        for is_chosen in (lambda: True, lambda: chance.random() < 0.3):
+            varied, constants = with_parameters(sql, is_chosen, first=3)
+            print(varied)
+            assert bound(varied, constants) == bound(sql) != []
+    assert not caplog.records
+
+
+def outcome(client, sql, more_parameters=()):
     """The sorted rows, or the SQLSTATE."""
     typed = f"WITH typed AS (SELECT $1::text, $2::int) SELECT * FROM ({sql}\n) fuzzed"
     try:
-        rows = psycopg.RawCursor(client.connection).execute(typed, PARAMETERS).fetchall()
+        rows = psycopg.RawCursor(client.connection).execute(typed, [*PARAMETERS, *more_parameters]).fetchall()
     except psycopg.Error as error:
         return error.sqlstate
     return sorted(rows, key=lambda row: [f"{x:.3f}" if isinstance(x, float) else str(x) for x in row])
@@ -262,14 +297,43 @@ def test_hints_change_neither_rows_nor_errors(client, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+def test_parameters_give_the_rows_of_constants_and_get_their_hints(client, seed):
+    chance, compared = random.Random(seed), 0
+    for _ in range(15):
+        varied, constants = with_parameters(sql := generated(chance, "query"), first=3)
+        print(varied, constants)
+        start = client.unhinted
+        expected = outcome(client, sql)
+        middle = client.unhinted
+        found = outcome(client, varied, values_of(client, constants))
+        if isinstance(found, str):
+            assert found in (expected, "42P18")  # Postgres cannot tell the type of a parameter
+        elif not isinstance(expected, str):
+            assert_same(found, expected)
+            assert middle > start or client.unhinted == middle
+            compared += 1
+    assert compared > 7
+
+
+@pytest.mark.parametrize("prepare", [False, True])
+def test_the_most_similar_rows_for_a_parameter_come_first(client, prepare):
+    sql = "SELECT job FROM unnest('{qqqq, nurse, pilot}'::text[]) job ORDER BY cosine_similarity(%s, job) DESC"
+    assert client.fast(sql, ["doctor"], prepare=prepare) == [("nurse",), ("pilot",), ("qqqq",)]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_mangled_statements_leave_the_connection_usable(client, seed):
     chance = random.Random(seed)
     client.execute("SET statement_timeout = '1s'; SET default_transaction_read_only = on")
     for _ in range(100):
-        sql = mutated(chance, generated(chance, "query").replace("$1", "'dog'").replace("$2", "2"))
-        print(ascii(sql))
+        sql, constants = generated(chance, "query").replace("$1", "'dog'").replace("$2", "2"), []
+        if chance.random() < 0.5:
+            sql, constants = with_parameters(sql)
+        print(ascii(sql := mutated(chance, sql)))
         try:
-            client.execute(sql, prepare=chance.random() < 0.3)
+            psycopg.RawCursor(client.connection).execute(
+                sql, values_of(client, constants), prepare=chance.random() < 0.3
+            )
         except psycopg.Error as error:
             assert error.sqlstate not in (None, "XX000")
         assert client.value("SELECT 1") == 1

@@ -1,6 +1,7 @@
 """A query with its constants taken out. Parsing and binding are cached by shape, so a new constant costs neither."""
 
 import logging
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -64,8 +65,7 @@ class Parsed:
         spelled = list(map(_for_sqlglot, ["", *words], words, [*words[1:], ""]))
         for position in _conflicts_after_joins(words):
             spelled[position] = "where true on"  # or sqlglot takes it for the ON of a CROSS or NATURAL JOIN
-        starts = accumulate((len(word) + 1 for word in spelled), initial=0)
-        self._positions = {start: position for position, start in enumerate(starts)}
+        self._starts = list(accumulate((len(word) + 1 for word in spelled), initial=0))
         try:
             self.tree = sqlglot.parse_one(" ".join(spelled), dialect=DIALECT, max_nodes=most_nodes(len(words)))
         except Exception as error:  # on odd input sqlglot also raises TypeError and others
@@ -74,8 +74,8 @@ class Parsed:
         check_tree(self.tree)
 
     def position(self, node: exp.Expr) -> int:
-        """The position of an identifier, a constant or a function's name."""
-        return self._positions[node.meta["start"]]
+        """That of the word in which a node starts. sqlglot takes some words apart, such as $1 into a sign and a 1."""
+        return bisect_right(self._starts, int(node.meta["start"])) - 1
 
 
 def parse(words: Shape) -> Parsed | None:
