@@ -23,14 +23,14 @@ from weproxy.store.mirror_files import BaseWriter
 BaseWriter.finish = lambda *_: time.sleep(600)
 """
 _BUGS = """
+from weproxy.engine import bound
 from weproxy.engine.hints import Hinter
-from weproxy.wire import reading
 from weproxy.wire.interceptor import Interceptor
 
 def failing(real, trigger):
     return lambda *arguments: 1 / 0 if trigger(*arguments) else real(*arguments)
 
-reading.examine = failing(reading.examine, lambda shape: "in_rewriter" in shape)
+bound.bind = failing(bound.bind, lambda query, *_: "in_rewriter" in query.shape)
 Hinter.run = failing(Hinter.run, lambda hinter: "in_search" in hinter._bound.statement.text)
 Interceptor.ignores = failing(Interceptor.ignores, lambda _, data: b"in_relay" in data)
 """
