@@ -10,6 +10,7 @@ import pytest
 
 from tests.helpers import RawClient
 from tests.items import TOP_10, Searcher, accelerated, open_shop, text_of
+from tests.parameters import values_of, with_parameters
 from tests.programs import skip_if_pgvector_lacks
 from weproxy.wire import messages
 from weproxy.wire.messages import PORTAL, STATEMENT, SYNC, Bind, Parse, message
@@ -66,7 +67,8 @@ def test_a_shape(client, values, expected, sql, is_bound):
         assert client.same(sql, parameters) or "no such word" in sql
 
 
-def test_random_searches(client, real_vectors):
+@pytest.mark.parametrize("is_bound", [False, True], ids=["constants", "parameters"])
+def test_random_searches(client, real_vectors, is_bound):
     chance = random.Random(0)
     filters = ["true", "category = 3", "id % 97 = 0", "meta->>'lang' = 'en'", "id > 3900", "category <> 3"]
     for _ in range(120):
@@ -74,7 +76,14 @@ def test_random_searches(client, real_vectors):
         distance = f"embedding {chance.choice(['<=>', '<->', '<#>'])} '{text_of(query)}'"
         key = chance.choice([distance, f"1 - ({distance}) DESC", f"({distance}) * -2 DESC NULLS LAST"])
         rows = f"LIMIT {chance.choice([1, 10, 100])} OFFSET {chance.choice([0, 0, 25])}"
-        client.same(f"SELECT id, {distance} FROM items WHERE {chance.choice(filters)} ORDER BY {key}, id {rows}")
+        sql = f"SELECT id, {distance} FROM items WHERE {chance.choice(filters)} ORDER BY {key}, id {rows}"
+        if is_bound:
+            varied, constants = with_parameters(sql)
+            with accelerated(client.url):
+                bound = psycopg.RawCursor(client.connection).execute(varied, values_of(client, constants))
+            assert repr(bound.fetchall()) == repr(client.plain(sql))
+        else:
+            client.same(sql)
 
 
 def test_the_result_is_described_as_postgres_would(shop, dog):

@@ -24,6 +24,7 @@ from weproxy.rewrite.surroundings import Unprobeable
 
 _LONGEST_CACHED = 1000  # tokens; a longer query is rarely repeated, and its trees are large
 _SEARCHES_NOTHING = "it searches nothing"
+_FAILED = "weproxy failed to write its probe"
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,23 +109,30 @@ def _bind(query: Examined, catalog: Catalog, theirs: frozenset[Call], slot: int 
         raise StatementError("54001", "the statement is too complex for weproxy to bind", hint) from None
     if not any(call.function.operation for call in calls):
         return Binding(edits, [BoundCall(call.function, reason=_SEARCHES_NOTHING) for call in calls])
-    words = edits.on_shape(query.shape) if slot is not None else ()
-    if not words or (bound := parse(words)) is None:
-        return Binding(edits, [BoundCall(call.function, reason="its bound form cannot be read") for call in calls])
+    probed, reason = None, "its bound form cannot be read"
+    try:
+        probed = _with_probes(edits.on_shape(query.shape), catalog) if slot is not None else None
+    except Exception:  # probes are only for speed
+        logging.getLogger(__name__).exception("failed to write a probe")
+        reason = _FAILED
+    return Binding(edits, probed or [BoundCall(call.function, reason=reason) for call in calls])
+
+
+def _with_probes(words: Shape, catalog: Catalog) -> list[BoundCall] | None:
+    """The calls of a bound query, if that can be read."""
+    if (bound := parse(words)) is None:
+        return None
     allowance = Allowance(len(words))
     scopes = Scopes(catalog, (call for call in find_calls(bound.tree) if call.is_qualified), allowance)
     printer = Printer(allowance)
     outcomes = {key: _probes_or_reason(call, scopes, printer) for key, call in scopes.calls.items()}
     stages = _stages({key: outcome.needs for key, outcome in outcomes.items() if isinstance(outcome, Probes)})
-    return Binding(
-        edits,
-        [
-            BoundCall(scopes.calls[key].function, outcome, stage=stages[key])
-            if isinstance(outcome, Probes)
-            else BoundCall(scopes.calls[key].function, reason=outcome)
-            for key, outcome in outcomes.items()
-        ],
-    )
+    return [
+        BoundCall(scopes.calls[key].function, outcome, stage=stages[key])
+        if isinstance(outcome, Probes)
+        else BoundCall(scopes.calls[key].function, reason=outcome)
+        for key, outcome in outcomes.items()
+    ]
 
 
 def _probes_or_reason(call: Call, scopes: Scopes, printer: Printer) -> Probes | str:
@@ -139,7 +147,7 @@ def _probes_or_reason(call: Call, scopes: Scopes, printer: Printer) -> Probes | 
         return "the statement is too complex to fetch its arguments ahead"
     except Exception:  # a probe is only for speed, so a fault in writing one must not fail the statement
         logging.getLogger(__name__).exception("failed to write a probe")
-        return "weproxy failed to write its probe"
+        return _FAILED
 
 
 def _stages(needs: Mapping[int, frozenset[int]]) -> dict[int, int]:

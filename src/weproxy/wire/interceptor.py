@@ -209,7 +209,7 @@ class Interceptor(Filter):
             self._prepared.pop(parse.name, None)
             return self._session.send(data, self._shown(Prepared(readings[0], None)) if len(readings) == 1 else None)
         prepared = await self._rewriter.bind(readings[0], parse.types)
-        if prepared.bound and not self._session.is_in_pipeline:
+        if self._rewriter.errand.has_fetched and not self._session.is_in_pipeline:
             # Postgres takes our queries for the start of a pipeline, and would hold a later Query uncommitted in it.
             await self._exchange.settle(SYNC)
         self._session.send(bytes(replace(parse, sql=prepared.spliced.text.encode(self._codec))), self._shown(prepared))
@@ -284,7 +284,8 @@ class Interceptor(Filter):
         return is_done
 
     def _shown(self, prepared: Prepared, hint: Hint | None = None) -> Shown:
-        lines = [line for function, plan in hint.plans for line in plan.describe(function)] if hint else []
+        plans = hint.plans if hint and prepared.statement.explain else ()
+        lines = [line for function, plan in plans for line in plan.describe(function)]
         lines += [f"  bound: {prepared.bound.shown}"] if lines and prepared.bound and prepared.bound.shown else []
         shown = Shown(prepared.statement, (hint and hint.spliced) or prepared.spliced, self._codec, lines)
         if hint and (tally := hint.tally):

@@ -1,7 +1,8 @@
 """One session's use of the engine: read, bind and hint its statements, and remember the prepared ones."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from weproxy.engine.backend import Parameter, Request
@@ -12,6 +13,7 @@ from weproxy.engine.nearest.accelerator import Accelerator, Outcome
 from weproxy.engine.probing import Arguments
 from weproxy.errors import StatementError
 from weproxy.planner.plans import Plan, left_to_postgres
+from weproxy.rewrite.binding import Examined
 from weproxy.rewrite.lexer import called_names, quoted, tokenize
 from weproxy.rewrite.splice import Spliced
 from weproxy.rewrite.statement import Explain, Statement, Use
@@ -19,7 +21,7 @@ from weproxy.settings import Settings
 from weproxy.store.mirrors import Mirrors
 from weproxy.wire import messages, reports
 from weproxy.wire.exchange import Aborted, Exchange, command, trial
-from weproxy.wire.messages import STATEMENT, Parse
+from weproxy.wire.messages import STATEMENT, Parse, ProtocolError
 from weproxy.wire.reading import LEXICAL_SETTINGS, Reading, codec_of, read
 from weproxy.wire.statistics import Statistics, Tally
 
@@ -28,6 +30,7 @@ _IS_REPLACED = """
     SELECT EXISTS (SELECT FROM pg_catalog.pg_prepared_statements
                    WHERE name = weproxy.decoded($1) AND statement <> weproxy.decoded($2))
 """
+_FAILED = left_to_postgres("weproxy failed on it; its log says why")
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,29 @@ class Rewriter:
         self.errand = Errand(self._exchange, self._threads)
         return self.errand
 
+    @contextmanager
+    def _only_for_speed(self) -> Iterator[None]:
+        """A bug in the block is logged and ends the block. The statement then goes on without what it was to give."""
+        try:
+            yield
+        except (Aborted, StatementError, ProtocolError):
+            raise
+        except (Exception, asyncio.CancelledError) as fault:  # the latter from awaiting what another task has cancelled
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            self.statistics.note_bug("failed to work out a hint, so Postgres does without", fault)
+
+    def _while_binding(self, query: Examined) -> AbstractContextManager[None]:
+        """Binding gives a call its meaning, unless the call is written with our schema."""
+        return self._only_for_speed() if all(call.is_qualified for call in query.calls) else nullcontext()
+
     async def read(self, sql: bytes) -> list[Reading]:
+        """Empty if Postgres is to get it as it is."""
+        with self._only_for_speed():
+            return await self._read(sql)
+        return []
+
+    async def _read(self, sql: bytes) -> list[Reading]:
         if not self._session.knows_settings and (not sql.isascii() or b"\\" in sql):
             await self._exchange.refresh_settings(LEXICAL_SETTINGS)
         readings = await read(sql, self._session.settings)
@@ -111,20 +136,18 @@ class Rewriter:
         """For a statement with pgvector's distances. See `Accelerator.run`."""
         assert reading.measuring
         statement, shared = reading.statement, self._shared
-        accelerator = Accelerator(statement, reading.measuring, self.errand, shared.mirrors, shared.settings().shadow)
+        outcome = Outcome([("search", _FAILED)])
+        with self._only_for_speed():
+            shadow = shared.settings().shadow
+            outcome = await Accelerator(statement, reading.measuring, self.errand, shared.mirrors, shadow).run(
+                given, typed
+            )
+        self.errand.limit(0)
         try:
-            outcome = await accelerator.run(given, typed)
             if outcome.spliced:
                 outcome.spliced.text.encode(self.codec)
         except UnicodeEncodeError:
             outcome = Outcome([("search", left_to_postgres("the client's encoding cannot spell the name of the key"))])
-        except (Aborted, StatementError):
-            raise
-        except Exception as fault:
-            self.statistics.note_bug("failed to work out a hint, so Postgres does without", fault)
-            outcome = Outcome([("search", left_to_postgres("weproxy failed on it; its log says why"))])
-        finally:
-            self.errand.limit(0)
         self.errand.check()
         is_executed = statement.explain is None or statement.explain.analyze
         tally = self._tally_of(statement, outcome.plans, outcome.role) if is_executed and outcome.plans else None
@@ -137,7 +160,9 @@ class Rewriter:
         if query is None:
             return Prepared(reading, None)
         types = statement.arguments if statement.use is Use.PREPARE else [str(oid) for oid in declared]
-        bound = await bind_statement(statement, query, self.errand, types, self._shared.settings().take_over)
+        bound = None
+        with self._while_binding(query):
+            bound = await bind_statement(statement, query, self.errand, types, self._shared.settings().take_over)
         self.errand.check()  # after a Parse, the next message has a new errand, which would not know of a cancel
         return Prepared(reading, bound)
 
@@ -184,14 +209,10 @@ class Rewriter:
         if (bound := prepared.bound) is None:
             obstacle = prepared.reading.obstacle
             return Hint(plans=[("statement", left_to_postgres(obstacle))] if obstacle else ())
-        hinter = Hinter(bound, arguments, self.errand, self._shared.mirrors, explain)
-        try:
+        with self._only_for_speed():
+            hinter = Hinter(bound, arguments, self.errand, self._shared.mirrors, explain)
             return Hint([*filter(None, [await hinter.run()])], hinter.plans)
-        except (Aborted, StatementError):
-            raise
-        except Exception as fault:
-            self.statistics.note_bug("failed to work out a hint, so Postgres does without", fault)
-            return Hint(plans=[("statement", left_to_postgres("weproxy failed on it; its log says why"))])
+        return Hint(plans=[("statement", _FAILED)])
 
     async def _hint_again(self, name: bytes, prepared: Prepared, arguments: Arguments, explain: Explain | None) -> Hint:
         """If no probe will run, the old binding can do no harm, so binding and hinting share a round trip."""
@@ -214,8 +235,9 @@ class Rewriter:
         if (old := prepared.bound) is None:
             return
         types = old.statement.arguments or [str(oid) for oid in prepared.types or ()]
-        take_over = self._shared.settings().take_over
-        new = await bind_statement(old.statement, old.query, self.errand, types, take_over, earlier=old)
+        new, take_over = old, self._shared.settings().take_over
+        with self._while_binding(old.query):
+            new = await bind_statement(old.statement, old.query, self.errand, types, take_over, earlier=old)
         if new.spliced.text != old.spliced.text:
             label, sql = name.decode(self.codec), new.spliced.text.encode(self.codec)
             check = Request.of(_IS_REPLACED, label.encode(), old.spliced.text.encode())
@@ -235,19 +257,22 @@ class Rewriter:
             return None
         return self._tally_of(prepared.statement, hint.plans, prepared.bound.standing.role if prepared.bound else None)
 
-    def _tally_of(self, statement: Statement, plans: Sequence[tuple[str, Plan]], role: str | None) -> Tally:
+    def _tally_of(self, statement: Statement, plans: Sequence[tuple[str, Plan]], role: str | None) -> Tally | None:
         role = role or self._session.settings.get(b"session_authorization", b"").decode(self.codec, "replace")
-        lines = dict.fromkeys(plan.summarize(function) for function, plan in plans)
-        searches = [plan.is_accelerated for _, plan in plans if plan.has_search]
-        plan, is_accelerated = "\n".join(lines), bool(searches) and all(searches)
-        return Tally(self.statistics, role, statement.tokens, self.errand.started, plan, is_accelerated)
+        with self._only_for_speed():
+            lines = dict.fromkeys(plan.summarize(function) for function, plan in plans)
+            searches = [plan.is_accelerated for _, plan in plans if plan.has_search]
+            plan, is_accelerated = "\n".join(lines), bool(searches) and all(searches)
+            return Tally(self.statistics, role, statement.tokens, self.errand.started, plan, is_accelerated)
+        return None
 
     async def _values(self, execute: Statement, prepared: Prepared) -> list[str]:
         """EXECUTE's arguments as SQL, cast to their declared types. Empty if a probe must not evaluate them."""
-        if await any_volatile(called_names(tokenize(" ".join(execute.arguments))), self.errand):
-            return []
-        casts = [f"::{name}" for name in prepared.statement.arguments] + [""] * len(execute.arguments)
-        return [f"({value}){cast}" for value, cast in zip(execute.arguments, casts, strict=False)]
+        with self._only_for_speed():
+            if not await any_volatile(called_names(tokenize(" ".join(execute.arguments))), self.errand):
+                casts = [f"::{name}" for name in prepared.statement.arguments] + [""] * len(execute.arguments)
+                return [f"({value}){cast}" for value, cast in zip(execute.arguments, casts, strict=False)]
+        return []
 
     def _key(self, statement: Statement) -> bytes:
         return b"\0" if statement.name is None else statement.name.encode(self.codec)  # no name has a NUL
