@@ -1,26 +1,39 @@
 """Passwords, TLS on either leg, and rules of Postgres's that were not meant for the proxy's clients."""
 
 import asyncio
+import hashlib
+import hmac
 import os
 import shutil
 import signal
 import socket
 import ssl
 import subprocess
-from contextlib import contextmanager
+from base64 import b64encode
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from ipaddress import ip_address
 from types import SimpleNamespace
 
 import asyncpg
+import psycopg
 import pytest
 import trustme
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from psycopg.conninfo import make_conninfo
 
 from tests import rig
 from tests.helpers import Client, dial, is_accelerated, read_to_end, refusal, startup_packet
 from tests.programs import require
 from tests.rig import wait_until
+from weproxy.errors import UserError
 from weproxy.store.upstream import connect
-from weproxy.wire import messages
+from weproxy.wire import authentication, messages
+from weproxy.wire.options import options_for_clients, refuse_unhonoured
 from weproxy.wire.startup import CANCEL, TLS_REQUEST, packet
 
 SECRET, ODD_SECRET = "open-sesame", "pâss 🔑"
@@ -40,7 +53,7 @@ RULES = """
     hostssl   all by_cert    all cert
     hostssl   all tls_only   all scram-sha-256
     hostnossl all plain_only all scram-sha-256
-    host      all postgres,by_scram,odd all scram-sha-256
+    host      all postgres,by_scram,odd,light all scram-sha-256
 """
 
 
@@ -166,10 +179,25 @@ def test_binding_that_the_operator_requires_is_not_skipped(proxy_with):
         ("sslmode=verify-full sslrootcert={root} host=127.0.0.1 hostaddr=127.0.0.2", "by_scram", True),
         ("sslrootcert=system", "by_scram", "certificate"),
         ("sslmode=require host={sockets}", "by_scram", False),
+        ("sslmode=verify-full sslrootcert={root} sslsni=0", "by_scram", True),
+        ("sslmode=verify-full sslrootcert={root} sslsni=0 host=localhost", "by_scram", "certificate"),
+        ("require_auth=scram-sha-256", "by_scram", True),
+        ("require_auth=scram-sha-256 sslmode=disable", "by_scram", False),
+        ("require_auth=scram-sha-256", "by_md5", "scram-sha-256"),
+        ("require_auth=scram-sha-256,md5", "by_md5", True),
+        ("require_auth=scram-sha-256,md5", "in_clear", "scram-sha-256,md5"),
+        ("require_auth=scram-sha-256", "by_trust", "scram-sha-256"),
+        ("require_auth=!password,!md5", "in_clear", "!password"),
+        ("require_auth=!password", "by_trust", True),
+        ("require_auth=!none", "by_trust", "!none"),
+        ("require_auth=!none", "by_md5", True),
+        ("require_auth=none", "by_trust", True),
+        ("require_auth=none", "by_scram", "none"),
+        ("channel_binding=require require_auth=scram-sha-256", "by_scram", True),
         ("host={sockets} requirepeer=daemon", "by_scram", "requirepeer"),
     ],
 )
-def test_sslmode_means_what_it_does_to_libpq(proxy_with, server, files, options, user, outcome):
+def test_an_option_means_what_it_does_to_libpq(proxy_with, server, files, options, user, outcome):
     options = options.format_map(vars(files))
     direct = f"{make_conninfo(server.url(), password=SECRET)} {options}"
     for url in (direct, proxy_with(backend=options)):
@@ -177,6 +205,126 @@ def test_sslmode_means_what_it_does_to_libpq(proxy_with, server, files, options,
             assert outcome in refusal(url, user=user)
         else:
             assert encryption(url, user=user)[1] == outcome
+
+
+def test_direct_tls_to_postgres(proxy_with, files):
+    with impostor(files.postgres, is_direct=True) as port:
+        assert "it is the impostor" in refusal(proxy_with(backend=f"port={port} sslmode=require sslnegotiation=direct"))
+
+
+def test_a_clients_require_auth_sees_postgress_method_unless_the_proxy_stands_in(proxy_with, files):
+    for settings in ({}, {"tls_certificate": files.proxy, "backend": "sslmode=disable"}):
+        assert is_accelerated(url := proxy_with(**settings), require_auth="scram-sha-256")
+        assert "requirement" in refusal(url, user="by_md5", require_auth="scram-sha-256")
+    assert is_accelerated(proxy_with(tls_certificate=files.postgres), require_auth="scram-sha-256")
+    assert "cleartext password" in refusal(proxy_with(tls_certificate=files.proxy), require_auth="scram-sha-256")
+
+
+@contextmanager
+def impostor(certificate, *requests, is_direct=False):
+    """A server that sends these authentication requests at once, and then an error. Yields its port."""
+
+    def serve():
+        with suppress(OSError):
+            while True:
+                with listener.accept()[0] as connection, suppress(OSError):
+                    if not is_direct and connection.recv(8) == TLS_REQUEST:
+                        connection.sendall(b"S")
+                    with context.wrap_socket(connection, server_side=True) as secured:
+                        secured.recv(1 << 16)
+                        secured.sendall(b"".join(messages.message(b"R", request) for request in requests) + farewell)
+
+    context, farewell = (
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
+        messages.report(b"E", b"FATAL", b"28P01", b"it is the impostor"),
+    )
+    context.load_cert_chain(certificate)
+    context.set_alpn_protocols(["postgresql"])
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        pool.submit(serve)
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            listener.shutdown(socket.SHUT_RDWR)
+
+
+@pytest.mark.parametrize("then", [authentication.CLEAR_PASSWORD, authentication.OK], ids=["password", "none"])
+def test_require_auth_holds_to_the_end_of_the_exchange(proxy_with, reloadable, files, then):
+    with impostor(files.postgres, authentication.SASL + b"SCRAM-SHA-256\0\0", then) as port:
+        proxy_with(backend=f"port={port} require_auth=scram-sha-256")
+        with dial(reloadable.port) as connection:
+            connection.sendall(startup_packet(user="by_scram"))
+            replies = read_to_end(connection)
+    assert b"require_auth=scram-sha-256" in replies
+    assert messages.message(b"R", then) not in replies
+
+
+@pytest.mark.parametrize(
+    ("host", "common_name", "other_names", "is_accepted"),
+    [
+        ("127.0.0.1", "127.0.0.1", [], True),
+        ("127.0.0.1", "127.0.0.1", [x509.DNSName("db.example")], True),
+        ("127.0.0.1", "127.0.0.1", [x509.IPAddress(ip_address("127.0.0.3"))], False),
+        ("127.0.0.1", "db", [x509.DNSName("127.0.0.1")], True),
+        ("127.0.0.1", "127.0.0.10", [], False),
+        ("0:0::1", "db", [x509.IPAddress(ip_address("::1"))], True),
+        ("db.example", "DB.example", [x509.IPAddress(ip_address("127.0.0.1"))], True),
+        ("db.example", "db.example", [x509.DNSName("other.example")], False),
+        ("my_db.example", "db", [x509.DNSName("*.example")], True),
+        ("a.db.example", "db", [x509.DNSName("*.example")], False),
+        ("example", "*.example", [], False),
+        ("db.example", "d*.example", [], False),
+    ],
+)
+def test_verify_full_matches_names_as_libpq_does(proxy_with, tmp_path, host, common_name, other_names, is_accepted):
+    key, name = (
+        ec.generate_private_key(ec.SECP256R1()),
+        x509.Name([x509.NameAttribute(x509.OID_COMMON_NAME, common_name)]),
+    )
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, datetime(2000, 1, 1), datetime(2100, 1, 1))
+    if other_names:
+        builder = builder.add_extension(x509.SubjectAlternativeName(other_names), critical=False)
+    (pem := tmp_path / "pem").write_bytes(
+        builder.sign(key, SHA256()).public_bytes(Encoding.PEM)
+        + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    )
+    with impostor(pem) as port:
+        address = f"host={host} hostaddr=127.0.0.1 port={port} sslmode=verify-full sslrootcert={pem}"
+        for url in (address, proxy_with(backend=address)):
+            assert ("it is the impostor" if is_accepted else "certificate") in refusal(url)
+
+
+@pytest.mark.parametrize(("iterations", "salt"), [(1, b"sixteen bytes..."), (4096, b"short")])
+def test_the_proxy_stands_in_for_any_scram_verifier(proxy_with, server, files, iterations, salt):
+    salted = hashlib.pbkdf2_hmac("sha256", SECRET.encode(), salt, iterations)
+    client_key, server_key = (hmac.digest(salted, label, "sha256") for label in (b"Client Key", b"Server Key"))
+    parts = (b64encode(part).decode() for part in (salt, hashlib.sha256(client_key).digest(), server_key))
+    with connect(server.url()) as admin:
+        verifier = "SCRAM-SHA-256${}:{}${}:{}".format(iterations, *parts)
+        admin.execute(f"DROP ROLE IF EXISTS light; CREATE ROLE light LOGIN PASSWORD '{verifier}'")
+    assert is_accelerated(url := proxy_with(tls_certificate=files.proxy), user="light")
+    assert "password authentication failed" in refusal(url, user="light", password="wrong")
+
+
+def test_the_backends_options_are_defaults_for_each_client(proxy_with):
+    url = proxy_with(backend="options='-c work_mem=5MB -c lock_timeout=7s'")
+    with Client(url, options="-c lock_timeout=9s") as client:
+        assert (client.value("SHOW work_mem"), client.value("SHOW lock_timeout")) == ("5MB", "9s")
+    with Client(url, options="") as client:
+        assert client.value("SHOW lock_timeout") == "7s"
+
+
+def test_of_the_databases_options_clients_get_only_what_routes_them():
+    options = {"options": r"-c role=mirrors endpoint=ep-1 --search_path=a,\ b=c -cwork_mem=5MB"}
+    assert options_for_clients(options, None) == options_for_clients(options, "port=6432") == "endpoint=ep-1"
+
+
+def test_an_option_that_the_proxy_cannot_honour_is_refused():
+    known = {option.keyword.decode(): "1" for option in psycopg.pq.Conninfo.get_defaults()}
+    refuse_unhonoured(known)
+    for name in ("gssencmode", "of_a_later_libpq"):
+        with pytest.raises(UserError, match=name):
+            refuse_unhonoured(known | {name: "require"})
 
 
 def test_a_server_without_tls_is_refused_if_sslmode_requires_it(proxy_with, cluster):

@@ -1,8 +1,9 @@
-"""A cancel request, statement_timeout or the client's leaving stops a probe, a search or a wait for a mirror."""
+"""A cancel request, a timeout or the client's leaving stops a probe, a search or a wait for a mirror."""
 
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,42 @@ def test_statement_timeout(pair, sql, prepare):
         assert (error.sqlstate, error.message_primary) == ("57014", "canceling statement due to statement timeout")
         assert client.error("SELECT 1").sqlstate == "25P02"
         wait_until(lambda: is_resting(pair))
+
+
+@pytest.fixture
+def with_transaction_timeout(pair, direct):
+    if not direct.value("SELECT current_setting('transaction_timeout', true)"):
+        pytest.skip("transaction_timeout came with Postgres 17")
+    return lambda: Client(pair.url, options="-c transaction_timeout=1s -c client_min_messages=debug1")
+
+
+@each_phase
+@pytest.mark.parametrize("prepare", [False, True])
+def test_transaction_timeout_ends_the_session(pair, with_transaction_timeout, sql, prepare):
+    with with_transaction_timeout() as client:
+        error = client.error(sql, prepare=prepare)
+        assert (error.severity, error.sqlstate) == ("FATAL", "25P04")
+        wait_until(lambda: is_resting(pair))
+
+
+def test_transaction_timeout_counts_neither_idle_time_nor_other_transactions(with_transaction_timeout):
+    ask = "SELECT word FROM knn('dog', 1)"
+    ways = [
+        lambda client: client.fast(ask),
+        lambda client: client.fast(ask, prepare=True),
+        lambda client: client.execute(f"{ask}; {ask}"),
+        lambda client: client.execute(f"PREPARE p AS {ask}"),
+        lambda client: client.connection.pgconn.prepare(b"p", ask.encode()),
+        lambda client: client.error("SELECT * FROM knn('dog', 1, context => 'none such')"),
+        lambda client: client.rows("SHOW weproxy.stats"),
+    ]
+    with ExitStack() as stack:
+        clients = [stack.enter_context(with_transaction_timeout()) for _ in ways]
+        for way, client in zip(ways, clients, strict=True):
+            way(client)
+        time.sleep(1.2)
+        assert [client.fast(ask) for client in clients] == [[("dogs",)]] * len(ways)
+        clients[0].execute(f"{ask}, pg_sleep(0.4); COMMIT;" * 3)
 
 
 @each_phase

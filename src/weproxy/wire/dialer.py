@@ -15,11 +15,13 @@ import structlog
 from weproxy.errors import Refusal
 from weproxy.store.upstream import Host, Upstream
 from weproxy.wire import messages
+from weproxy.wire.hostnames import is_for_host
 from weproxy.wire.legs import Leg, prepare_socket
 from weproxy.wire.messages import ProtocolError
+from weproxy.wire.options import refuse_unhonoured
 from weproxy.wire.peers import Peer
 from weproxy.wire.startup import CANCEL, TLS_REQUEST, packet
-from weproxy.wire.tls import PemFiles, UpstreamTls
+from weproxy.wire.tls import ALPN, PemFiles, UpstreamTls
 
 _NO_RULE_ADMITS, _NOT_NOW = b"28000", b"57P03"
 
@@ -50,6 +52,7 @@ class Answered:
 
 class Dialer:
     def __init__(self, upstream: Upstream, files: PemFiles) -> None:
+        refuse_unhonoured(upstream.options)
         self.upstream = upstream
         self.tls = UpstreamTls.of(upstream.options, files)
         self._seconds = upstream.connect_seconds
@@ -130,15 +133,29 @@ class Dialer:
             peer, tls = Peer.of(connection), dict[str, Any]()
             if peer.address is None and (wanted := self.upstream.options.get("requirepeer")):
                 _require_user(peer, wanted)
-            if wants_tls:
-                await loop.sock_sendall(connection, TLS_REQUEST)
-                # One byte only: whatever follows it in the clear must fail the handshake.
-                if await loop.sock_recv(connection, 1) == b"S":
-                    tls = {"ssl": self.tls.context, "server_hostname": host.name if self.tls.sends_name else ""}
-                elif False not in self.tls.attempts:
-                    raise ConnectionRefusedError("it does not offer TLS, which sslmode requires")
+            if wants_tls and (self.tls.is_direct or await _offers_tls(connection)):
+                tls = {"ssl": self.tls.context, "server_hostname": host.name if self.tls.sends_name else ""}
+            elif wants_tls and False not in self.tls.attempts:
+                raise ConnectionRefusedError("it does not offer TLS, which sslmode requires")
             _, leg = await loop.create_connection(Leg, sock=socket.socket(fileno=connection.detach()), **tls)
+        if tls and (fault := self._fault_of(leg.tls, host)):
+            leg.transport.abort()
+            raise fault
         return Line(leg, host, peer)
+
+    def _fault_of(self, tls: ssl.SSLObject | None, host: Host) -> ssl.SSLError | None:
+        if tls is None or (self.tls.is_direct and tls.selected_alpn_protocol() != ALPN):
+            return ssl.SSLError("the server does not speak Postgres's protocol inside TLS")
+        if self.tls.checks_name and not is_for_host(tls.getpeercert() or {}, host.name):
+            return ssl.SSLCertVerificationError(f"the server's certificate is not for {host.name}")
+        return None
+
+
+async def _offers_tls(connection: socket.socket) -> bool:
+    """It reads one byte only: whatever follows that in the clear must fail the handshake."""
+    loop = asyncio.get_running_loop()
+    await loop.sock_sendall(connection, TLS_REQUEST)
+    return await loop.sock_recv(connection, 1) == b"S"
 
 
 async def _connected(host: Host) -> socket.socket:

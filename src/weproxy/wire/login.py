@@ -11,17 +11,18 @@ import scramp
 from weproxy.errors import Refusal
 from weproxy.settings import Settings
 from weproxy.store.upstream import Upstream
-from weproxy.wire import messages
+from weproxy.wire import authentication, messages
+from weproxy.wire.authentication import BEARER_TOKEN, DETAILS, SCRAM, SCRAM_PLUS, Requirement, code_of, mechanisms_of
 from weproxy.wire.dialer import Dialer, Line
 from weproxy.wire.legs import Leg
-from weproxy.wire.messages import HEADER, ProtocolError
+from weproxy.wire.messages import ProtocolError
+from weproxy.wire.options import options_for_clients
 from weproxy.wire.peers import Peer
 from weproxy.wire.startup import Startup
 from weproxy.wire.tls import OwnCertificate, PemFiles
 
-_OK, _CLEAR_PASSWORD, _SASL, _SASL_CONTINUE, _SASL_FINAL = (code.to_bytes(4) for code in (0, 3, 10, 11, 12))
-_SCRAM, _SCRAM_PLUS, _BEARER_TOKEN = b"SCRAM-SHA-256", b"SCRAM-SHA-256-PLUS", b"OAUTHBEARER"
-_DETAILS = HEADER + 4  # where those of an authentication request start
+# Postgres takes any scram_iterations, and any salt in a verifier made elsewhere. scramp has no option for either.
+scramp.core.IterationCount.MIN_ITERATION_COUNT = scramp.core.Salt.MIN_LENGTH = 1
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,14 @@ class Gate:
     settings: Settings
     dialer: Dialer
     certificate: OwnCertificate | None
+    options: str  # for each client's startup packet
 
     @classmethod
     def of(cls, settings: Settings, backend: Upstream, files: PemFiles) -> "Gate":
         path = settings.tls_certificate
+        certificate = OwnCertificate.read(path, settings.tls_key, files) if path else None
         return cls(
-            settings, Dialer(backend, files), OwnCertificate.read(path, settings.tls_key, files) if path else None
+            settings, Dialer(backend, files), certificate, options_for_clients(backend.options, settings.backend)
         )
 
     def check_address(self, peer: Peer) -> None:
@@ -48,15 +51,16 @@ class Login:
     def __init__(self, gate: Gate, client: Leg, peer: Peer) -> None:
         self._gate, self._client, self._peer = gate, client, peer
         self._is_client_private = bool(client.tls) or peer.is_local
+        self.requirement = Requirement(gate.dialer.upstream.options.get("require_auth", ""))
 
     async def start(self, startup: Startup) -> Line:
-        """What remains of the login afterwards can be relayed as it is."""
+        """What remains of the login afterwards can be relayed as it is, while `requirement` checks it."""
         gate = self._gate
         if gate.certificate and gate.settings.require_tls and not self._is_client_private:
             raise Refusal("28000", "weproxy requires TLS; connect with sslmode=require or stricter")
         if gate.settings.address_in_application_name:
             startup = startup.naming(str(self._peer))
-        answered = await gate.dialer.start(startup.for_postgres())
+        answered = await gate.dialer.start(startup.with_options(gate.options).for_postgres())
         line = answered.line
         try:
             self._client.write(startup.negotiation(answered.negotiation))
@@ -70,19 +74,19 @@ class Login:
         """The message that the client gets in place of Postgres's first."""
         if not request.startswith(b"R"):
             raise ProtocolError("Postgres did not start with an authentication request")
-        method = request[HEADER:_DETAILS]
-        offered = request[_DETAILS:].split(b"\0") if method == _SASL else []
+        self.requirement.check(request)
+        method, offered = code_of(request), mechanisms_of(request)
         must_bind = self._gate.dialer.upstream.options.get("channel_binding") == "require"
-        if must_bind and not (line.leg.tls and _SCRAM_PLUS in offered):
+        if must_bind and not (line.leg.tls and SCRAM_PLUS in offered):
             raise Refusal("28000", "weproxy is set to channel_binding=require, and Postgres does not offer it")
-        if method == _OK:
+        if method == authentication.OK:
             self._check_passwordless(line)
-        elif method == _CLEAR_PASSWORD or _BEARER_TOKEN in offered:
+        elif method == authentication.CLEAR_PASSWORD or BEARER_TOKEN in offered:
             self._check_privacy(line)
-        elif _SCRAM_PLUS in offered and (must_bind or self._client.tls):
+        elif SCRAM_PLUS in offered and (must_bind or self._client.tls):
             return request if self._client.tls and self._shares_certificate(line) else await self._stand_in(line)
-        elif _SCRAM_PLUS in offered:  # libpq gives up if it is offered this without TLS
-            return messages.message(b"R", _SASL, _SCRAM, b"\0\0")
+        elif SCRAM_PLUS in offered:  # libpq gives up if it is offered this without TLS
+            return messages.message(b"R", authentication.SASL, SCRAM, b"\0\0")
         return request
 
     def _check_passwordless(self, line: Line) -> None:
@@ -111,7 +115,7 @@ class Login:
     async def _stand_in(self, line: Line) -> bytes:
         """SCRAM over TLS is made to fail through a go-between. So ask for the password, and prove it to Postgres."""
         self._check_privacy(line)
-        self._client.write(messages.message(b"R", _CLEAR_PASSWORD))
+        self._client.write(messages.message(b"R", authentication.CLEAR_PASSWORD))
         try:
             reply = await self._client.read_message()
         except ConnectionResetError:
@@ -123,25 +127,26 @@ class Login:
         if not reply.startswith(b"p"):
             raise ProtocolError("expected a password")
         try:
-            return await _prove(messages.Reader(reply).string(), line.leg)
+            return await _prove(messages.Reader(reply).string(), line.leg, self.requirement)
         except scramp.ScramException as error:
             raise Refusal("28000", f"weproxy's SCRAM exchange with Postgres failed: {error}") from None
 
 
-async def _prove(password: bytes, server: Leg) -> bytes:
+async def _prove(password: bytes, server: Leg, requirement: Requirement) -> bytes:
     """Returns Postgres's verdict: an error, or what follows its own proof."""
     # Postgres ignores this user name.
-    scram = scramp.ScramClient([_SCRAM_PLUS.decode()], "-", "", ("tls-server-end-point", server.tls))
+    scram = scramp.ScramClient([SCRAM_PLUS.decode()], "-", "", ("tls-server-end-point", server.tls))
     scram.password = _prepared(password)
     first = scram.get_client_first().encode()
-    server.write(messages.message(b"p", _SCRAM_PLUS, b"\0", len(first).to_bytes(4), first))
+    server.write(messages.message(b"p", SCRAM_PLUS, b"\0", len(first).to_bytes(4), first))
     if (reply := await server.read_message()).startswith(b"E"):
         return reply
-    scram.set_server_first(_details(reply, _SASL_CONTINUE))
+    scram.set_server_first(_details(reply, authentication.SASL_CONTINUE))
     server.write(messages.message(b"p", (await asyncio.to_thread(scram.get_client_final)).encode()))
     if (reply := await server.read_message()).startswith(b"E"):
         return reply
-    scram.set_server_final(_details(reply, _SASL_FINAL))
+    scram.set_server_final(_details(reply, authentication.SASL_FINAL))
+    requirement.check(reply)
     return await server.read_message()
 
 
@@ -154,9 +159,9 @@ def _prepared(password: bytes) -> bytes:
 
 
 def _details(request: bytes, expected: bytes) -> str:
-    if request[:1] + request[HEADER:_DETAILS] != b"R" + expected:
+    if request[:1] + code_of(request) != b"R" + expected:
         raise ProtocolError("Postgres broke off the SCRAM exchange")
-    return request[_DETAILS:].decode("latin-1")
+    return request[DETAILS:].decode("latin-1")
 
 
 def _has_ident_server() -> bool:

@@ -130,22 +130,18 @@ class Proxy:
         try:
             await self._fleet.admit()
             try:
-                line = await self._log_in(client, peer, startup, deadline)
+                login = Login(self.gate, client, peer)
+                line = await _log_in(login, startup, deadline)
                 with closing(line.leg):
                     log.debug("client connected", client=str(peer), user=startup.user.decode(errors="replace"))
-                    await self._relay(relay := Relay(client, line, self._statistics), startup, deadline)
+                    relay = Relay(client, line, self._statistics)
+                    relay.session.check_authentication = login.requirement.check
+                    await self._relay(relay, startup, deadline)
                 await client.flushed()  # a proxy that drains exits once the last place is given back
             finally:
                 await self._fleet.leave()
         finally:
             self._counters["failed_logins"] += not (relay and relay.session.status)
-
-    async def _log_in(self, client: Leg, peer: Peer, startup: Startup, deadline: float) -> Line:
-        try:
-            async with asyncio.timeout_at(deadline):
-                return await Login(self.gate, client, peer).start(startup)
-        except TimeoutError:
-            raise Refusal(*_TOO_SLOW) from None
 
     async def _relay(self, relay: Relay, startup: Startup, deadline: float) -> None:
         if startup.database == self.gate.dialer.upstream.database.encode() and not startup.is_replication:
@@ -168,3 +164,11 @@ class Proxy:
         since = time.monotonic() - _QUIET_SECONDS
         is_shared = any(relay.active_at > since and relay is not searching for relay in tuple(self._relays))
         return max(1, self.gate.settings.threads - is_shared)
+
+
+async def _log_in(login: Login, startup: Startup, deadline: float) -> Line:
+    try:
+        async with asyncio.timeout_at(deadline):
+            return await login.start(startup)
+    except TimeoutError:
+        raise Refusal(*_TOO_SLOW) from None

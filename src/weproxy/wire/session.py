@@ -12,7 +12,7 @@ from weproxy.wire.framing import HEAD, Framer
 from weproxy.wire.messages import HEADER, SYNC, ProtocolError
 
 _QUERY, _SYNC, _EXECUTE, _PASSWORD, _COPY_DONE, _COPY_FAIL = b"QSEpcf"
-_READY, _ERROR, _KEY, _SETTING, _NOTIFICATION, _COMPLETE, _COPY_IN = b"ZEKSACG"
+_READY, _ERROR, _KEY, _SETTING, _NOTIFICATION, _COMPLETE, _COPY_IN, _AUTHENTICATION = b"ZEKSACGR"
 _ENDS_OF_REPLY = {
     ord(tag): ends
     for tag, ends in {"P": b"1", "B": b"2", "C": b"3", "D": b"Tn", "E": b"CIs", "S": b"Z", "Q": b"Z", "F": b"Z"}.items()
@@ -66,6 +66,7 @@ class Session:
         self.is_held = False
         self.filter = Filter()
         self.on_reply_while_held: Callable[[], None] = lambda: None
+        self.check_authentication: Callable[[bytes], None] = lambda request: None  # it may raise a Refusal
         self._due: deque[tuple[int, Listener | None]] = deque()
         self._is_skipping = self._is_copying = False
         self._early: tuple[int, bytes] | None = None  # a message that came before login ended, or during a hold
@@ -240,6 +241,8 @@ class Session:
     def _during_login(self, tag: int, data: bytes) -> None:
         if tag == _KEY:
             self.key = data[HEADER:]
+        elif tag == _AUTHENTICATION:
+            self.check_authentication(data)
         self.to_client.append(data)
         if tag == _READY:
             self.status = data[HEADER:]

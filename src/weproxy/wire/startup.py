@@ -105,6 +105,13 @@ class Startup:
         name = b"%s [%s]" % (self.parameters.get(b"application_name", b"")[: 60 - len(address)], address.encode())
         return replace(self, parameters={**self.parameters, b"application_name": name.strip()})
 
+    def with_options(self, defaults: str) -> "Startup":
+        """The client's own come last, and so they win. A router may refuse a word that it gets twice."""
+        own = self.parameters.get(b"options", b"")
+        if not defaults or defaults.encode() in own.split():
+            return self
+        return replace(self, parameters={**self.parameters, b"options": b"%s %s" % (defaults.encode(), own)})
+
     def for_postgres(self) -> bytes:
         """Without any later version or extension of the protocol, whose messages the proxy could not follow."""
         pairs = (b"%s\0%s\0" % pair for pair in self.parameters.items() if not pair[0].startswith(_EXTENSION))

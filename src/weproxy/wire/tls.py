@@ -72,16 +72,16 @@ class UpstreamTls:
 
     attempts: tuple[bool, ...]  # whether to use TLS, in the order to try
     context: ssl.SSLContext
+    is_direct: bool  # the handshake starts without asking
+    checks_name: bool
     sends_name: bool
     shows_certificate: bool
 
     @classmethod
     def of(cls, options: Mapping[str, str], files: PemFiles) -> "UpstreamTls":
-        if options.get("gssencmode") == "require":
-            raise UserError("gssencmode=require is not supported; use sslmode")
         mode = options.get("sslmode", "prefer")
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname = mode == "verify-full"
+        context.check_hostname = False  # the dialer does that, as libpq would
         context.set_alpn_protocols([ALPN])
         try:
             for option, limit in (("ssl_min_protocol_version", "minimum"), ("ssl_max_protocol_version", "maximum")):
@@ -92,8 +92,14 @@ class UpstreamTls:
             shows_certificate = mode != "disable" and _load_identity(context, options, files)
         except (OSError, KeyError) as error:
             raise UserError(f"cannot use the ssl options of the database's address: {error}") from error
-        sends_name = context.check_hostname or options.get("sslsni") != "0"
-        return cls(_ATTEMPTS.get(mode, (True,)), context, sends_name, shows_certificate)
+        return cls(
+            _ATTEMPTS.get(mode, (True,)),
+            context,
+            is_direct=options.get("sslnegotiation") == "direct",
+            checks_name=mode == "verify-full",
+            sends_name=options.get("sslsni", "1").startswith("1"),
+            shows_certificate=shows_certificate,
+        )
 
 
 def _load_trust(context: ssl.SSLContext, mode: str, options: Mapping[str, str], files: PemFiles) -> None:
