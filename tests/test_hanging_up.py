@@ -14,6 +14,7 @@ import trustme
 from tests import rig
 from tests.helpers import Client, dial, read_to_end, startup_packet
 from tests.items import EAGER, attach
+from tests.programs import require
 from tests.rig import wait_until
 from weproxy.wire import messages
 from weproxy.wire.messages import FLUSH, SYNC, TERMINATE, Bind, Parse, message
@@ -94,7 +95,7 @@ CASES = {
 def certificate():
     with rig.open_folder() as folder:
         trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "pem")
-        (folder / "rules").write_text("host all all all trust")
+        (folder / "rules").write_text("host all postgres all trust\nhost all all all password")
         (folder / "pem").chmod(0o600)
         yield folder / "pem"
 
@@ -175,6 +176,18 @@ def test_a_slow_search_in_a_transaction_that_has_written(ports, admin, ending):
         assert notes_of(admin, pid) == ["a"] * bool(ending)
 
 
+def test_a_written_search_runs_through_a_pooler_too(server, admin, tmp_path):
+    require(rig.PGBOUNCER, "PgBouncer")
+    with (
+        rig.pgbouncer(server, server.url(), auth_type="trust") as pooled,
+        rig.proxy(server.url(), tmp_path, backend=pooled, patch=SLOW_SEARCHES) as running,
+    ):
+        for number, ending in enumerate((TERMINATE, b"")):
+            with logged_in(running.port) as (connection, _):
+                connection.sendall(simple(f"SELECT note('pooled {number}') FROM ({SEARCH}) s") + ending)
+        wait_until(lambda: admin.value("SELECT count(*) FROM notes WHERE body ~ 'pooled'") == 2)
+
+
 def test_a_reset_loses_no_more_than_a_close(ports, admin):
     for port in ports.values():
         with logged_in(port) as (connection, pid):
@@ -188,6 +201,14 @@ def test_a_client_that_does_not_even_wait_for_its_login(ports, admin):
         with dial(port) as connection:
             connection.sendall(startup_packet(user="postgres") + simple(f"SELECT note('{way}') FROM ({SEARCH}) s"))
         wait_until(lambda way=way: admin.rows("SELECT FROM notes WHERE body = %s", [way]))
+
+
+def test_a_client_that_leaves_in_place_of_giving_its_password_is_not_waited_for(ports):
+    for port in ports.values():
+        with dial(port) as connection:
+            connection.sendall(startup_packet(user="stranger") + simple(insert()))
+            connection.shutdown(socket.SHUT_WR)
+            assert read_to_end(connection).startswith(b"R")
 
 
 def test_a_client_that_closes_only_its_own_half_gets_every_reply(ports, admin):

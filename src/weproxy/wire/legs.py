@@ -121,6 +121,8 @@ class Leg(asyncio.Protocol):
         A TLS transport does not tell of the buffer beneath it. But that is empty if the socket still has room after
         the event loop has had a turn.
         """
+        if not self.tls and not self.transport.get_write_buffer_size():
+            return
         deadline, clear_looks = time.monotonic() + seconds, 0
         while clear_looks < 2 and not self.transport.is_closing() and time.monotonic() < deadline:
             (room := select.poll()).register(self.transport.get_extra_info("socket"), select.POLLOUT)

@@ -8,6 +8,7 @@ after an error in the extended protocol Postgres ignores all up to Sync, and dur
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from weproxy.wire.authentication import OK, SASL_FINAL, code_of
 from weproxy.wire.framing import HEAD, Framer
 from weproxy.wire.messages import HEADER, SYNC, ProtocolError
 
@@ -68,7 +69,7 @@ class Session:
         self.on_reply_while_held: Callable[[], None] = lambda: None
         self.check_authentication: Callable[[bytes], None] = lambda request: None  # it may raise a Refusal
         self._due: deque[tuple[int, Listener | None]] = deque()
-        self._is_skipping = self._is_copying = False
+        self._is_skipping = self._is_copying = self._owes_password = False
         self._early: tuple[int, bytes] | None = None  # a message that came before login ended, or during a hold
         self._client = Framer(self._from_client, self.to_server.append, self._streams)
         self._server = Framer(self._from_server, self.to_client.append)
@@ -86,7 +87,7 @@ class Session:
     @property
     def has_sent_all(self) -> bool:
         """Whether nothing more will go to the server unless the client sends more."""
-        return not self._client.is_paused and (self._is_copying or not self.is_held)
+        return self._owes_password or (not self._client.is_paused and (self._is_copying or not self.is_held))
 
     @property
     def is_awaiting(self) -> bool:
@@ -190,7 +191,10 @@ class Session:
             self._client.is_paused = not self._is_copying
         elif self.is_held or (not self.status and tag != _PASSWORD):
             self._early, self._client.is_paused = (tag, data), True
-        elif not (self.status and self.filter.takes(tag, data)):
+        elif not self.status:
+            self._owes_password = False
+            self.send(data)
+        elif not self.filter.takes(tag, data):
             self.send(data)
         if tag in _PIPELINE_MARKS and not was_held:  # only now, as the filter asks what came before the message
             self.is_in_pipeline = tag != _SYNC
@@ -243,6 +247,7 @@ class Session:
             self.key = data[HEADER:]
         elif tag == _AUTHENTICATION:
             self.check_authentication(data)
+            self._owes_password = code_of(data) not in (OK, SASL_FINAL)
         self.to_client.append(data)
         if tag == _READY:
             self.status = data[HEADER:]
