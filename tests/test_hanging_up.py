@@ -250,7 +250,7 @@ def test_postgres_still_learns_that_the_client_is_gone(ports, admin, sql):
     pids = []
     for port in ports.values():
         with logged_in(port) as (connection, pid):
-            connection.sendall(simple(sql) + simple("SELECT pg_sleep(600)"))
+            connection.sendall(simple(sql) + simple("SELECT pg_sleep(600)") + TERMINATE)
             time.sleep(0.1)
             pids.append(pid)
     wait_until(lambda: not admin.rows("SELECT FROM pg_stat_activity WHERE pid = ANY (%s)", [pids]), seconds=15)

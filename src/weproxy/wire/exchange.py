@@ -82,12 +82,16 @@ class Exchange:
             self.session.send(data, listener)
         return listener
 
-    async def run(self, *sent: bytes) -> Hidden:
-        """It ends with Flush: a Sync would commit the client's implicit transaction."""
-        while self.session.awaits_ready:  # on that, a pooler may take the server away, and our replies with it
+    async def await_ready(self) -> None:
+        """Wait for every ReadyForQuery that is due."""
+        while self.session.awaits_ready:
             self._replied.clear()
             self.flush()
             await self._replied.wait()
+
+    async def run(self, *sent: bytes) -> Hidden:
+        """It ends with Flush: a Sync would commit the client's implicit transaction."""
+        await self.await_ready()  # on that, a pooler may take the server away, and our replies with it
         listener = self.start(*sent)
         self.session.send(FLUSH)
         self.flush()

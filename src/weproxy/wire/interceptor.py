@@ -17,7 +17,7 @@ from weproxy.wire import messages
 from weproxy.wire.exchange import CLOSE, Aborted, Awaited, Exchange, Hidden, encode, in_place_of
 from weproxy.wire.framing import HEAD
 from weproxy.wire.messages import FLUSH, HEADER, STATEMENT, SYNC, Bind, Parse, ProtocolError, Reader
-from weproxy.wire.parting import only_finishes, writes_nothing
+from weproxy.wire.parting import only_finishes, terminate, writes_nothing
 from weproxy.wire.reading import LEXICAL_SETTINGS, LONGEST_READ, Reading
 from weproxy.wire.reports import may_ask_for_report
 from weproxy.wire.rewriter import Hint, Prepared, Rewriter
@@ -27,7 +27,7 @@ from weproxy.wire.shown import Commit, Shown
 
 Work = Coroutine[None, None, None]
 
-_QUERY, _PARSE, _BIND, _EXECUTE, _CLOSE = b"QPBEC"
+_QUERY, _PARSE, _BIND, _EXECUTE, _CLOSE, _TERMINATE = b"QPBECX"
 _NAMES_A_STATEMENT = re.compile(rb"execute|deallocate")
 # Postgres works out such a constant, and those that depend on these settings, once when it prepares a statement.
 _NAMES_A_MOMENT = re.compile(rb"'\s*(?:now|today|tomorrow|yesterday)\b", re.IGNORECASE)
@@ -78,6 +78,8 @@ class Interceptor(Filter):
         elif tag == _CLOSE:
             named = self._prepared if data[HEADER : HEADER + 1] == STATEMENT else self._portals
             named.pop(data[HEADER + 1 : -1], None)
+        elif tag == _TERMINATE and self._session.awaits_ready:
+            return self._hold(terminate(self._exchange), tag)
         return False
 
     def ignores(self, data: bytes) -> bool:

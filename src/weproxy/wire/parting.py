@@ -7,16 +7,19 @@ finds the end of its input or cannot send a reply. Of all this, the proxy gives 
 import asyncio
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import pairwise
 
 from weproxy.engine.bound import Bound
 from weproxy.rewrite.functions import FUNCTIONS
 from weproxy.wire import messages
+from weproxy.wire.exchange import Exchange
 from weproxy.wire.legs import Leg
 from weproxy.wire.messages import FLUSH, PORTAL, SYNC, TERMINATE
 from weproxy.wire.session import Session
 
 _GLANCE_SECONDS = 0.05
+_HEAD_START_SECONDS = 1  # no longer, as client_connection_check_interval waits for the end of the input
 _GRACE_SECONDS = 5  # in which Postgres can reply as if a client that is gone were still there
 _WRITING_WORDS = frozenset({"insert", "update", "delete", "merge", "into", "create", "copy", "prepare"})
 
@@ -34,6 +37,14 @@ async def see_off(session: Session, client: Leg, server: Leg, is_dispensable: Ca
     while not client.is_lost or any(session.listeners):
         await asyncio.sleep(_GLANCE_SECONDS)
     await asyncio.sleep(_GRACE_SECONDS)
+
+
+async def terminate(exchange: Exchange) -> None:
+    """PgBouncer drops the statements that it reads together with a Terminate, so let them go ahead."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_HEAD_START_SECONDS):
+            await exchange.await_ready()
+    exchange.session.send(TERMINATE)
 
 
 def _knock(session: Session, client: Leg) -> None:
