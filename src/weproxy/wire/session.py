@@ -6,13 +6,14 @@ after an error in the extended protocol Postgres ignores all up to Sync, and dur
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from weproxy.wire.authentication import OK, SASL_FINAL, code_of
 from weproxy.wire.framing import HEAD, Framer
 from weproxy.wire.messages import HEADER, SYNC, ProtocolError
 
 _QUERY, _SYNC, _EXECUTE, _PASSWORD, _COPY_DONE, _COPY_FAIL = b"QSEpcf"
-_READY, _ERROR, _KEY, _SETTING, _NOTIFICATION, _COMPLETE, _COPY_IN = b"ZEKSACG"
+_READY, _ERROR, _KEY, _SETTING, _NOTIFICATION, _COMPLETE, _COPY_IN, _AUTHENTICATION = b"ZEKSACGR"
 _ENDS_OF_REPLY = {
     ord(tag): ends
     for tag, ends in {"P": b"1", "B": b"2", "C": b"3", "D": b"Tn", "E": b"CIs", "S": b"Z", "Q": b"Z", "F": b"Z"}.items()
@@ -66,8 +67,9 @@ class Session:
         self.is_held = False
         self.filter = Filter()
         self.on_reply_while_held: Callable[[], None] = lambda: None
+        self.check_authentication: Callable[[bytes], None] = lambda request: None  # it may raise a Refusal
         self._due: deque[tuple[int, Listener | None]] = deque()
-        self._is_skipping = self._is_copying = False
+        self._is_skipping = self._is_copying = self._owes_password = False
         self._early: tuple[int, bytes] | None = None  # a message that came before login ended, or during a hold
         self._client = Framer(self._from_client, self.to_server.append, self._streams)
         self._server = Framer(self._from_server, self.to_client.append)
@@ -76,6 +78,16 @@ class Session:
     def backlog(self) -> int:
         """Bytes from the client that wait for a hold to end."""
         return self._client.backlog if self._client.is_paused else 0
+
+    @property
+    def queued(self) -> bytes:
+        """What the client sent after the message that is held."""
+        return (self._early[1] if self._early else b"") + self._client.unhandled
+
+    @property
+    def has_sent_all(self) -> bool:
+        """Whether nothing more will go to the server unless the client sends more."""
+        return self._owes_password or (not self._client.is_paused and (self._is_copying or not self.is_held))
 
     @property
     def is_awaiting(self) -> bool:
@@ -89,6 +101,11 @@ class Session:
     def listener(self) -> Listener | None:
         """That of the message on which Postgres works now."""
         return self._due[0][1] if self._due else None
+
+    @property
+    def listeners(self) -> Iterator[Listener | None]:
+        """One for each reply that is due."""
+        return (listener for _, listener in self._due)
 
     @property
     def is_mid_reply(self) -> bool:
@@ -168,15 +185,19 @@ class Session:
                 listener.finish(False)
 
     def _from_client(self, tag: int, data: bytes) -> None:
-        if tag in _PIPELINE_MARKS and not self.is_held:
-            self.is_in_pipeline = tag != _SYNC
+        was_held = self.is_held
         if self.is_held and self._is_copying:  # a COPY among the statements of the message that is held
             self.send(data)
             self._client.is_paused = not self._is_copying
         elif self.is_held or (not self.status and tag != _PASSWORD):
             self._early, self._client.is_paused = (tag, data), True
-        elif not (self.status and self.filter.takes(tag, data)):
+        elif not self.status:
+            self._owes_password = False
             self.send(data)
+        elif not self.filter.takes(tag, data):
+            self.send(data)
+        if tag in _PIPELINE_MARKS and not was_held:  # only now, as the filter asks what came before the message
+            self.is_in_pipeline = tag != _SYNC
 
     def _streams(self, tag: int, head: bytes) -> bool:
         """Whether a long message may pass as it comes. If so, it is now under way."""
@@ -224,6 +245,9 @@ class Session:
     def _during_login(self, tag: int, data: bytes) -> None:
         if tag == _KEY:
             self.key = data[HEADER:]
+        elif tag == _AUTHENTICATION:
+            self.check_authentication(data)
+            self._owes_password = code_of(data) not in (OK, SASL_FINAL)
         self.to_client.append(data)
         if tag == _READY:
             self.status = data[HEADER:]
