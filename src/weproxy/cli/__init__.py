@@ -5,7 +5,7 @@ import sys
 import psycopg
 import typer
 
-from weproxy.cli import adapting, attaching, data, indexing, running
+from weproxy.cli import adapting, attaching, data, indexing, rules, running
 from weproxy.errors import UserError
 from weproxy.logs import configure_logs
 
@@ -26,7 +26,7 @@ for command in (
     data.uninstall,
 ):
     app.command()(command)
-app.add_typer(data.rules, name="rules")
+app.add_typer(rules.rules, name="rules")
 app.add_typer(adapting.adapt, name="adapt")
 
 

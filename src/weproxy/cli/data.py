@@ -13,8 +13,6 @@ from rich.table import Table
 from rich.text import Text
 
 from weproxy.context import adaptations
-from weproxy.context.applying import apply_rules
-from weproxy.context.rules import read_rules
 from weproxy.errors import UserError
 from weproxy.formats import VectorFile, open_vectors
 from weproxy.store import indexes, schema, spaces
@@ -27,9 +25,6 @@ DATABASE = typer.Option(
     "--database", metavar="URL", help="A libpq URL or string. The PG* variables apply.", show_default=False
 )
 Database = Annotated[str, DATABASE]
-RulesFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of TOML rule files.")]
-
-rules = typer.Typer(help="Give columns their contexts, from rule files.", no_args_is_help=True)
 
 
 def load(
@@ -143,24 +138,6 @@ def uninstall(database: Database = "") -> None:
             return typer.echo("weproxy is not installed in this database")
         between_other_locks(connection, partial(schema.uninstall, connection))
     return typer.echo("Removed the schema weproxy")
-
-
-@rules.command()
-def check(folder: RulesFolder, database: Database = "") -> None:
-    """Check rule files against the database, and change nothing."""
-    found = read_rules(folder)
-    with connect(database) as connection:
-        apply_rules(connection, found, only_check=True)
-    typer.echo(f"These contexts can be applied: {', '.join(rule.name for rule in found) or 'none'}")
-
-
-@rules.command()
-def apply(folder: RulesFolder, database: Database = "") -> None:
-    """Replace the database's contexts with those of the rule files."""
-    found = read_rules(folder)
-    with connect(database) as connection:
-        apply_rules(connection, found)
-    typer.echo(f"Applied contexts: {', '.join(rule.name for rule in found) or 'none'}")
 
 
 def described(parameters: Mapping[str, int]) -> str:
