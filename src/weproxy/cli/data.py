@@ -117,8 +117,11 @@ def status(database: Database = "") -> None:
             SELECT c.name, s.name, array_to_string(match, ', '),
                    coalesce(nullif(concat_ws(', ', plan, 'recall ' || nullif(recall, 1), 'probes ' || probes,
                                              'verify ' || verify), ''), 'exact'),
-                   (SELECT coalesce(string_agg(format('%I.%I.%I', schema_name, table_name, column_name), ', '), '')
-                    FROM weproxy.context_columns WHERE context = c.name)
+                   (SELECT coalesce(string_agg(format('%I.%I.%I', schema_name, table_name, column_name) || note,
+                                               ', '), '')
+                    FROM (SELECT schema_name, table_name, column_name, context, '' AS note FROM weproxy.ruled_columns
+                          UNION ALL SELECT *, ' (MISSING)' FROM weproxy.missing_columns) listed
+                    WHERE context = c.name)
             FROM weproxy.contexts c JOIN weproxy.spaces s ON s.id = c.space ORDER BY 1
         """)
         return print_table(["context", "space", "match", "search", "columns"], contexts.fetchall())

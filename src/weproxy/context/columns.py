@@ -95,9 +95,8 @@ def find_column(connection: Connection, written: str) -> Column:
 
 
 def columns_of_context(connection: Connection, context: str) -> list[Column]:
-    """Those that still exist."""
-    query = """SELECT c.oid, column_name FROM weproxy.context_columns JOIN pg_namespace n ON nspname = schema_name
-               JOIN pg_class c ON (relnamespace, relname) = (n.oid, table_name)
+    """Those that still exist, under whatever name."""
+    query = """SELECT relation, column_name FROM weproxy.ruled_columns
                WHERE context = %s ORDER BY schema_name, table_name, column_name"""
     listed = connection.execute(query, (context,)).fetchall()
     return [column for oid, name in listed if (column := _columns_of(connection, oid).get(name))]

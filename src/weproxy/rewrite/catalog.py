@@ -1,7 +1,7 @@
 """What a statement's names mean on one connection, at one moment."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 import orjson
@@ -33,11 +33,20 @@ class Names:
 
 
 @dataclass(frozen=True)
+class Missing:
+    """A column that a rule lists, and that cannot be found."""
+
+    context: str
+    name: str
+
+
+@dataclass(frozen=True)
 class Relation:
     columns: Mapping[str, str | None]  # in order, each with the context that a rule gives it
     is_view: bool = False
     view_query: exp.Expr | None = None  # None for a view that sqlglot cannot read
     view_names: Names = Names(frozenset(), frozenset())
+    suspects: Mapping[str, Missing] = field(default_factory=dict)  # columns that may be such a one, renamed
 
 
 @dataclass(frozen=True)
@@ -97,6 +106,12 @@ def read_catalog(reply: bytes) -> Catalog:
     relations = {
         key: _relation(table["columns"] or {}, table["view"]) for key, table in found["tables"].items() if table
     }
+    for key, strays in (found.get("strays") or {}).items():
+        if relation := relations.get(key):
+            ruled = strays["ruled"] or {}
+            suspects = {column: Missing(*missing) for column, missing in (strays["suspects"] or {}).items()}
+            relations[key] = replace(relation, columns={**relation.columns, **ruled}, suspects=suspects)
+            found["ruled"] += [*ruled, *suspects]
     kinds = ("volatile", "visible", "ruled", "set_returning")
     return Catalog(relations, *(frozenset(found.get(kind) or ()) for kind in kinds))
 

@@ -132,6 +132,13 @@ class Lineage:
             return self.argument_contexts(call).get(call.function.texts[-1])
         if origin.call:
             return self.argument_contexts(origin.call).get(origin.call.function.columns[origin.call_column] or "")
+        if missing := origin.may_be:
+            message = (
+                f'cannot tell which context column "{origin.name}" has: it may be {missing.name},'
+                f' which context "{missing.context}" lists and which is gone'
+            )
+            hint = "Correct the columns of that rule and run weproxy rules apply, or add context => 'name' to the call."
+            raise StatementError("42P08", message, hint)
         if origin.is_opaque and self._scopes.catalog.ruled:
             message = f'cannot tell which context column "{origin.name}" has, as weproxy cannot read its view'
             raise StatementError("42P08", message, _ASK_FOR_CONTEXT)

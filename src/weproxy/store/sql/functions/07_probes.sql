@@ -13,6 +13,7 @@ LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET jit = off A
 DECLARE
   names jsonb := weproxy.decoded(request);
   tables json := '{}';
+  strays json;
 BEGIN
   IF names -> 'tables' <> '[]' THEN
     SELECT coalesce(json_object_agg(given, (
@@ -26,9 +27,21 @@ BEGIN
       FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
       WHERE c.oid = to_regclass(given))), '{}')
     INTO tables FROM jsonb_array_elements_text(names -> 'tables') given;
+    -- Each statement asks, and mostly no ruled column has changed its name. This test needs only Postgres's caches.
+    IF EXISTS (
+      SELECT FROM weproxy.column_pins p
+      WHERE (pg_catalog.pg_identify_object_as_address('pg_catalog.pg_class'::regclass, relation, number)).object_names
+        IS DISTINCT FROM ARRAY[schema_name, table_name, column_name]::text[]
+    ) THEN
+      SELECT json_object_agg(given, json_build_object(
+        'ruled', (SELECT json_object_agg(column_name, context) FROM weproxy.ruled_columns WHERE relation = found_as),
+        'suspects', (SELECT json_object_agg(suspect, ARRAY[context, listed_as]) FROM weproxy.suspects(found_as))))
+      INTO strays FROM jsonb_array_elements_text(names -> 'tables') given, to_regclass(given) found_as;
+    END IF;
   END IF;
   SELECT weproxy.encoded(json_build_object(
     'tables', tables,
+    'strays', strays,
     'ruled', ARRAY(SELECT DISTINCT column_name FROM weproxy.context_columns ORDER BY 1),
     'volatile', array_agg(proname) FILTER (WHERE provolatile = 'v'),
     'set_returning', array_agg(proname) FILTER (WHERE proretset),
