@@ -9,7 +9,7 @@ from sqlglot import exp
 from weproxy.errors import StatementError
 from weproxy.rewrite.calls import Call
 from weproxy.rewrite.capacity import Allowance
-from weproxy.rewrite.catalog import Catalog
+from weproxy.rewrite.catalog import Catalog, Missing
 from weproxy.rewrite.functions import COLUMN_SYNONYMS
 
 _STATEMENTS = (exp.Select, exp.Update, exp.Delete, exp.Insert, exp.Merge)
@@ -33,6 +33,7 @@ class Output:
     inputs: tuple[exp.Expr, ...] = ()
     branches: tuple["Output", ...] = ()  # of a set operation
     rule: str | None = None  # the context that a rule gives it
+    may_be: Missing | None = None
     call: Call | None = None
     call_column: str = ""
     is_opaque: bool = False  # it comes from a view that cannot be read
@@ -256,7 +257,7 @@ class Scopes:
         if len(definitions) != len(relation.columns):
             definitions = [Output("", is_opaque=relation.is_view)] * len(relation.columns)
         return [
-            Output(name, rule=rule) if rule else replace(definition, name=name)
+            Output(name, rule=rule) if rule else replace(definition, name=name, may_be=relation.suspects.get(name))
             for (name, rule), definition in zip(relation.columns.items(), definitions, strict=True)
         ], None
 
