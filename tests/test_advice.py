@@ -102,6 +102,52 @@ def test_the_rule_that_it_writes_can_be_applied_whatever_the_text(url, tmp_path)
     assert json.loads(run("advise", column, "--json").stdout)["context"] == file.stem
 
 
+def rule_after_advice(url, folder, column, rules):
+    """Applies `rules`, and then only the rule that the advisor writes. Returns that, and the report of applying it."""
+    (folder / "own.toml").write_text(rules)
+    forking.weproxy("rules", "apply", folder, "--database", url, check=True)
+    forking.weproxy("advise", column, "--write", folder / "advised", "--database", url, check=True)
+    report = forking.weproxy("rules", "apply", folder / "advised", "--database", url, check=True).stdout
+    (file,) = (folder / "advised").iterdir()
+    return tomllib.loads(file.read_text())["context"], report
+
+
+def test_its_rule_keeps_what_the_context_has(url, tmp_path):
+    own = """
+        [context.wares]
+        columns = ["goods.name", "kinds.name"]
+        space = "blurred"
+        match = ["exact", "words"]
+        language = "german"
+        sense = ["ORG"]
+        min_similarity = 0.3
+        min_certainty = 0.5
+        recall = 0.9
+        probes = 7
+        aliases = { "T-\\"shirt\\"" = "shirt" }
+    """
+    written, report = rule_after_advice(url, tmp_path, "goods.name", own)
+    assert written == tomllib.loads(own)["context"]
+    assert "gone" not in report
+    again = forking.weproxy("advise", "goods.name", "--write", tmp_path, "--database", url)
+    assert f"exists in {tmp_path / 'own.toml'}" in again.stderr
+
+
+def test_a_new_rule_keeps_what_default_gave_and_replaces_no_other_context(url, tmp_path):
+    own = """
+        [context.default]
+        space = "english"
+        min_similarity = 0.1
+        aliases = { nana = "banana" }
+        [context.fruit_name]
+        space = "few"
+    """
+    written, report = rule_after_advice(url, tmp_path, "fruit.name", own)
+    assert written.keys() == {"fruit_name_2"}
+    assert (written["fruit_name_2"]["min_similarity"], written["fruit_name_2"]["aliases"]) == (0.1, {"nana": "banana"})
+    assert "gone" not in report
+
+
 def test_it_tells_a_role_only_of_what_that_may_read(url):
     with Client(url) as client:
         client.execute("GRANT SELECT (name, lot) ON goods TO reader")

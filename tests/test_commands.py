@@ -104,7 +104,7 @@ def test_nothing_of_the_users_is_lost_on_the_way(run, url, glove, load, tmp_path
         with pytest.raises(UserError, match="has your rows"):
             load(url, "small", ["dog"], [[1, 0]])
         (tmp_path / "pets.toml").write_text(RULE.replace("pets", "animals"))
-        run("rules", "apply", tmp_path, error="has your rows")
+        run("rules", "apply", tmp_path, "--prune", error="has your rows")
         assert client.column("SELECT value FROM weproxy.lexicon") == ["Rex"]
 
 
@@ -184,7 +184,7 @@ def apply(private, tmp_path):
 
         def apply_text(text, encoding="utf-8"):
             (tmp_path / "rules.toml").write_bytes(text.encode(encoding))
-            apply_rules(connection, read_rules(tmp_path))
+            apply_rules(connection, read_rules(tmp_path), prune=True)
 
         yield apply_text
 

@@ -17,6 +17,7 @@ from weproxy.context import adaptations
 from weproxy.context.advice import examining, writing
 from weproxy.context.derived import translation_name
 from weproxy.context.dictionary import read_dictionary
+from weproxy.context.rules import read_rules, rule_files
 from weproxy.errors import UserError
 from weproxy.index.approximate import Track
 from weproxy.store import schema
@@ -48,15 +49,18 @@ def advise(
     write: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Save a commented rule file in this folder.")
     ] = None,
-    language: Annotated[str, typer.Option(help="Whose stop words to drop.")] = "english",
+    language: Annotated[
+        str | None, typer.Option(help="Whose stop words to drop.", show_default="that of the column's context")
+    ] = None,
 ) -> None:
     """Report how well the spaces know a column of text, and which rule suits it."""
     with connect(database) as connection:
         advice = examining.advise(connection, column, language)
     typer.echo(orjson.dumps(advice, option=orjson.OPT_INDENT_2).decode() if as_json else writing.report(advice))
     if write:
-        if advice.context:
-            raise UserError(f'{advice.column} has the context "{advice.context}" already; change that rule instead')
+        for rule in read_rules(write) if rule_files(write) else ():
+            if rule.name == advice.name:
+                raise UserError(f"a rule for context {rule.name} exists in {rule.file}; change that one instead")
         write.mkdir(parents=True, exist_ok=True)
         with (file := write / f"{advice.name}.toml").open("x", encoding="utf-8") as stream:
             stream.write(writing.rule_file(advice))

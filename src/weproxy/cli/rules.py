@@ -6,28 +6,39 @@ from typing import Annotated
 import typer
 
 from weproxy.cli.data import Database
-from weproxy.context.applying import apply_rules
-from weproxy.context.rules import read_rules
+from weproxy.context.applying import Outcome, apply_rules
+from weproxy.context.rules import printable, read_rules
 from weproxy.store.upstream import connect
 
 RulesFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of TOML rule files.")]
+Prune = Annotated[
+    bool, typer.Option("--prune", help="Remove the contexts that the files do not define, with their adaptations.")
+]
 
 rules = typer.Typer(help="Give columns their contexts, from rule files.", no_args_is_help=True)
 
 
 @rules.command()
-def check(folder: RulesFolder, database: Database = "") -> None:
-    """Check rule files against the database, and change nothing."""
+def check(folder: RulesFolder, database: Database = "", prune: Prune = False) -> None:
+    """Check rule files against the database and list what applying them would lose, but change nothing."""
     found = read_rules(folder)
     with connect(database) as connection:
-        apply_rules(connection, found, only_check=True)
-    typer.echo(f"These contexts can be applied: {', '.join(rule.name for rule in found) or 'none'}")
+        outcome = apply_rules(connection, found, prune=prune, only_check=True)
+    _report(outcome, "These contexts can be applied", "This would be lost")
 
 
 @rules.command()
-def apply(folder: RulesFolder, database: Database = "") -> None:
-    """Replace the database's contexts with those of the rule files."""
+def apply(folder: RulesFolder, database: Database = "", prune: Prune = False) -> None:
+    """Add the contexts of rule files to the database, or change them there."""
     found = read_rules(folder)
     with connect(database) as connection:
-        apply_rules(connection, found)
-    typer.echo(f"Applied contexts: {', '.join(rule.name for rule in found) or 'none'}")
+        outcome = apply_rules(connection, found, prune=prune)
+    _report(outcome, "Applied contexts", "This is gone")
+
+
+def _report(outcome: Outcome, applied: str, lost: str) -> None:
+    typer.echo(f"{applied}: {', '.join(outcome.applied) or 'none'}")
+    if outcome.left_alone:
+        typer.echo(f"Not in these files, and removed only by --prune: {', '.join(outcome.left_alone)}")
+    if outcome.losses:
+        typer.echo("\n  ".join([f"{lost}:", *map(printable, outcome.losses)]))

@@ -66,7 +66,7 @@ def undo(connection: Connection, kind: str, subject: str, track: Track = quietly
         elif kind == "axis":
             connection.execute("DELETE FROM weproxy.axes WHERE name = %s", (subject,))
         else:
-            _renew_what_is_left(connection, subject, track)
+            renew_what_is_left(connection, subject, track)
 
 
 def refresh(connection: Connection, subject: str | None = None, track: Track = quietly) -> None:
@@ -124,6 +124,7 @@ def renew_context(connection: Connection, context: str, track: Track = quietly) 
         for found in wanted:
             _note(connection, found.kind, context, adapter.adapt(found.kind, found.options))
         adapter.store()
+        connection.execute("CALL weproxy.pin_columns()")
     # A view or a policy would run its owner's code as this role, which only an adaptation has asked for.
     is_plain = """SELECT weproxy.may_read_all(%s, %s, %s) AND relispopulated AND NOT relrowsecurity
                   FROM pg_class WHERE oid = %s"""
@@ -134,6 +135,18 @@ def renew_context(connection: Connection, context: str, track: Track = quietly) 
         for value in read_values(connection, column, 2 * _CALIBRATION_ROWS, _CALIBRATION_ROWS)
     ]
     connection.execute("SELECT weproxy.calibrate(%s, %s)", (context, values))
+
+
+def renew_what_is_left(connection: Connection, context: str, track: Track = quietly) -> None:
+    """An adaptation that no longer fits must not keep another from being undone, or a column from leaving."""
+    try:
+        with connection.transaction():
+            renew_context(connection, context, track)
+    except UserError as error:
+        _forget_adapted(connection, context)
+        for kind in lexicons.KINDS:
+            _note(connection, kind, context, f"not in effect: {error}")
+        log.warning("the context's other adaptations are not in effect", context=context, reason=str(error))
 
 
 def private_columns(connection: Connection, context: str) -> list[str]:
@@ -161,18 +174,6 @@ def _compute(connection: Connection, kind: str, subject: str, options: Options, 
         _learn_axis(connection, subject, options)
     else:
         renew_context(connection, subject, track)
-
-
-def _renew_what_is_left(connection: Connection, context: str, track: Track) -> None:
-    """An adaptation that no longer fits must not keep another from being undone."""
-    try:
-        with connection.transaction():
-            renew_context(connection, context, track)
-    except UserError as error:
-        _forget_adapted(connection, context)
-        for kind in lexicons.KINDS:
-            _note(connection, kind, context, f"not in effect: {error}")
-        log.warning("the context's other adaptations are not in effect", context=context, reason=str(error))
 
 
 def _forget_adapted(connection: Connection, context: str) -> None:

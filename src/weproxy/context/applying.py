@@ -1,17 +1,20 @@
 """Store the contexts of rule files in the database."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from psycopg.types.json import Jsonb
 
 from weproxy.context import adaptations, derived, lexicons
-from weproxy.context.columns import find_column
+from weproxy.context.columns import Column, find_column
+from weproxy.context.losses import losses, take_inventory
 from weproxy.context.rules import FOR_WORDS, Rule
 from weproxy.context.words import check_language
 from weproxy.errors import UserError
 from weproxy.store import schema, spaces
+from weproxy.store.attaching import split_column
 from weproxy.store.schema import Connection, scalar
 
 _SETTINGS = "space, match, language, sense, recall, plan, probes, verify, min_similarity, min_certainty"
@@ -20,27 +23,44 @@ _STORE = f"""
     SELECT name, {_SETTINGS} FROM jsonb_populate_record(NULL::weproxy.contexts, %s)
     ON CONFLICT (name) DO UPDATE SET ({_SETTINGS}) = (SELECT {_SETTINGS} FROM (SELECT excluded.*) given)
 """
+_NEW_NAME = """
+    SELECT weproxy.column_name(relation, new_column) FROM weproxy.renamed_columns
+    WHERE column_name = %s AND %s::text[] IN (ARRAY[table_name::text], ARRAY[schema_name, table_name]::text[])
+"""
 
 
-def apply_rules(connection: Connection, rules: Sequence[Rule], *, only_check: bool = False) -> None:
-    """Make the database's contexts those of `rules`, all or nothing. If they lack `default`, it stays and is exact."""
+@dataclass(frozen=True)
+class Outcome:
+    applied: Sequence[str]
+    left_alone: Sequence[str]  # the contexts that pruning would remove
+    losses: Sequence[str]
+
+
+def apply_rules(
+    connection: Connection, rules: Sequence[Rule], *, prune: bool = False, only_check: bool = False
+) -> Outcome:
+    """Add or change the contexts of `rules`, all or nothing. Pruning removes the others but `default`."""
     schema.require_installed(connection)
+    names = [rule.name for rule in rules]
     with connection.transaction(force_rollback=only_check):
         connection.execute("LOCK weproxy.contexts IN EXCLUSIVE MODE")
         connection.execute("SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0")
-        _remove_all_but(connection, ["default", *(rule.name for rule in rules)])
-        connection.execute("DELETE FROM weproxy.context_columns")
-        connection.execute("UPDATE weproxy.contexts SET (recall, plan, probes, verify) = (1, NULL, NULL, NULL)")
+        connection.execute("SET LOCAL jit = off")
+        before = take_inventory(connection)
+        columns = {rule.name: [_find_listed(connection, rule, c) for c in rule.context.columns] for rule in rules}
+        connection.execute("CALL weproxy.adopt_new_names()")
+        deprived = _prune(connection, names) if prune else set()
+        connection.execute("DELETE FROM weproxy.context_columns WHERE context = ANY (%s)", (names,))
         for rule in rules:
-            space, attached_column = _space_of(connection, rule)
-            _store_context(connection, rule, space)
-            for column in rule.context.columns or filter(None, [attached_column]):
-                _store_column(connection, rule, column)
-            _store_aliases(connection, rule)
-            if attached_column is None:
-                _renew_if_changed(connection, rule, space)
-        derived.drop_unused_unions(connection)
+            deprived |= _store_rule(connection, rule, columns)
+        for context in sorted(deprived):
+            _renew_deprived(connection, context)
+        if prune:
+            derived.drop_unused_unions(connection)
         derived.copy_rights(connection)
+        connection.execute("CALL weproxy.pin_columns()")
+        after = take_inventory(connection)
+        return Outcome(names, sorted(after.contexts.keys() - {"default", *names}), [*losses(connection, before, after)])
 
 
 @contextmanager
@@ -51,6 +71,29 @@ def _blaming(rule: Rule, key: str) -> Iterator[None]:
         raise rule.error(key, error) from error
 
 
+def _find_listed(connection: Connection, rule: Rule, written: str) -> Column:
+    with _blaming(rule, "columns"):
+        table, name = split_column(connection, written)
+        try:
+            return find_column(connection, written)
+        except UserError as error:
+            if new_name := scalar(connection, _NEW_NAME, name, scalar(connection, "SELECT parse_ident(%s)", table)):
+                raise UserError(f"{written} has been renamed; write {new_name} instead") from error
+            raise
+
+
+def _prune(connection: Connection, names: list[str]) -> set[str]:
+    """Unless a rule defines `default`, that becomes exact and has no columns. Returns it if it had some."""
+    _remove_all_but(connection, ["default", *names])
+    if "default" in names:
+        return set()
+    connection.execute(
+        "UPDATE weproxy.contexts SET (recall, plan, probes, verify) = (1, NULL, NULL, NULL) WHERE name = 'default'"
+    )
+    query = "DELETE FROM weproxy.context_columns WHERE context = 'default' RETURNING context"
+    return {context for (context,) in connection.execute(query)}
+
+
 def _remove_all_but(connection: Connection, kept: list[str]) -> None:
     gone = scalar(connection, "SELECT ARRAY(SELECT name FROM weproxy.contexts WHERE name <> ALL (%s))", kept)
     spaces.refuse_losing_lexicon(connection, gone, "remove a context")
@@ -59,15 +102,31 @@ def _remove_all_but(connection: Connection, kept: list[str]) -> None:
     connection.execute(query, (gone, [*lexicons.KINDS]))
 
 
-def _space_of(connection: Connection, rule: Rule) -> tuple[int, str | None]:
+def _store_rule(connection: Connection, rule: Rule, columns: Mapping[str, Sequence[Column]]) -> set[str]:
+    """`columns` are those of each rule that is being applied. Returns the other contexts that it takes columns from."""
+    space, attached_column = _space_of(connection, rule, listed := columns[rule.name])
+    _store_context(connection, rule, space)
+    if attached_column and not listed:
+        listed = [_find_listed(connection, rule, attached_column)]
+    deprived = set[str]()
+    for column in listed:
+        if (owner := _take_column(connection, rule, column)) and owner != rule.name:
+            if owner in columns:
+                raise rule.error("columns", f"{column} is also listed in context {owner}")
+            deprived.add(owner)
+    _store_aliases(connection, rule)
+    if attached_column is None:
+        _renew_if_changed(connection, rule, space)
+    return deprived
+
+
+def _space_of(connection: Connection, rule: Rule, columns: Sequence[Column]) -> tuple[int, str | None]:
     """Its id, and its column if it is an attached one."""
     names = rule.context.space
-    if not names and rule.context.columns:
-        with _blaming(rule, "columns"):
-            first = find_column(connection, rule.context.columns[0])
+    if not names and columns:
         query = """SELECT array_agg(name) FROM weproxy.spaces
                    WHERE is_attached AND (relation, vector_column) = (%s::oid, %s)"""
-        names = scalar(connection, query, first.oid, first.name)
+        names = scalar(connection, query, columns[0].oid, columns[0].name)
     if not names:
         raise rule.error("space", "it is required, unless the columns are attached")
     with _blaming(rule, "space"):
@@ -92,26 +151,21 @@ def _store_context(connection: Connection, rule: Rule, space: int) -> None:
     connection.execute(_STORE.encode(), [Jsonb(context.model_dump() | {"name": rule.name, "space": space})])
 
 
-def _store_column(connection: Connection, rule: Rule, column: str) -> None:
-    with _blaming(rule, "columns"):
-        found = find_column(connection, column)
-    owner = scalar(
-        connection,
-        """INSERT INTO weproxy.context_columns AS c VALUES (%s, %s, %s, %s)
-           ON CONFLICT (schema_name, table_name, column_name) DO UPDATE SET context = c.context RETURNING context""",
-        *found.address,
-        rule.name,
-    )
-    if owner != rule.name:
-        raise rule.error("columns", f"{column} is also listed in context {owner}")
+def _take_column(connection: Connection, rule: Rule, column: Column) -> str | None:
+    """Returns the context that had it."""
+    query = """DELETE FROM weproxy.context_columns
+               WHERE (schema_name, table_name, column_name) = (%s, %s, %s) RETURNING context"""
+    owner: str | None = scalar(connection, query, *column.address)
+    connection.execute("INSERT INTO weproxy.context_columns VALUES (%s, %s, %s, %s)", (*column.address, rule.name))
+    return owner
 
 
 def _store_aliases(connection: Connection, rule: Rule) -> None:
     aliases = rule.context.aliases
-    connection.execute(
-        "DELETE FROM weproxy.lexicon WHERE context = %s AND (alias_of IS NOT NULL OR value = ANY (%s))",
-        (rule.name, list(aliases)),
-    )
+    connection.execute("DELETE FROM weproxy.lexicon WHERE context = %s AND alias_of IS NOT NULL", (rule.name,))
+    query = "SELECT value FROM weproxy.lexicon WHERE context = %s AND value = ANY (%s)"
+    if (taken := scalar(connection, query, rule.name, list(aliases))) is not None:
+        raise rule.error("aliases", f"{taken!r} has a row of yours in weproxy.lexicon; delete that, or the alias")
     connection.execute(
         "INSERT INTO weproxy.lexicon (context, value, alias_of) SELECT %s, unnest(%s::text[]), unnest(%s::text[])",
         (rule.name, list(aliases), list(aliases.values())),
@@ -135,3 +189,11 @@ def _renew_if_changed(connection: Connection, rule: Rule, space: int) -> None:
             adaptations.renew_context(connection, rule.name)
         except UserError as error:
             raise UserError(f"{rule.file}: context.{rule.name}: its adaptations no longer fit: {error}") from error
+
+
+def _renew_deprived(connection: Connection, context: str) -> None:
+    """Without its digest, it is renewed again if its own rule takes the column back."""
+    query = """UPDATE weproxy.contexts c SET digest = NULL FROM weproxy.spaces s
+               WHERE c.name = %s AND s.id = space AND NOT is_attached"""
+    if connection.execute(query, (context,)).rowcount:
+        adaptations.renew_what_is_left(connection, context)

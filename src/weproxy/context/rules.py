@@ -1,5 +1,6 @@
-"""Read rule files."""
+"""Read rule files, and write their values."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -58,9 +59,12 @@ class Rule:
         return UserError(f"{self.file}: context.{self.name}.{key}: {problem}")
 
 
+def rule_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*.[tT][oO][mM][lL]") if not path.name.startswith("."))
+
+
 def read_rules(folder: Path) -> list[Rule]:
-    files = sorted(path for path in folder.glob("*.[tT][oO][mM][lL]") if not path.name.startswith("."))
-    if not files:  # more likely a wrong path than the wish to drop every context
+    if not (files := rule_files(folder)):  # more likely a wrong path than the wish to prune every context
         raise UserError(f"{folder} is not a folder with .toml files")
     rules: dict[str, Rule] = {}
     for file in files:
@@ -69,3 +73,12 @@ def read_rules(folder: Path) -> list[Rule]:
                 raise UserError(f"{file}: context.{name} is also defined in {rules[name].file}")
             rules[name] = Rule(file, name, context)
     return list(rules.values())
+
+
+def as_toml(value: object) -> str:
+    """A text, a number or a list of them, which a terminal shows as it is."""
+    return printable(json.dumps(value, ensure_ascii=False))
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else f"\\U{ord(character):08x}" for character in text)

@@ -2,9 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, count
 from statistics import fmean
+from typing import Any
 
 from psycopg.types.json import Jsonb
 
@@ -14,6 +16,8 @@ from weproxy.context.advice.measures import FEWEST_VALUES, Coherence
 from weproxy.context.columns import Column, estimated_rows, find_column, find_relations, read_groups, read_values
 from weproxy.context.lexicons import grouping_of
 from weproxy.context.methods.senses import SenseFinder
+from weproxy.context.rules import Context
+from weproxy.context.stored import stored_contexts
 from weproxy.context.words import (
     STEPS,
     USUAL_WORDS,
@@ -35,7 +39,7 @@ _MOST_VALUES, _MOST_PAIRS, _MOST_RELATIONS = 8000, 20_000, 12
 _MOST_TRIED_FOR_SENSES, _MOST_SHOWN = 300, 10
 _CHANCE_ADMITTED = 0.05
 _WORTH_OF_WORDS = 0.6  # of a value all of whose words are known, beside one that is known as a whole
-_CONTEXT = "SELECT context FROM weproxy.context_columns WHERE (schema_name, table_name, column_name) = (%s, %s, %s)"
+_CONTEXT = "SELECT context FROM weproxy.ruled_columns WHERE (schema_name, table_name, column_name) = (%s, %s, %s)"
 _SIMILARITY_AT = """
     SELECT round(weproxy.similarity_at(%s, 1, weproxy.calibrated(rule, ARRAY(
       SELECT embedding FROM weproxy.matches(%s, rule, true))))::numeric, 2)::float8
@@ -90,6 +94,7 @@ class Advice:
     column: str
     context: str | None  # that it has now
     name: str  # for its context
+    settings: Mapping[str, Any]  # of the context that it has now, or else of `default`, as a rule has them
     language: str
     rows: int
     is_sampled: bool
@@ -110,23 +115,26 @@ class _Sample:
     relations: Mapping[str, Sequence[Sequence[str]]]
 
 
-def advise(connection: Connection, written: str, language: str = "english") -> Advice:
+def advise(connection: Connection, written: str, language: str | None = None) -> Advice:
+    """`language` is by default that of the column's context."""
     schema.require_installed(connection)
     with connection.transaction():
         connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off")
         column = find_column(connection, written)
-        sample = _take_sample(connection, column, language)
+        context, contexts = scalar(connection, _CONTEXT, *column.address), stored_contexts(connection)
+        present = contexts.get(context or "default", Context.model_construct())
+        sample = _take_sample(connection, column, language := language or present.language)
         readings = [_Reading(connection, sample, space) for space in _usable_spaces(connection)]
         best, *_ = readings = sorted(readings, key=lambda reading: -reading.report.fit)
         if (rows := estimated_rows(connection, column)) <= SAMPLE_ROWS:
             rows = scalar(
                 connection, f"SELECT count(*) FROM (SELECT FROM {column.relation} LIMIT {20 * SAMPLE_ROWS}) some_rows"
             )
-        context = scalar(connection, _CONTEXT, *column.address)
         return Advice(
             scalar(connection, "SELECT weproxy.column_name(%s::oid, %s)", column.oid, column.name),
             context,
-            context or re.sub("[^a-z0-9]", "_", f"{column.table}_{column.name}".lower()),
+            context or _unused_name(column, contexts),
+            present.model_dump(exclude_defaults=True, exclude=None if context else {"space", "columns"}),
             language,
             rows,
             rows > SAMPLE_ROWS,
@@ -138,6 +146,12 @@ def advise(connection: Connection, written: str, language: str = "english") -> A
             likely_aliases(sample.values, best.unknown_words, best.matches),
             best.min_similarity(),
         )
+
+
+def _unused_name(column: Column, taken: Collection[str]) -> str:
+    """A rule with the name of another context would replace that."""
+    stem = re.sub("[^a-z0-9]", "_", f"{column.table}_{column.name}".lower())
+    return next(name for name in chain([stem], (f"{stem}_{number}" for number in count(2))) if name not in taken)
 
 
 def _take_sample(connection: Connection, column: Column, language: str) -> _Sample:

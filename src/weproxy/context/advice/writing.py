@@ -1,10 +1,11 @@
 """Advice as a report for people, and as a rule file."""
 
-import json
 import shlex
 from collections.abc import Iterable, Iterator
 
 from weproxy.context.advice.examining import Advice, SpaceReport
+from weproxy.context.rules import as_toml, printable
+from weproxy.context.words import STEPS
 from weproxy.planner.plans import counted
 
 _COHERENT, _LOOSE = 0.85, 0.65  # separation
@@ -27,12 +28,12 @@ def findings(advice: Advice) -> dict[str, list[str]]:
         * bool(advice.unmatched),
         "Coherence": _coherence(best),
         "Ambiguous here": (
-            f"{_quoted(a.value)}: like {_listed(a.like)}; not like {_listed(a.unlike)}" for a in advice.ambiguous
+            f"{as_toml(a.value)}: like {_listed(a.like)}; not like {_listed(a.unlike)}" for a in advice.ambiguous
         ),
         "Outliers, with their similarity to the rest": (
-            f"{_quoted(o.value)} {o.similarity:.2f}" for o in advice.outliers
+            f"{as_toml(o.value)} {o.similarity:.2f}" for o in advice.outliers
         ),
-        "Likely aliases": (f"{_quoted(a.value)} for {_quoted(a.of)}: {a.reason}" for a in advice.aliases),
+        "Likely aliases": (f"{as_toml(a.value)} for {as_toml(a.of)}: {a.reason}" for a in advice.aliases),
         "Do the vectors agree with the database?": _relations(best),
         "Suggested": _suggestions(advice),
     }
@@ -40,31 +41,45 @@ def findings(advice: Advice) -> dict[str, list[str]]:
 
 
 def rule_file(advice: Advice) -> str:
-    best = advice.spaces[0]
-    others = ", ".join(f"{space.name} {space.fit:.2f}" for space in advice.spaces[1:])
+    """It keeps all that the column's context has. Advice that would change such a setting is commented out."""
     lines = [
         "# Written by weproxy advise. Apply the folder of this file with: weproxy rules apply DIR",
         *(f"# Then: {command}" for command, _ in _adaptations(advice)),
         "",
         f"[context.{advice.name}]",
-        f"columns = [{_quoted(advice.column)}]",
-        f"# Its fit is {best.fit:.2f}" + (f", against {others}." if others else "."),
-        f"space = {_quoted(best.name)}",
-        f"# Of {counted(advice.values, 'value')}: "
-        + ", ".join(f"{step} {count:,}" for step, count in best.steps.items()),
-        'match = ["exact", "phrase", "case", "words"]',
-        f"language = {_quoted(advice.language)}",
+        *_settings(advice),
+        *_aliases(advice),
     ]
-    if advice.min_similarity is not None:
-        lines += "# One unrelated word in twenty reaches this.", f"min_similarity = {advice.min_similarity}"
-    if advice.aliases:
-        lines += (
-            "",
-            "# These are guesses. Remove the # before those that are right.",
-            f"[context.{advice.name}.aliases]",
-        )
-        lines += (f"# {_quoted(alias.value)} = {_quoted(alias.of)}  # {alias.reason}" for alias in advice.aliases)
     return "\n".join(lines) + "\n"
+
+
+def _settings(advice: Advice) -> Iterator[str]:
+    best, kept = advice.spaces[0], advice.settings
+    yield f"columns = {as_toml(kept.get('columns', [advice.column]))}"
+    others = ", ".join(f"{space.name} {space.fit:.2f}" for space in advice.spaces[1:])
+    yield f"# The fit of {best.name} is {best.fit:.2f}" + (f", against {others}." if others else ".")
+    spaces = kept.get("space", [best.name])
+    yield f"space = {as_toml(spaces if len(spaces) > 1 else spaces[0])}"
+    yield f"# Of {counted(advice.values, 'value')}: " + ", ".join(f"{step} {n:,}" for step, n in best.steps.items())
+    yield f"match = {as_toml(kept.get('match', STEPS))}"
+    yield f"language = {as_toml(advice.language)}"
+    for key, value in kept.items():
+        if key not in ("columns", "space", "match", "language", "aliases"):
+            yield f"{key} = {as_toml(value)}"
+    if advice.min_similarity is not None:
+        yield f"# One unrelated word of {best.name} in twenty reaches this."
+        yield "# " * bool(advice.context or "min_similarity" in kept) + f"min_similarity = {advice.min_similarity}"
+
+
+def _aliases(advice: Advice) -> Iterator[str]:
+    kept = advice.settings.get("aliases", {})
+    guesses = [alias for alias in advice.aliases if alias.value not in kept]
+    if kept or guesses:
+        yield from ("", f"[context.{advice.name}.aliases]")
+    yield from (f"{as_toml(value)} = {as_toml(target)}" for value, target in kept.items())
+    if guesses:
+        yield "# These are guesses. Remove the # before those that are right."
+    yield from (f"# {as_toml(alias.value)} = {as_toml(alias.of)}  # {alias.reason}" for alias in guesses)
 
 
 def _coverage(advice: Advice) -> Iterator[str]:
@@ -93,20 +108,21 @@ def _coherence(space: SpaceReport) -> Iterator[str]:
 def _relations(space: SpaceReport) -> Iterator[str]:
     for found in space.relations:
         yield (
-            f"{_plain(found.name)}: {'yes' if found.agrees else 'no'}. Within its {found.groups:,} groups the"
+            f"{printable(found.name)}: {'yes' if found.agrees else 'no'}. Within its {found.groups:,} groups the"
             f" similarity is {found.within_groups:.3f}, and {found.shuffled:.3f} when shuffled"
             f" ({found.score:.1f} standard deviations)."
         )
         for row in found.contradictions:
-            yield f"  {_quoted(row.value)} has {_quoted(row.has)}, but is nearer to {_quoted(row.nearer)}"
+            yield f"  {as_toml(row.value)} has {as_toml(row.has)}, but is nearer to {as_toml(row.nearer)}"
 
 
 def _suggestions(advice: Advice) -> Iterator[str]:
-    yield f"space = {_quoted(advice.spaces[0].name)}"
+    yield f"space = {as_toml(advice.spaces[0].name)}"
     if advice.min_similarity is not None:
         yield f"min_similarity = {advice.min_similarity}, which one unrelated word in twenty reaches"
     if not advice.context:
-        yield f"weproxy advise {_plain(shlex.quote(advice.column))} --write DIR saves these as a rule; apply that first"
+        column = printable(shlex.quote(advice.column))
+        yield f"weproxy advise {column} --write DIR saves these as a rule; apply that first"
     yield from (f"{command}, as {reason}" for command, reason in _adaptations(advice))
 
 
@@ -121,13 +137,4 @@ def _adaptations(advice: Advice) -> Iterator[tuple[str, str]]:
 
 
 def _listed(texts: Iterable[str]) -> str:
-    return ", ".join(map(_quoted, texts))
-
-
-def _quoted(text: str) -> str:
-    """As a TOML string, which a terminal shows as it is."""
-    return _plain(json.dumps(text, ensure_ascii=False))
-
-
-def _plain(text: str) -> str:
-    return "".join(character if character.isprintable() else f"\\U{ord(character):08x}" for character in text)
+    return ", ".join(map(as_toml, texts))
