@@ -15,6 +15,7 @@ from weproxy.store.schema import Connection, scalar
 
 _MOST_TABLES, _MOST_STATEMENTS = 2000, 200
 _TABLES = f"""
+    WITH ruled AS MATERIALIZED (TABLE weproxy.ruled_columns)
     SELECT c.oid::regclass::text AS sql, relkind IN ('v', 'm') AS is_view, (
       SELECT json_agg(json_build_object(
         'name', attname, 'sql', quote_ident(attname), 'type', format_type(atttypid, atttypmod), 'context', context,
@@ -23,7 +24,7 @@ _TABLES = f"""
       ) ORDER BY attnum)
       FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
       LEFT JOIN pg_type e ON e.oid = t.typelem AND t.typcategory = 'A'
-      LEFT JOIN weproxy.context_columns ON (schema_name, table_name, column_name) = (nspname, relname, attname)
+      LEFT JOIN ruled ON (ruled.relation, column_name) = (attrelid, attname)
       WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND has_column_privilege(c.oid, attnum, 'SELECT')
     ) AS columns
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace

@@ -1,7 +1,7 @@
 """Bring the schema up to date and apply the rule files, as soon as Postgres is up."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import psycopg
@@ -25,12 +25,15 @@ log = structlog.get_logger(__name__)
 def set_up(configuration: Configuration) -> None:
     folder = configuration.settings.rules
     rules = read_rules(folder) if folder else None
+    losses: Sequence[str] = ()
     with connect(configuration.database.own_conninfo) as connection, connection.transaction():
         connection.execute("SET LOCAL lock_timeout = '10s'")
         if schema.installed_version(connection):
             schema.install(connection)
         if rules is not None:
-            apply_rules(connection, rules)
+            losses = apply_rules(connection, rules).losses
+    for loss in losses:
+        log.warning("applying the rules took something away", lost=loss)
 
 
 class FirstSetUp:

@@ -118,7 +118,9 @@ def drop(connection: Connection, name: str) -> None:
             raise UserError(f"{name} is a column of your own table; run: weproxy detach {shlex.quote(name)}")
         contexts = _contexts_of(connection, name)
         if others := [context for context in contexts if context != "default"]:
-            raise UserError(f'the contexts {", ".join(others)} use space "{name}"; apply rules without them first')
+            raise UserError(
+                f'the contexts {", ".join(others)} use space "{name}"; remove them with rules apply --prune'
+            )
         if dependents := scalar(connection, _MADE_FROM, space):
             raise UserError(f'{dependents} would be lost with space "{name}"; see: weproxy adapt list')
         refuse_losing_lexicon(connection, contexts, f'drop space "{name}"')
