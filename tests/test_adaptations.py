@@ -65,7 +65,7 @@ def apply(shop):
     def apply_text(text):
         (shop.rules / "rules.toml").write_text(text)
         with connect(shop.database) as connection:
-            apply_rules(connection, read_rules(shop.rules))
+            apply_rules(connection, read_rules(shop.rules), prune=True)
 
     return apply_text
 

@@ -44,7 +44,7 @@ def run(private, tmp_path_factory):
     def run_command(*arguments, error=None):
         if arguments[0] == "rules":
             (rules / "rules.toml").write_text(arguments[2])
-            arguments = *arguments[:2], rules
+            arguments = *arguments[:2], rules, "--prune"
         result = forking.weproxy(*arguments, "--database", private.database)
         assert (result.returncode, (error or "") in result.stderr) == (bool(error), True), result.stderr
         return result.stdout

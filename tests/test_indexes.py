@@ -43,7 +43,7 @@ def build(url, space, kind, name=None, **options):
 def apply(url, folder, text):
     (folder / "rules.toml").write_text(text)
     with connect(url) as connection:
-        apply_rules(connection, read_rules(folder))
+        apply_rules(connection, read_rules(folder), prune=True)
 
 
 @pytest.fixture(scope="module")

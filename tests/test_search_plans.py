@@ -133,7 +133,7 @@ def test_a_small_table_and_an_own_index_are_left_alone(shop, client, query):
 def test_recall_by_rule(shop, client, real_vectors, tmp_path):
     def apply(text):
         (tmp_path / "rules.toml").write_text(text)
-        apply_rules(connection, read_rules(tmp_path))
+        apply_rules(connection, read_rules(tmp_path), prune=True)
 
     queries = [[text_of(vector)] for vector in real_vectors[1][-HELD_OUT:]]
     with connect(shop.database) as connection:
