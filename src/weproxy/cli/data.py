@@ -30,7 +30,7 @@ Database = Annotated[str, DATABASE]
 def load(
     space: Annotated[str, typer.Option(metavar="NAME", help="The space to create, or whose words to replace.")],
     file: Annotated[
-        Path | None, typer.Argument(help="word2vec, GloVe, fastText .vec or a spaCy model; may be compressed.")
+        Path | None, typer.Argument(help="word2vec, GloVe, fastText .vec, CSV or a spaCy model; may be compressed.")
     ] = None,
     database: Database = "",
     limit: Annotated[int | None, typer.Option(min=1, help="Load only the first so many vectors.")] = None,

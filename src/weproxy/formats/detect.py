@@ -6,12 +6,13 @@ from typing import IO
 
 from weproxy.formats.archives import peek
 from weproxy.formats.binary import BinaryReader
+from weproxy.formats.exports import recognize
 from weproxy.formats.reader import MAX_ROW_BYTES, FormatError, Reader
 from weproxy.formats.text import TextReader
 from weproxy.formats.text_layout import guess_layout
 
 _SAMPLE_LINES = 20
-_HEADER = re.compile(rb"\s*(\d{1,18})[ \t]+(\d{1,18})[ \t\r]*(\n|\Z)")
+_HEADER = re.compile(rb"\s*(?!0\s+1\s)(\d{1,18})[ \t]+(\d{1,18})[ \t\r]*(\n|\Z)")  # pandas names two columns 0 1
 _NUMBER_AT_END = re.compile(rb"[ \t][-+.,\deE]*\d\Z")
 _NOT_TEXT = re.compile("[\0-\x08\x0e-\x1f\N{REPLACEMENT CHARACTER}]")
 
@@ -52,7 +53,11 @@ def reader_for(stream: IO[bytes], prefix: bytes) -> Reader:
         return BinaryReader(stream, count, dimensions, prefix)
     if len(head) == MAX_ROW_BYTES and len(sample) > 1:
         sample.popitem()  # it may be only the start of a line
-    return TextReader(stream, guess_layout(sample, dimensions), count, lines_before, prefix)
+    export = recognize(sample, dimensions)
+    rows = {at: export.plain(line, at) for at, line in sample.items() if export.is_row(line)}
+    if not rows:
+        raise FormatError("has a header but no vectors")
+    return TextReader(stream, export, guess_layout(rows, dimensions), count, lines_before, prefix)
 
 
 def _first_lines(content: bytes, first_number: int) -> dict[int, bytes]:

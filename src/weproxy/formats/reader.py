@@ -54,7 +54,7 @@ class Reader(ABC):
 
     @abstractmethod
     def take(self, count: int) -> RawRows | None:
-        """Return the next 1 to `count` rows without judging any later ones, or None at the end."""
+        """Return up to `count` more rows without judging any later ones, or None at the end."""
 
     def note(self, oddity: str, position: int) -> None:
         self.oddities.setdefault(oddity, Tally(0, position)).count += 1

@@ -1,4 +1,4 @@
-"""One word and its numbers to a line: word2vec text, GloVe, fastText .vec and Wikipedia2Vec."""
+"""One word and its numbers to a line: word2vec text, GloVe, fastText .vec, Wikipedia2Vec and exported tables."""
 
 from collections.abc import Iterator
 from typing import IO
@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weproxy.formats.decimals import parse_rows
+from weproxy.formats.exports import Export
 from weproxy.formats.reader import MAX_ROW_BYTES, FormatError, RawRows, Reader
 from weproxy.formats.text_layout import Layout, check_numbers, ends_in_number
 
@@ -17,9 +18,12 @@ _NUMBERS_THAT_SHOW_A_PATTERN = 8
 class TextReader(Reader):
     unit = "line"
 
-    def __init__(self, stream: IO[bytes], layout: Layout, count: int | None, lines_before: int, prefix: bytes) -> None:
+    def __init__(
+        self, stream: IO[bytes], export: Export, layout: Layout, count: int | None, lines_before: int, prefix: bytes
+    ) -> None:
         super().__init__(layout.dimensions, prefix)
         self.position = lines_before
+        self._export = export
         self._layout = layout
         self._promised = count
         self._found = 0
@@ -37,7 +41,7 @@ class TextReader(Reader):
             if self._promised is not None:
                 self.check_count(self._promised, self._found)
             return None
-        return self._parse(lines, positions)
+        return self._with_words(self._parse(lines, positions))
 
     def _wanted_lines(self, stream: IO[bytes]) -> Iterator[bytes]:
         # Bytes, because keys hold characters that str takes for spaces and line ends, such as U+00A0 and U+0085.
@@ -45,17 +49,36 @@ class TextReader(Reader):
             self.position += 1
             if len(raw) == MAX_ROW_BYTES:
                 raise FormatError(f"line {self.position} is over {MAX_ROW_BYTES >> 20} MB long, too long for a vector")
-            if line := raw.rstrip():
-                self._found += 1
-                if not raw.endswith(b"\n"):
-                    self._check_unfinished(raw)
-                if line.startswith(self.prefix):
-                    yield line
+            line = raw.rstrip()
+            if not self._export.is_row(line):
+                if line == self._export.heading:
+                    self.note("lines of column names skipped", self.position)
+                continue
+            self._found += 1
+            if self._export.numberings:
+                self.note("row numbers dropped", self.position)
+            line = self._export.plain(line, self.position)
+            if not raw.endswith(b"\n"):
+                self._check_unfinished(line, raw)
+            if self.prefix in line:
+                yield line
 
-    def _check_unfinished(self, raw: bytes) -> None:
+    def _with_words(self, rows: RawRows) -> RawRows:
+        """Take padding and quotes from the keys, and only then look for the prefix."""
+        keys = [key.strip(b" ") for key in rows.keys] if self._export.is_table else rows.keys
+        for index, key in enumerate(keys):
+            if b'"' in key and (word := self._export.quoting.word(key)) != key:
+                keys[index] = word
+                self.note("quotes around words removed", rows.positions[index])
+        if not self.prefix:
+            return RawRows(keys, rows.vectors, rows.positions)
+        kept = [index for index, key in enumerate(keys) if key.startswith(self.prefix)]
+        return RawRows([keys[index] for index in kept], rows.vectors[kept], [rows.positions[index] for index in kept])
+
+    def _check_unfinished(self, line: bytes, raw: bytes) -> None:
         """Judge a last line without a line break, which an editor leaves as well as a broken download."""
         try:
-            _, fields = self._layout.split(raw.rstrip(), self.position)
+            _, fields = self._layout.split(line, self.position)
             check_numbers(fields, self.position)
         except FormatError as error:
             raise FormatError(f"{error}; the file ends there, so it may be cut short") from error

@@ -40,6 +40,8 @@ class Layout:
             return FormatError(f"line {position} has a carriage return inside it; end the lines with LF or CRLF")
         fields = _after_first_field(line, self.after_key)
         found = sum(1 for field in fields if _NUMBER.fullmatch(field))
+        if found == self.dimensions and (stray := next((field for field in fields if not is_number(field)), None)):
+            return FormatError(f"line {position} has {excerpt(stray)} where a number should be")
         advice = "; a word that holds spaces and numbers needs a tab after it, on every line"
         return FormatError(
             f"line {position} has {found:,} number{'s' * (found != 1)}, but {self.origin} {self.dimensions:,}: "
@@ -59,13 +61,17 @@ def guess_layout(sample: dict[int, bytes], declared_dimensions: int | None) -> L
     if 2 * widths.count(0) > len(widths):
         position = list(sample)[widths.index(0)]
         raise FormatError(
-            f"line {position} is not a word followed by numbers, with spaces between them and points for decimals: "
+            f"line {position} is not a word followed by numbers, with spaces, tabs, commas or semicolons between them: "
             f"{excerpt(sample[position])}"
         )
     if all(_is_fraction(line.split(None, 1)[0]) for line in lines):
         raise FormatError(f"line {position} has numbers but no word before them: {excerpt(line)}")
     dimensions = mode(width for width in widths if width)
     return Layout(dimensions, after_key, f"line {list(sample)[widths.index(dimensions)]} has")
+
+
+def is_number(field: bytes) -> bool:
+    return _NUMBER.fullmatch(field) is not None
 
 
 def check_numbers(fields: list[bytes], position: int) -> None:
