@@ -151,6 +151,8 @@ def test_whole_numbers_can_be_a_vector_or_part_of_a_word(text, content):
         ("dog 0.1,0.2,0.3\ncat 0.2,0.1,0.3\n", "two kinds of separator"),
         ("dog,.1,.2\ncat,.2,.1\ncow,.3,.1,.4\n", "line 3 has 3 numbers"),
         ("dog,.1,.2\ncat,.2,.1\ncow,,.4\n", "line 3 has 1 number"),
+        ("0,dog,.1,.2\n1,cat,.2,.1\n2,cow,.3,.1\n3,,,\n", "line 4 has 0 numbers"),
+        ("0,0,dog,.1,.2\n1,1,cat,.2,.1\n2,2,cow,.3,.1\n3,3,hen\n", "line 4 has 0 numbers"),
         ('dog,"[0.1, 0.2]"\ncat,"[0.2, 0.1]"\n', "line 1 is not a word followed by numbers"),
         ("3 2\n0 5 7 9\n1 6 2 3\n2 4 4 1\n", "but the header says 2"),
     ],

@@ -82,7 +82,7 @@ def recognize(sample: Mapping[int, bytes], declared_dimensions: int | None) -> E
     else:
         numberings = _count_numberings(dialect, rows, width, has_heading, is_declared)
     if not is_declared:
-        _check_columns(dialect, names, [row[numberings:] for row in rows], width)
+        _check_columns(dialect, names, [row[numberings:] for row in rows if len(row) > numberings + width], width)
     if names and not numberings and (len(names) == width or not names[0]) and _counts_up([row[0] for row in rows]):
         raise FormatError(
             f"it has row numbers but no words; if the numbers are the words, name their column in line {position}"

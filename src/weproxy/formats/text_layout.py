@@ -30,7 +30,7 @@ class Layout:
         fields = line.rsplit(None, self.dimensions)
         if len(fields) == self.dimensions and line[:1].isspace():
             return b"", fields
-        key = fields.pop(0)
+        key = fields.pop(0) if fields else b""
         if len(fields) < self.dimensions or _holds_stray_numbers(key, fields):
             raise self._wrong_width(line, position)
         return key, fields
