@@ -107,7 +107,7 @@ def read_catalog(reply: bytes) -> Catalog:
         key: _relation(table["columns"] or {}, table["view"]) for key, table in found["tables"].items() if table
     }
     for key, strays in (found.get("strays") or {}).items():
-        if relation := relations.get(key):
+        if strays and (relation := relations.get(key)):
             ruled = strays["ruled"] or {}
             suspects = {column: Missing(*missing) for column, missing in (strays["suspects"] or {}).items()}
             relations[key] = replace(relation, columns={**relation.columns, **ruled}, suspects=suspects)

@@ -53,9 +53,16 @@ END $$;
 
 -- Whether two tables share half of their columns.
 CREATE OR REPLACE FUNCTION weproxy.resemble(these name[], those name[]) RETURNS boolean
-LANGUAGE sql IMMUTABLE
-RETURN (SELECT 2 * count(*) >= greatest(cardinality(these), cardinality(those))
-        FROM unnest(these) this WHERE this = ANY (those));
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+  this name;
+  shared integer := 0;
+BEGIN
+  FOREACH this IN ARRAY these LOOP
+    shared := shared + (this = ANY (those))::integer;
+  END LOOP;
+  RETURN 2 * shared >= greatest(cardinality(these), cardinality(those));
+END $$;
 
 -- The columns of a table that may be a missing one under a new name, each with its rule's context and name for it.
 CREATE OR REPLACE FUNCTION weproxy.suspects(examined oid) RETURNS TABLE (suspect name, context text, listed_as text)
@@ -72,6 +79,29 @@ BEGIN
     AND CASE WHEN p.column_name = ANY (names) THEN c.column_name = p.column_name ELSE c.column_name <> ALL (siblings) END
     AND c.column_name NOT IN (SELECT column_name FROM weproxy.ruled_columns WHERE relation = examined)
   ORDER BY 1, 2, 3;
+END $$;
+
+-- What the rules' names do not tell of a table's columns, or NULL. Most tables have nothing to do with any rename.
+CREATE OR REPLACE FUNCTION weproxy.strays(examined oid) RETURNS json
+LANGUAGE plpgsql STABLE STRICT SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+  names name[] := weproxy.column_names(examined);
+  own_name name := (SELECT relname FROM pg_class WHERE oid = examined);
+BEGIN
+  IF NOT EXISTS (
+    SELECT FROM weproxy.column_pins p WHERE CASE
+      WHEN (pg_identify_object_as_address('pg_class'::regclass, relation, number)).object_names
+        = ARRAY[schema_name, table_name, column_name]::text[] THEN false
+      WHEN relation = examined THEN true
+      WHEN table_name = own_name OR weproxy.resemble(names, siblings) THEN (
+        SELECT count(*) = 0 FROM weproxy.live_columns c
+        WHERE (c.schema_name, c.table_name, c.column_name) = (p.schema_name, p.table_name, p.column_name)) END
+  ) THEN
+    RETURN NULL;
+  END IF;
+  RETURN json_build_object(
+    'ruled', (SELECT json_object_agg(column_name, context) FROM weproxy.ruled_columns WHERE relation = examined),
+    'suspects', (SELECT json_object_agg(suspect, ARRAY[context, listed_as]) FROM weproxy.suspects(examined)));
 END $$;
 
 -- Pins each listed name to its column. The pin of a renamed or missing column stays as it is.
@@ -140,6 +170,7 @@ BEGIN
   RETURN may_read IS TRUE;
 END $$;
 
-GRANT EXECUTE ON FUNCTION weproxy.cluster_id, weproxy.column_names, weproxy.resemble, weproxy.suspects TO PUBLIC;
+GRANT EXECUTE ON FUNCTION weproxy.cluster_id, weproxy.column_names, weproxy.resemble, weproxy.suspects, weproxy.strays
+TO PUBLIC;
 
 CALL weproxy.pin_columns();

@@ -33,10 +33,8 @@ BEGIN
       WHERE (pg_catalog.pg_identify_object_as_address('pg_catalog.pg_class'::regclass, relation, number)).object_names
         IS DISTINCT FROM ARRAY[schema_name, table_name, column_name]::text[]
     ) THEN
-      SELECT json_object_agg(given, json_build_object(
-        'ruled', (SELECT json_object_agg(column_name, context) FROM weproxy.ruled_columns WHERE relation = found_as),
-        'suspects', (SELECT json_object_agg(suspect, ARRAY[context, listed_as]) FROM weproxy.suspects(found_as))))
-      INTO strays FROM jsonb_array_elements_text(names -> 'tables') given, to_regclass(given) found_as;
+      SELECT json_object_agg(given, weproxy.strays(to_regclass(given)))
+      INTO strays FROM jsonb_array_elements_text(names -> 'tables') given;
     END IF;
   END IF;
   SELECT weproxy.encoded(json_build_object(
