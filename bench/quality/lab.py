@@ -58,7 +58,7 @@ class Lab:
             for name, (space, *columns) in contexts.items()
         )
         (rules / "rules.toml").write_text("".join(texts))
-        self.weproxy("rules", "apply", rules)
+        self.weproxy("rules", "apply", rules, "--prune")
 
     def embedded(self, values, context):
         """Unit vectors, or zero."""
