@@ -56,6 +56,7 @@ def test_an_export_gives_the_rows_of_a_clean_file(text, shape, separator, quotin
         "0 1 2 3\n" + ROWS,
         "# word 0 1 2\n" + ROWS,
         "word 0.00 1.00 2.00\n" + ROWS,
+        "word 0E+00 1E+00 2.0E+00\n" + ROWS,
         "word 4 7 9\n" + ROWS,
         "3 3\nword 0 1 2\n" + ROWS,
         "word x y z\n" + ROWS.replace("cow", "word x y z\ncow"),

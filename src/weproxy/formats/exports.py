@@ -15,6 +15,7 @@ from itertools import pairwise
 
 from weproxy.formats.dialects import Dialect, Quoting, guess_dialect, unquoted
 from weproxy.formats.reader import FormatError, excerpt
+from weproxy.formats.text_layout import is_number
 
 Row = Sequence[bytes]
 
@@ -200,6 +201,8 @@ def _check_columns(dialect: Dialect, names: Row, rows: Sequence[Row], width: int
 
 def _odd_name(names: Row) -> bytes | None:
     """One that does not belong to a series such as V1, V2, V3."""
+    if all(map(is_number, names)):
+        return None
     stems = [found[1] if (found := _NUMBERED_NAME.fullmatch(name)) else None for name in names]
     for stem, count in Counter(stem for stem in stems if stem is not None).most_common(1):
         if count > 1:
