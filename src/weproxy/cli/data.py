@@ -13,8 +13,6 @@ from rich.table import Table
 from rich.text import Text
 
 from weproxy.context import adaptations
-from weproxy.context.applying import apply_rules
-from weproxy.context.rules import read_rules
 from weproxy.errors import UserError
 from weproxy.formats import VectorFile, open_vectors
 from weproxy.store import indexes, publications, release, schema, spaces
@@ -30,15 +28,12 @@ Database = Annotated[str, DATABASE]
 DespitePublication = Annotated[
     bool, typer.Option("--despite-publication", help="Make weproxy's tables even if a publication takes them in.")
 ]
-RulesFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of TOML rule files.")]
-
-rules = typer.Typer(help="Give columns their contexts, from rule files.", no_args_is_help=True)
 
 
 def load(
     space: Annotated[str, typer.Option(metavar="NAME", help="The space to create, or whose words to replace.")],
     file: Annotated[
-        Path | None, typer.Argument(help="word2vec, GloVe, fastText .vec or a spaCy model; may be compressed.")
+        Path | None, typer.Argument(help="word2vec, GloVe, fastText .vec, CSV or a spaCy model; may be compressed.")
     ] = None,
     database: Database = "",
     limit: Annotated[int | None, typer.Option(min=1, help="Load only the first so many vectors.")] = None,
@@ -128,8 +123,11 @@ def status(database: Database = "", despite_publication: DespitePublication = Fa
             SELECT c.name, s.name, array_to_string(match, ', '),
                    coalesce(nullif(concat_ws(', ', plan, 'recall ' || nullif(recall, 1), 'probes ' || probes,
                                              'verify ' || verify), ''), 'exact'),
-                   (SELECT coalesce(string_agg(format('%I.%I.%I', schema_name, table_name, column_name), ', '), '')
-                    FROM weproxy.context_columns WHERE context = c.name)
+                   (SELECT coalesce(string_agg(format('%I.%I.%I', schema_name, table_name, column_name) || note,
+                                               ', '), '')
+                    FROM (SELECT schema_name, table_name, column_name, context, '' AS note FROM weproxy.ruled_columns
+                          UNION ALL SELECT *, ' (MISSING)' FROM weproxy.missing_columns) listed
+                    WHERE context = c.name)
             FROM weproxy.contexts c JOIN weproxy.spaces s ON s.id = c.space ORDER BY 1
         """)
         return print_table(["context", "space", "match", "search", "columns"], contexts.fetchall())
@@ -149,24 +147,6 @@ def uninstall(database: Database = "") -> None:
             return typer.echo("weproxy is not installed in this database")
         between_other_locks(connection, partial(schema.uninstall, connection))
     return typer.echo("Removed the schema weproxy")
-
-
-@rules.command()
-def check(folder: RulesFolder, database: Database = "") -> None:
-    """Check rule files against the database, and change nothing."""
-    found = read_rules(folder)
-    with connect(database) as connection:
-        apply_rules(connection, found, only_check=True)
-    typer.echo(f"These contexts can be applied: {', '.join(rule.name for rule in found) or 'none'}")
-
-
-@rules.command()
-def apply(folder: RulesFolder, database: Database = "") -> None:
-    """Replace the database's contexts with those of the rule files."""
-    found = read_rules(folder)
-    with connect(database) as connection:
-        apply_rules(connection, found)
-    typer.echo(f"Applied contexts: {', '.join(rule.name for rule in found) or 'none'}")
 
 
 def described(parameters: Mapping[str, int]) -> str:

@@ -31,7 +31,9 @@ def set_up(configuration: Configuration) -> None:
     if rules is not None:
         with connect(configuration.database.own_conninfo) as connection, connection.transaction():
             connection.execute("SET LOCAL lock_timeout = '10s'")
-            apply_rules(connection, rules)
+            losses = apply_rules(connection, rules).losses
+        for loss in losses:
+            log.warning("applying the rules took something away", lost=loss)
 
 
 async def reinstall(pool: Pool, configuration: Configuration) -> None:
