@@ -50,6 +50,14 @@ def test_who_could_dump_still_can(cluster, attached_by_admin, role):
     assert b'"4711"' in run_program(cluster, "pg_dump", as_role(attached_by_admin, role))
 
 
+def test_a_load_names_the_roles_whose_dumps_need_a_grant(cluster, attached_by_admin, tmp_path):
+    (words := tmp_path / "words.txt").write_text("dog 1 0\ncat 1 1\n")
+    load = as_role(attached_by_admin, "postgres"), "load", words, "--space", "pets"
+    assert "--grant owner mends that" in weproxy(*load)
+    assert "pg_dump" not in weproxy(*load, "--grant", "owner")
+    assert b"dog" in run_program(cluster, "pg_dump", attached_by_admin)
+
+
 def test_the_log_is_open_only_to_those_who_could_read_all_that_it_tells_of(attached_by_admin, tmp_path):
     url, log = attached_by_admin, "TABLE weproxy.changes"
     with Client(as_role(url, "postgres")) as admin, Client(url) as owner, Client(as_role(url, "backup")) as backup:

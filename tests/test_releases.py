@@ -13,6 +13,7 @@ from tests.rig import wait_until
 from weproxy.store import release, schema
 from weproxy.store.upstream import connect
 
+WORD = "SELECT word FROM knn(%s, 1)"
 # For each table, the columns that it had in all releases.
 STORED = {
     "spaces": "id, name, relation::text, key_column, vector_column, dimensions, identity",
@@ -113,6 +114,7 @@ def test_a_running_proxy_finds_a_newer_schema(new_database, real_vectors, load_s
     later = "DROP FUNCTION weproxy.describe, weproxy.survey_columns, weproxy.syntax_fault CASCADE"
     with open_shop(url, real_vectors, 500, tmp_path) as proxy, Searcher(proxy.url) as client:
         rows = client.same(TOP_10, query, prepare=True)
+        assert client.fast(WORD, ["dog"], prepare=True) == [("dogs",)]
         newer = {"migrations": (*scripts("migrations"), "SELECT"), "functions": (*scripts("functions"), later)}
         monkeypatch.setattr(release, "scripts", newer.get)
         with connect(url) as connection:
@@ -123,6 +125,7 @@ def test_a_running_proxy_finds_a_newer_schema(new_database, real_vectors, load_s
             assert client.rows(client.literal(f"{TOP_10}; SELECT", query)) == rows
             assert "upgrade and restart this proxy" in client.verdict(TOP_10, query)
             assert "upgrade and restart this proxy" in client.error("SELECT * FROM knn('dog', 1)").message_detail
-            assert client.error("SELECT * FROM weproxy.knn('dog', 1)").sqlstate == "55000"
+            assert client.column("SELECT word FROM weproxy.knn('dog', 1)") == ["dogs"]
+            assert client.error(WORD, ["dog"], prepare=True).sqlstate == "55000"
             wait_until(lambda: proxy.events("passing pgvector's queries through"))
         wait_until(lambda: all("upgrade" in (row[-1] or "") for row in client.rows("SHOW weproxy.mirrors")))

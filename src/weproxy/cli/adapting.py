@@ -12,7 +12,7 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from weproxy.cli.data import Database, print_table
+from weproxy.cli.data import Database, DespitePublication, print_table
 from weproxy.context import adaptations
 from weproxy.context.advice import examining, writing
 from weproxy.context.derived import translation_name
@@ -20,9 +20,9 @@ from weproxy.context.dictionary import read_dictionary
 from weproxy.context.rules import read_rules, rule_files
 from weproxy.errors import UserError
 from weproxy.index.approximate import Track
-from weproxy.store import schema
-from weproxy.store.schema import Connection, scalar
-from weproxy.store.upstream import connect
+from weproxy.store import publications, schema
+from weproxy.store.schema import scalar
+from weproxy.store.upstream import Connection, connect
 
 Kind = StrEnum("Kind", adaptations.KINDS)  # type: ignore[misc]
 ContextName = Annotated[str, typer.Argument(metavar="CONTEXT")]
@@ -99,10 +99,11 @@ def align(
     dictionary: Annotated[
         Path | None, typer.Option(help="A word of each space on each line.", show_default="the words that both have")
     ] = None,
+    despite_publication: DespitePublication = False,
 ) -> None:
     """Learn the map from one space to another, so that their vectors can be compared."""
     options = {"space": space, "to": to, "dictionary": dictionary and read_dictionary(dictionary)}
-    _add(database, "align", translation_name(space, to), options)
+    _add(database, "align", translation_name(space, to), options, despite_publication)
 
 
 @adapt.command()
@@ -155,8 +156,9 @@ def undo(
     typer.echo(f"Undid {kind} of {subject}")
 
 
-def _add(database: str, kind: str, subject: str, options: dict[str, Any]) -> None:
+def _add(database: str, kind: str, subject: str, options: dict[str, Any], despite_publication: bool = False) -> None:
     with connect(database) as connection:
+        publications.accept(connection, despite_publication)
         with _progress() as track:
             summary = adaptations.add(connection, kind, subject, options, track)
         typer.echo(f"{kind} of {subject}: {summary}")

@@ -1,5 +1,6 @@
 """Commands that change or show what is stored in the database."""
 
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -17,9 +18,8 @@ from weproxy.errors import UserError
 from weproxy.formats import VectorFile, open_vectors
 from weproxy.store import indexes, publications, release, schema, spaces
 from weproxy.store.locks import between_other_locks
-from weproxy.store.schema import Connection
 from weproxy.store.source_table import SourceTable, open_table
-from weproxy.store.upstream import connect
+from weproxy.store.upstream import Connection, connect
 
 DATABASE = typer.Option(
     "--database", metavar="URL", help="A libpq URL or string. The PG* variables apply.", show_default=False
@@ -92,6 +92,8 @@ def load_with_progress(
     for what, tally in {**source.oddities, "duplicates dropped": loaded.duplicates}.items():
         if tally:
             typer.echo(f"  {what}: {tally.count:,}, the first at {source.unit} {tally.first:,}")
+    for role in loaded.stopped_dumpers:
+        typer.echo(f"  {role} may not read it, which fails that role's pg_dump; --grant {shlex.quote(role)} mends that")
     if loaded.lost_indexes:
         typer.echo(f"  indexes dropped, as they were built for other vectors: {', '.join(loaded.lost_indexes)}")
 

@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from weproxy.cli.data import Database
+from weproxy.cli.data import Database, DespitePublication
 from weproxy.context.applying import Outcome, apply_rules
 from weproxy.context.rules import printable, read_rules
+from weproxy.store import publications
 from weproxy.store.upstream import connect
 
 RulesFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of TOML rule files.")]
@@ -23,15 +24,19 @@ def check(folder: RulesFolder, database: Database = "", prune: Prune = False) ->
     """Check rule files against the database and list what applying them would lose, but change nothing."""
     found = read_rules(folder)
     with connect(database) as connection:
+        publications.accept(connection, True)  # it keeps no table
         outcome = apply_rules(connection, found, prune=prune, only_check=True)
     _report(outcome, "These contexts can be applied", "This would be lost")
 
 
 @rules.command()
-def apply(folder: RulesFolder, database: Database = "", prune: Prune = False) -> None:
+def apply(
+    folder: RulesFolder, database: Database = "", prune: Prune = False, despite_publication: DespitePublication = False
+) -> None:
     """Add the contexts of rule files to the database, or change them there."""
     found = read_rules(folder)
     with connect(database) as connection:
+        publications.accept(connection, despite_publication)
         outcome = apply_rules(connection, found, prune=prune)
     _report(outcome, "Applied contexts", "This is gone")
 

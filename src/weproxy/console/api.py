@@ -20,7 +20,7 @@ from weproxy.console.tuning import RunSettings
 from weproxy.context.advice import examining, writing
 from weproxy.errors import UserError
 from weproxy.settings import validated
-from weproxy.store.schema import Connection
+from weproxy.store.upstream import Connection
 
 _REFUSED_PASSWORDLESS = "server did not complete authentication"
 

@@ -14,7 +14,7 @@ from weproxy.errors import UserError
 from weproxy.rewrite.nearest.searches import has_distance
 from weproxy.rewrite.statement import Statement
 from weproxy.store import indexes
-from weproxy.store.schema import Connection
+from weproxy.store.upstream import Connection
 
 _MOST_ROWS = 100_000
 _MOST_RUNS, _ENOUGH_SECONDS = 7, 1.0

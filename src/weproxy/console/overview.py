@@ -11,7 +11,8 @@ from weproxy.console.running import read_only
 from weproxy.errors import UserError
 from weproxy.rewrite.functions import FUNCTIONS
 from weproxy.store import indexes, schema, spaces
-from weproxy.store.schema import Connection, scalar
+from weproxy.store.schema import scalar
+from weproxy.store.upstream import Connection
 
 _MOST_TABLES, _MOST_STATEMENTS = 2000, 200
 _TABLES = f"""

@@ -18,7 +18,7 @@ from weproxy.errors import UserError
 from weproxy.rewrite.lexer import TooLong, Unterminated
 from weproxy.rewrite.splice import Spliced
 from weproxy.rewrite.statement import Statement, read_statements
-from weproxy.store.schema import Connection
+from weproxy.store.upstream import Connection
 
 MOST_ROWS, MOST_BYTES = 1000, 8 << 20
 

@@ -14,7 +14,7 @@ import psycopg
 from psycopg.pq import TransactionStatus
 
 from weproxy.errors import UserError
-from weproxy.store.schema import Connection
+from weproxy.store.upstream import Connection
 
 _Result = TypeVar("_Result")
 

@@ -16,7 +16,8 @@ from weproxy.context.words import USUAL_WORDS, find_space, match, read_vocabular
 from weproxy.errors import UserError, did_you_mean
 from weproxy.index.approximate import Track, quietly
 from weproxy.store import schema, spaces
-from weproxy.store.schema import Connection, scalar
+from weproxy.store.schema import scalar
+from weproxy.store.upstream import Connection
 
 KINDS = ("align", "axis", *lexicons.KINDS)
 

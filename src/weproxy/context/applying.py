@@ -15,7 +15,8 @@ from weproxy.context.words import check_language
 from weproxy.errors import UserError
 from weproxy.store import schema, spaces
 from weproxy.store.attaching import split_column
-from weproxy.store.schema import Connection, scalar
+from weproxy.store.schema import scalar
+from weproxy.store.upstream import Connection
 
 _SETTINGS = "space, match, language, sense, recall, plan, probes, verify, min_similarity, min_certainty"
 _STORE = f"""

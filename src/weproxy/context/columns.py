@@ -8,7 +8,8 @@ from psycopg import sql
 
 from weproxy.errors import UserError, did_you_mean
 from weproxy.store.attaching import split_column
-from weproxy.store.schema import Connection, scalar
+from weproxy.store.schema import scalar
+from weproxy.store.upstream import Connection
 
 LONGEST_VALUE = 1000  # bytes; a longer one is prose, and too long for the lexicon's key
 

@@ -15,7 +15,8 @@ from weproxy.formats import Batch
 from weproxy.index.arrays import slices
 from weproxy.store import spaces
 from weproxy.store.rows import encode_vector
-from weproxy.store.schema import Connection, scalar
+from weproxy.store.schema import scalar
+from weproxy.store.upstream import Connection
 
 Pair = Sequence[str]
 

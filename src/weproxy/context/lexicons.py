@@ -29,7 +29,7 @@ from weproxy.index.approximate import Track
 from weproxy.kernels.jit import Floats
 from weproxy.planner.plans import counted
 from weproxy.store.rows import encode_vector
-from weproxy.store.schema import Connection
+from weproxy.store.upstream import Connection
 
 KINDS = ("senses", "impute", "retrofit")
 MOST_VALUES, MOST_PAIRS = 200_000, 2_000_000

@@ -14,7 +14,7 @@ from weproxy.errors import UserError, did_you_mean
 from weproxy.kernels.jit import Floats
 from weproxy.store import schema, spaces
 from weproxy.store.rows import decode_vectors
-from weproxy.store.schema import Connection
+from weproxy.store.upstream import Connection
 
 STEPS = ("exact", "phrase", "case", "words")
 USUAL_WORDS = 100_000  # the rest of a vocabulary is mostly noise

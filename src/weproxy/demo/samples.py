@@ -11,8 +11,8 @@ from pathlib import Path
 from weproxy.context import adaptations
 from weproxy.index.approximate import quietly
 from weproxy.store import attaching, indexes
-from weproxy.store.schema import Connection, scalar
-from weproxy.store.upstream import connect
+from weproxy.store.schema import scalar
+from weproxy.store.upstream import Connection, connect
 
 SPACE = "english"
 

@@ -20,6 +20,7 @@ from weproxy.service.leases import Leases
 from weproxy.service.setup import FirstSetUp, reinstall
 from weproxy.service.watcher import Watcher
 from weproxy.store.pool import Pool
+from weproxy.store.upstream import Host
 from weproxy.wire import messages
 from weproxy.wire.statistics import Snapshot
 
@@ -42,7 +43,7 @@ class Member:
     def __init__(self, fleet: "Fleet", number: int, worker: "Worker", inbox: socket.socket) -> None:
         self.number, self.worker, self.inbox = number, worker, inbox
         self.clients = 0
-        self.cancel, self.gather = fleet.cancel, fleet.gather
+        self.cancel, self.gather, self.find_host = fleet.cancel, fleet.gather, fleet.find_host
         self.look, self.next_look = fleet.watcher.look, fleet.watcher.next_look
         self.leases = Leases(fleet.pool)
         self.step, self.abandon = self.leases.step, self.leases.abandon
@@ -69,6 +70,7 @@ class Fleet:
         self.restarts = 0
         self._members: deque[Member] = deque()
         self._ready: set[int] = set()
+        self._host_search: asyncio.Task[Host] | None = None
 
     @property
     def clients(self) -> int:
@@ -113,6 +115,17 @@ class Fleet:
             raise Refusal("57P03", "weproxy is shutting down")
         if self.clients >= (most := self.configuration.settings.max_clients):
             raise Refusal("53300", f"sorry, too many clients already: weproxy's max_clients is {most}")
+
+    async def find_host(self) -> Host:
+        """Clients that come together share a search."""
+
+        async def search() -> Host:
+            async with self.pool.spare_place():
+                return await self.configuration.backend.find_host()
+
+        if self._host_search is None or self._host_search.done():
+            self._host_search = asyncio.create_task(search())
+        return await asyncio.shield(self._host_search)
 
     async def reconfigure(self, configuration: Configuration) -> None:
         self.configuration = configuration

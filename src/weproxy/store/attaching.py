@@ -12,8 +12,9 @@ from psycopg.rows import namedtuple_row
 from weproxy.errors import UserError
 from weproxy.store import schema
 from weproxy.store.locks import between_other_locks
-from weproxy.store.schema import Connection, scalar
+from weproxy.store.schema import scalar
 from weproxy.store.source import MOST_DIMENSIONS
+from weproxy.store.upstream import Connection
 
 _BYTES_PER_NUMBER, _SHARED_BYTES_PER_ROW, _OWN_BYTES_PER_ROW = 4.5, 30, 190
 

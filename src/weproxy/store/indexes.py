@@ -23,7 +23,8 @@ from weproxy.planner.curves import Curves
 from weproxy.planner.facts import MOST_DRIFT, build_command
 from weproxy.store import schema, spaces
 from weproxy.store.rows import decode_rows
-from weproxy.store.schema import Connection, scalar
+from weproxy.store.schema import scalar
+from weproxy.store.upstream import Connection
 
 _NAME = re.compile(r"[A-Za-z0-9_][\w-]{0,79}", re.ASCII)
 _FEWEST_WORDS = 64

@@ -17,8 +17,6 @@ from weproxy.store.locks import between_other_locks
 from weproxy.store.release import Installed
 from weproxy.store.upstream import Connection
 
-__all__ = ["Connection"]
-
 FIRST_STEPS = "start with: weproxy load FILE --space NAME, or weproxy attach TABLE.COLUMN"
 
 _OLDEST_POSTGRES = 15

@@ -12,8 +12,8 @@ from psycopg import sql
 
 from weproxy.formats import VectorFile
 from weproxy.formats.reader import FormatError, RawRows, Reader, blaming, checked_dimensions, excerpt
-from weproxy.store.schema import Connection, scalar
-from weproxy.store.upstream import connect
+from weproxy.store.schema import scalar
+from weproxy.store.upstream import Connection, connect
 
 Numbers = NDArray[np.floating]
 Decoder = Callable[[bytes], Numbers]

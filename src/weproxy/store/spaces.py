@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -14,7 +14,8 @@ from psycopg import sql
 from weproxy.errors import UserError, did_you_mean
 from weproxy.formats import Batch, Tally
 from weproxy.store import publications, schema
-from weproxy.store.schema import Connection, scalar
+from weproxy.store.schema import scalar
+from weproxy.store.upstream import Connection
 
 _SPACE_NAME = re.compile(r"[A-Za-z0-9_][\w-]{0,39}", re.ASCII)
 _COPY_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
@@ -28,6 +29,11 @@ _MADE_FROM = """
       UNION ALL SELECT kind || ' of context ' || name FROM weproxy.contexts JOIN weproxy.adaptations ON subject = name
       WHERE space = given.id AND kind NOT IN ('align', 'axis')
     ) things (made)
+"""
+_STOPPED_DUMPERS = """
+    SELECT ARRAY(SELECT rolname::text FROM pg_roles, pg_database WHERE datname = current_database()
+                   AND (pg_roles.oid = datdba OR pg_roles.oid IN (SELECT weproxy.dumpers()))
+                   AND NOT has_table_privilege(pg_roles.oid, %s, 'SELECT') ORDER BY 1)
 """
 
 
@@ -45,6 +51,7 @@ class Loaded:
     duplicates: Tally | None
     replaced: bool
     lost_indexes: Sequence[str]
+    stopped_dumpers: Sequence[str] = ()  # roles whose dumps of the database may fail for this table
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,7 @@ def load(
             connection.execute("SELECT weproxy.calibrate('default')")
         for role in readers:
             connection.execute(sql.SQL("GRANT SELECT ON {} TO {}").format(sql.SQL(loaded.table), sql.Identifier(role)))
+        loaded = replace(loaded, stopped_dumpers=scalar(connection, _STOPPED_DUMPERS, loaded.table))
         connection.execute("SELECT weproxy.admit_dumpers()")
         if loaded.replaced:
             on_replaced()

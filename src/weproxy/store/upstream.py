@@ -120,11 +120,17 @@ class Upstream:
             self.own_conninfo, cursor_factory=psycopg.AsyncRawCursor, prepare_threshold=None, **_OURS
         )
 
-    async def candidates(self) -> list[Host]:
+    @property
+    def needs_host_search(self) -> bool:
+        """Whether only a login tells which host will do. A client's own cannot be tried on several."""
+        return len(self.hosts) > 1 and self.options.get("target_session_attrs", "any") != "any"
+
+    async def find_host(self) -> Host:
+        async with await self.connect() as connection:
+            info = connection.info
+            return Host(info.host, info.hostaddr or info.host, info.port)
+
+    def candidates(self) -> list[Host]:
         """The hosts to try for a client, in libpq's order."""
-        if len(self.hosts) > 1 and self.options.get("target_session_attrs", "any") != "any":
-            async with await self.connect() as connection:  # a client's login cannot be tried on several
-                info = connection.info
-                return [Host(info.host, info.hostaddr or info.host, info.port)]
         is_shuffled = self.options.get("load_balance_hosts") == "random"
         return random.sample(self.hosts, len(self.hosts)) if is_shuffled else list(self.hosts)

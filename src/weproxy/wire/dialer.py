@@ -5,6 +5,7 @@ import os
 import pwd
 import socket
 import ssl
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,8 @@ from weproxy.wire.options import refuse_unhonoured
 from weproxy.wire.peers import Peer
 from weproxy.wire.startup import CANCEL, TLS_REQUEST, packet
 from weproxy.wire.tls import ALPN, PemFiles, UpstreamTls
+
+FindHost = Callable[[], Awaitable[Host]]
 
 _NO_RULE_ADMITS, _NOT_NOW = b"28000", b"57P03"
 
@@ -57,11 +60,11 @@ class Dialer:
         self.tls = UpstreamTls.of(upstream.options, files)
         self._seconds = upstream.connect_seconds
 
-    async def start(self, startup: bytes) -> Answered:
+    async def start(self, startup: bytes, find_host: FindHost) -> Answered:
         """If every attempt fails, Postgres's own refusal is returned in preference to one of ours."""
         refused, fault = None, Exception()
         try:
-            hosts = await self.upstream.candidates()
+            hosts = [await find_host()] if self.upstream.needs_host_search else self.upstream.candidates()
         except psycopg.Error as error:
             hosts, fault = [], error
         for host in hosts:

@@ -5,7 +5,6 @@ import re
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
-from functools import partial
 
 from weproxy.engine.backend import Parameter
 from weproxy.engine.clearance import raising
@@ -170,7 +169,7 @@ class Interceptor(Filter):
                 sql.decode(self._codec),
                 readings,
                 self._run_in_script,
-                partial(self._rewriter.may_split, readings),
+                self._rewriter.obstacle,
             )
         else:
             self._session.send(data)

@@ -13,7 +13,7 @@ from weproxy.settings import Settings
 from weproxy.store.upstream import Upstream
 from weproxy.wire import authentication, messages
 from weproxy.wire.authentication import BEARER_TOKEN, DETAILS, SCRAM, SCRAM_PLUS, Requirement, code_of, mechanisms_of
-from weproxy.wire.dialer import Dialer, Line
+from weproxy.wire.dialer import Dialer, FindHost, Line
 from weproxy.wire.legs import Leg
 from weproxy.wire.messages import ProtocolError
 from weproxy.wire.options import options_for_clients
@@ -48,8 +48,8 @@ class Gate:
 
 
 class Login:
-    def __init__(self, gate: Gate, client: Leg, peer: Peer) -> None:
-        self._gate, self._client, self._peer = gate, client, peer
+    def __init__(self, gate: Gate, client: Leg, peer: Peer, find_host: FindHost) -> None:
+        self._gate, self._client, self._peer, self._find_host = gate, client, peer, find_host
         self._is_client_private = bool(client.tls) or peer.is_local
         self.requirement = Requirement(gate.dialer.upstream.options.get("require_auth", ""))
 
@@ -60,7 +60,7 @@ class Login:
             raise Refusal("28000", "weproxy requires TLS; connect with sslmode=require or stricter")
         if gate.settings.address_in_application_name:
             startup = startup.naming(str(self._peer))
-        answered = await gate.dialer.start(startup.with_options(gate.options).for_postgres())
+        answered = await gate.dialer.start(startup.with_options(gate.options).for_postgres(), self._find_host)
         line = answered.line
         try:
             self._client.write(startup.negotiation(answered.negotiation))

@@ -160,8 +160,8 @@ class Rewriter:
         statement, query = reading.statement, reading.query
         if query is None:
             return Prepared(reading, None)
-        if obstacle := await self.obstacle(needs_binding=_names_our_schema(reading)):
-            return Prepared(replace(reading, query=None, obstacle=obstacle), None)
+        if obstacle := await self.obstacle():
+            return Prepared(replace(reading, query=None, obstacle=obstacle.value), None)
         types = statement.arguments if statement.use is Use.PREPARE else [str(oid) for oid in declared]
         bound = None
         with self._while_binding(query):
@@ -169,16 +169,8 @@ class Rewriter:
         self.errand.check()  # after a Parse, the next message has a new errand, which would not know of a cancel
         return Prepared(reading, bound)
 
-    async def may_split(self, readings: Sequence[Reading]) -> bool:
-        """Whether Postgres can be asked to check a script's syntax."""
-        return not await self.obstacle(needs_binding=any(map(_names_our_schema, readings)))
-
-    async def obstacle(self, *, needs_binding: bool) -> str:
-        """Why the client cannot use our schema. Unbound, another release's functions would take the default context."""
-        obstacle = await obstacle_for(self.errand, self._shared.mirrors.inventory, waits=True)
-        if obstacle is Obstacle.OTHER_RELEASE and needs_binding:
-            raise StatementError("55000", f"weproxy cannot give this statement its contexts: {obstacle.value}", "")
-        return obstacle.value if obstacle else ""
+    async def obstacle(self) -> Obstacle | None:
+        return await obstacle_for(self.errand, self._shared.mirrors.inventory, waits=True)
 
     async def hint(self, prepared: Prepared, arguments: Arguments = (), stale_name: bytes | None = None) -> Hint:
         """`stale_name` is that of a statement which was bound some time ago, and must be bound again."""
@@ -189,8 +181,10 @@ class Rewriter:
             return Hint([await reports.delivery_of(report, self.errand, self._shared.gather)])
         executed = self.prepared.get(self._key(statement)) if statement.use is Use.EXECUTE else None
         old = executed.bound if executed else prepared.bound if stale_name is not None else None
-        if old and (obstacle := await self.obstacle(needs_binding=bool(old.binding.calls))):
-            return Hint(plans=[("statement", left_to_postgres(obstacle))])
+        if old and (obstacle := await self.obstacle()):
+            if old.binding.calls and not all(call.is_qualified for call in old.query.calls):  # by old rules, maybe
+                raise StatementError("55000", f"weproxy cannot bind this statement: {obstacle.value}", "")
+            return Hint(plans=[("statement", left_to_postgres(obstacle.value))])
         if executed:
             stale_name = self._key(statement)
             prepared, arguments = executed, await self._values(statement, executed)
@@ -295,10 +289,6 @@ class Rewriter:
 
     def _key(self, statement: Statement) -> bytes:
         return b"\0" if statement.name is None else statement.name.encode(self.codec)  # no name has a NUL
-
-
-def _names_our_schema(reading: Reading) -> bool:
-    return reading.query is not None and any(call.is_qualified for call in reading.query.calls)
 
 
 async def _no_parameters() -> Sequence[Parameter]:

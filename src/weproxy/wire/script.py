@@ -34,7 +34,7 @@ async def run_script(
     text: str,
     readings: Sequence[Reading],
     run: RunStatement,
-    may_check: Callable[[], Awaitable[bool]],
+    obstacle: Callable[[], Awaitable[object]],
 ) -> None:
     session = exchange.session
     spelled = [[token.text for token in reading.statement.tokens] for reading in readings]
@@ -45,14 +45,14 @@ async def run_script(
 
     # Checking the syntax takes a snapshot. So inside a transaction, where an error undoes all, it waits for a COMMIT.
     is_checked = session.status == b"I" and not session.is_in_pipeline
-    if is_checked and await _is_well_formed(exchange, text, may_check) is not True:
+    if is_checked and await _is_well_formed(exchange, text, obstacle) is not True:
         return session.send(original)
 
     is_implicit = False
     for reading, words in zip(readings, spelled, strict=True):
         verb = words[0]
         is_due = verb in _COMMITS and session.status == b"T" and not is_checked and reading is not readings[-1]
-        if is_due and await _is_well_formed(exchange, text, may_check) is False:
+        if is_due and await _is_well_formed(exchange, text, obstacle) is False:
             await exchange.settle(original)
             break
         needs_explicit = verb in ("savepoint", "release") or (verb in _ENDS and words[-2:] == ["and", "chain"])
@@ -69,10 +69,10 @@ async def run_script(
     return session.to_client.append(messages.message(b"Z", session.status))
 
 
-async def _is_well_formed(exchange: Exchange, text: str, may_check: Callable[[], Awaitable[bool]]) -> bool | None:
+async def _is_well_formed(exchange: Exchange, text: str, obstacle: Callable[[], Awaitable[object]]) -> bool | None:
     """None if there is no telling."""
     request = Request.of("SELECT weproxy.syntax_fault($1)", text.encode())
-    verdict = await exchange.fetch(request) == [[None]] if await may_check() else None
+    verdict = None if await obstacle() else await exchange.fetch(request) == [[None]]
     await exchange.settle(SYNC)
     return verdict
 

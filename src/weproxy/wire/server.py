@@ -13,6 +13,7 @@ import structlog
 
 from weproxy.errors import Refusal
 from weproxy.store.mirrors import Mirrors
+from weproxy.store.upstream import Host
 from weproxy.wire import messages
 from weproxy.wire.dialer import Line
 from weproxy.wire.legs import Leg, prepare_socket
@@ -37,6 +38,9 @@ class Fleet(Protocol):
 
     async def leave(self) -> None:
         """Give that place back."""
+
+    async def find_host(self) -> Host:
+        """For a client, among several, by one of the proxy's own connections."""
 
     async def cancel(self, key: bytes) -> bool:
         """Cancel the statement of the client with this key. False if there is no such client."""
@@ -130,7 +134,7 @@ class Proxy:
         try:
             await self._fleet.admit()
             try:
-                login = Login(self.gate, client, peer)
+                login = Login(self.gate, client, peer, self._fleet.find_host)
                 line = await _log_in(login, startup, deadline)
                 with closing(line.leg):
                     log.debug("client connected", client=str(peer), user=startup.user.decode(errors="replace"))

@@ -31,7 +31,8 @@ from weproxy.context.words import (
 )
 from weproxy.errors import UserError
 from weproxy.store import schema
-from weproxy.store.schema import Connection, scalar
+from weproxy.store.schema import scalar
+from weproxy.store.upstream import Connection
 
 SAMPLE_ROWS = 5000
 

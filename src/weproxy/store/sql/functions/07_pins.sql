@@ -170,7 +170,4 @@ BEGIN
   RETURN may_read IS TRUE;
 END $$;
 
-GRANT EXECUTE ON FUNCTION weproxy.cluster_id, weproxy.column_names, weproxy.resemble, weproxy.suspects, weproxy.strays
-TO PUBLIC;
-
 CALL weproxy.pin_columns();
