@@ -20,11 +20,13 @@ rules = typer.Typer(help="Give columns their contexts, from rule files.", no_arg
 
 
 @rules.command()
-def check(folder: RulesFolder, database: Database = "", prune: Prune = False) -> None:
+def check(
+    folder: RulesFolder, database: Database = "", prune: Prune = False, despite_publication: DespitePublication = False
+) -> None:
     """Check rule files against the database and list what applying them would lose, but change nothing."""
     found = read_rules(folder)
     with connect(database) as connection:
-        publications.accept(connection, True)  # it keeps no table
+        publications.accept(connection, despite_publication)
         outcome = apply_rules(connection, found, prune=prune, only_check=True)
     _report(outcome, "These contexts can be applied", "This would be lost")
 
