@@ -145,6 +145,13 @@ def test_a_dump_keeps_a_rename_that_any_apply_has_seen(client, restore, apply):
         assert restored.rows("SELECT table_name, column_name FROM weproxy.ruled_columns") == [("T", "N")]
 
 
+def test_any_command_pins_the_columns_of_a_restored_copy(client, restore):
+    forking.weproxy("status", "--database", copy := restore(), check=True)
+    with Client(copy) as restored:
+        restored.execute(RENAMES["both"][0])
+        assert restored.rows("SELECT table_name, column_name FROM weproxy.ruled_columns") == [("T", "N")]
+
+
 def test_numbers_from_another_cluster_count_for_nothing(client, restore):
     with rig.postgres_with_roles() as other, Client(restore(into=other)) as restored:
         restored.execute("UPDATE weproxy.column_pins SET relation = 'shop.pets'::regclass")  # as chance may have it
@@ -168,6 +175,7 @@ def test_adaptations_and_their_rights_follow(private, client):
         adaptations.add(owner, "impute", "pets", {})
         client.execute(f"ALTER TABLE shop.pets RENAME kind TO sort; {RENAMES['both'][0]}")
         assert reader.value(step) == "impute"
+        assert client.value("""SELECT 'shop."T"'::regclass IN (SELECT weproxy.source_tables())""")
         adaptations.refresh(owner, "pets")
         assert reader.value(step) == "impute"
         client.execute('ALTER TABLE shop."T" RENAME sort TO secret; REVOKE SELECT (secret) ON shop."T" FROM reader')

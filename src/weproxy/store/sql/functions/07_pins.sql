@@ -172,5 +172,3 @@ END $$;
 
 GRANT EXECUTE ON FUNCTION weproxy.cluster_id, weproxy.column_names, weproxy.resemble, weproxy.suspects, weproxy.strays
 TO PUBLIC;
-
-CALL weproxy.pin_columns();

@@ -14,6 +14,8 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
   UNION
   SELECT c.oid FROM weproxy.adapted_from JOIN pg_namespace n ON nspname = schema_name
   JOIN pg_class c ON relnamespace = n.oid AND relname = table_name
+  UNION
+  SELECT relation FROM weproxy.adapted_from JOIN weproxy.renamed_columns USING (schema_name, table_name, column_name)
 $$;
 
 -- Whether a role, and each one that inherits its rights, may read every row and column of some tables.

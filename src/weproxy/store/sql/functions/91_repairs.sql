@@ -72,6 +72,7 @@ BEGIN
   WHERE to_regproc('weproxy.' || weproxy.logger(name)) IS NULL OR EXISTS (
     SELECT FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid
     WHERE tgrelid = relation AND tgname = weproxy.logger(name) || '_row' AND tgenabled = 'O' AND pg_has_role(relowner, 'USAGE'));
+  CALL weproxy.pin_columns();
   PERFORM weproxy.restore_privileges();
   PERFORM weproxy.admit_dumpers();
 END $$;
