@@ -11,10 +11,12 @@ SEARCH_FUNCTIONS = (
     *("decoded", "encoded", "describe", "probe", "literal", "syntax_fault", "analysis_fault", "takes_hints"),
     *("current_view", "may_read", "may_read_all", "logger", "partitions", "shape", "unseen", "survey_columns", "sent"),
     *("shortlists_setting", "leave_shortlists", "suspend_jit", "shortlists", "shortlist", "lacks_hint", "compare"),
+    *("owns_lexicons", "cluster_id", "column_names", "resemble", "suspects", "strays"),
 )
 SEARCH_RELATIONS = (
     *("spaces", "readable_spaces", "readable_changes", "change_logs", "mirror_versions"),
     *("contexts", "context_columns", "derived_spaces", "rules_seen"),
+    *("column_pins", "live_columns", "renamed_columns", "ruled_columns", "missing_columns"),
 )
 OTHER_RELEASE = "another release has installed the schema weproxy; upgrade and restart this proxy"
 INSTALL_LOCK = "pg_catalog.hashtext('weproxy.install')"

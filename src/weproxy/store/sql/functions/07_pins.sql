@@ -169,6 +169,3 @@ BEGIN
   END IF;
   RETURN may_read IS TRUE;
 END $$;
-
-GRANT EXECUTE ON FUNCTION weproxy.cluster_id, weproxy.column_names, weproxy.resemble, weproxy.suspects, weproxy.strays
-TO PUBLIC;
