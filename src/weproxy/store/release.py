@@ -11,7 +11,7 @@ SEARCH_FUNCTIONS = (
     *("decoded", "encoded", "describe", "probe", "literal", "syntax_fault", "analysis_fault", "takes_hints"),
     *("current_view", "may_read", "may_read_all", "logger", "partitions", "shape", "unseen", "survey_columns", "sent"),
     *("shortlists_setting", "leave_shortlists", "suspend_jit", "shortlists", "shortlist", "lacks_hint", "compare"),
-    *("owns_lexicons", "cluster_id", "column_names", "resemble", "suspects", "strays"),
+    *("owns_lexicons", "strays", "suspects", "resemble", "column_names", "cluster_id"),
 )
 SEARCH_RELATIONS = (
     *("spaces", "readable_spaces", "readable_changes", "change_logs", "mirror_versions"),
