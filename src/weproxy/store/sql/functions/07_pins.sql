@@ -169,5 +169,3 @@ BEGIN
   END IF;
   RETURN may_read IS TRUE;
 END $$;
-
-CALL weproxy.pin_columns();
