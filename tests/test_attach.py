@@ -241,6 +241,27 @@ def test_what_cannot_be_served_is_refused(shop, client, sql, column, reason):
     assert client.rows("SELECT FROM pg_trigger WHERE tgrelid = to_regclass('things')") == []
 
 
+@pytest.mark.parametrize(("rename", "column"), [("TO renamed", "renamed.embedding"), ("embedding TO v", "things.v")])
+def test_attaching_again_after_a_rename_keeps_the_context_and_the_index(new_database, tmp_path, rename, column):
+    (tmp_path / "rule.toml").write_text('[context.quick]\ncolumns = ["things.embedding"]\nrecall = 0.9\n')
+    with Searcher(url := find_pgvector(new_database())) as owner:
+        owner.execute(
+            "CREATE TABLE things AS SELECT id, ARRAY[id, 1]::vector(2) AS embedding FROM generate_series(1, 99) id"
+        )
+        owner.execute("ALTER TABLE things ADD PRIMARY KEY (id)")
+        for command in (
+            ["attach", "things.embedding"],
+            ["index", "things.embedding", "--kind", "bits"],
+            ["rules", "apply", tmp_path],
+        ):
+            forking.weproxy(*command, "--database", url, check=True)
+        owner.execute(f"ALTER TABLE things RENAME {rename}")
+        attach(url, column)
+        assert owner.rows("""SELECT s.name, weproxy.shape(s) IS NOT NULL, c.name, i.name FROM weproxy.spaces s
+                             LEFT JOIN weproxy.contexts c ON c.space = id LEFT JOIN weproxy.indexes i ON i.space = id
+                          """) == [(column, True, "quick", "bits")]
+
+
 def test_it_holds_up_no_writer_while_it_waits_for_a_lock(shop, client):
     client.execute("CREATE TABLE things (id int PRIMARY KEY, embedding vector)")
     with Searcher(shop.database) as slow:

@@ -193,7 +193,8 @@ class Fleet:
             self.changed.set()
             inbox.close()
             with suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), _ANSWER_SECONDS)
+                async with asyncio.timeout(_ANSWER_SECONDS):  # Python 3.11's wait_for can swallow a cancellation
+                    await process.wait()
             with suppress(ProcessLookupError):
                 process.kill()
         return await process.wait()

@@ -62,9 +62,8 @@ class _Lease:
 
     def abandon(self) -> None:
         """A rollback keeps the connection. Cancelling also stops a query, or the wait for a place."""
-        if self._is_between_steps:
-            self._steps.put_nowait(("rollback", (), asyncio.get_running_loop().create_future()))
-        else:
+        self._steps.put_nowait(("rollback", (), asyncio.get_running_loop().create_future()))
+        if not self._is_between_steps:
             self._task.cancel()
 
     async def _run(self, pool: Pool, purpose: Purpose) -> None:

@@ -134,8 +134,9 @@ class SpaceFollower:
         started = time.monotonic()
         try:
             async with self._lock, self._surviving_faults(), right_to_write(self._folder):
-                if not await self._resume(await asyncio.to_thread(read_base, self._folder)):
-                    await self._copy(self._folder)
+                stored = await asyncio.to_thread(read_base, self._folder)
+                if not await self._resume(stored) and not await self._copy(self._folder):
+                    await self._copy(self._folder)  # the first may have waited for a change to the whole table
         finally:
             self._building = None
             if self._mirror is None:  # a build that fails late, as on a full disk, must not keep Postgres busy
@@ -145,7 +146,8 @@ class SpaceFollower:
         """Start from the files of an earlier run, or of another process, if they still fit."""
         return base is not None and await self._advance(Mirror.of(self._space, base))
 
-    async def _copy(self, folder: Path) -> None:
+    async def _copy(self, folder: Path) -> bool:
+        """False if the copy is outdated already."""
         log.info("mirroring", space=self.name)
         async with self._database.transaction(Purpose.UPKEEP) as transaction:  # so that writers list their keys again
             query = "SELECT weproxy.tidy($1), weproxy.record_version($1, $2)"
@@ -159,7 +161,7 @@ class SpaceFollower:
                 version = Version(await source.record_version(transaction, None), source.shape)
             base = await asyncio.to_thread(writer.finish, width, version)
         await self._publish(mirror := Mirror.of(self._space, base))
-        await self._advance(mirror)
+        return await self._advance(mirror)
 
     def _is_due_for_merging(self) -> bool:
         mirror, may_start = self._mirror, not self._merging and time.monotonic() >= self._merges_from

@@ -62,15 +62,25 @@ DECLARE
   table_owner regrole := (SELECT relowner FROM pg_class WHERE oid = attached);
   space_name text := weproxy.column_name(attached, vectors);
   space weproxy.spaces;
+  former weproxy.spaces;
 BEGIN
   IF pg_has_role(session_user, table_owner, 'MEMBER') IS NOT TRUE THEN
     RAISE insufficient_privilege USING MESSAGE = format('only the owner of %s can attach its columns', attached);
   END IF;
   PERFORM weproxy.adopt_orphans();
-  PERFORM weproxy.unregister(name) FROM weproxy.spaces  -- as it was called before the table was renamed
-  WHERE is_attached AND relation = attached AND vector_column = vectors AND name <> space_name;
+  SELECT * INTO former FROM weproxy.spaces s  -- as it was called before the table or the column was renamed
+  WHERE is_attached AND relation = attached AND name <> space_name AND (vector_column = vectors OR dimensions = width
+    AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = attached AND attname = vector_column))
+  ORDER BY vector_column <> vectors, id LIMIT 1;
   SELECT * INTO space FROM weproxy.spaces WHERE name = space_name;
-  IF NOT FOUND THEN
+  IF space.id IS NULL AND former.id IS NOT NULL THEN
+    PERFORM weproxy.stop_logging(former);
+    UPDATE weproxy.spaces SET name = space_name, vector_column = vectors WHERE id = former.id RETURNING * INTO space;
+  ELSIF former.vector_column = vectors THEN
+    UPDATE weproxy.contexts c SET space = space.id WHERE c.space = former.id;
+    PERFORM weproxy.unregister(former.name);
+  END IF;
+  IF space.id IS NULL THEN
     INSERT INTO weproxy.spaces (name, relation, key_column, vector_column, dimensions, is_attached)
     VALUES (space_name, attached, by_key, vectors, width, true) RETURNING * INTO space;
   ELSIF (space.relation, space.key_column) <> (attached, by_key) THEN  -- its context stays
