@@ -50,6 +50,29 @@ def test_who_could_dump_still_can(cluster, attached_by_admin, role):
     assert b'"4711"' in run_program(cluster, "pg_dump", as_role(attached_by_admin, role))
 
 
+def test_a_reader_of_all_data_that_owns_a_table_with_row_security_can_dump(cluster, attached_by_admin):
+    with Client(as_role(attached_by_admin, "postgres")) as admin:
+        admin.execute("ALTER TABLE items OWNER TO backup, ENABLE ROW LEVEL SECURITY")
+    weproxy(as_role(attached_by_admin, "postgres"), "status")
+    assert b'"4711"' in run_program(cluster, "pg_dump", as_role(attached_by_admin, "backup"))
+
+
+@pytest.mark.parametrize("grant", ["SELECT ON TABLES TO PUBLIC", "ALL ON TABLES TO outsider"])
+def test_default_privileges_do_not_open_the_log(new_database, grant):
+    with Client(url := find_pgvector(new_database())) as owner, Client(as_role(url, "outsider")) as outsider:
+        owner.execute(f"{SMALL}; ALTER DEFAULT PRIVILEGES GRANT {grant}")
+        attach(url)
+        for sql in ("TABLE weproxy.changes", "TABLE weproxy.lexicon", "DELETE FROM weproxy.change_logs"):
+            assert outsider.error(sql).sqlstate == "42501"
+
+
+def test_a_database_without_advisory_locks_for_all(new_database, real_vectors, query, tmp_path):
+    with Client(as_role(url := new_database(), "postgres")) as admin:
+        admin.execute("REVOKE EXECUTE ON FUNCTION pg_try_advisory_xact_lock_shared(bigint) FROM PUBLIC")
+    with open_shop(url, real_vectors, 500, tmp_path) as proxy, Searcher(proxy.url) as client:
+        assert client.same(TOP_10, query)
+
+
 def test_a_load_names_the_roles_whose_dumps_need_a_grant(cluster, attached_by_admin, tmp_path):
     (words := tmp_path / "words.txt").write_text("dog 1 0\ncat 1 1\n")
     load = as_role(attached_by_admin, "postgres"), "load", words, "--space", "pets"

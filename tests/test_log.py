@@ -67,6 +67,34 @@ def test_statements_inside_statements_and_subtransactions_lose_no_key(owner, wri
     assert taken(owner) == ([-1, -2, -3, 1, 2, 3, 7, 8], [])
 
 
+@pytest.mark.parametrize(
+    ("when", "action", "logged"),
+    [
+        ("AFTER INSERT ON items", "RESET ALL", [None]),
+        ("BEFORE INSERT ON items FOR EACH ROW", "SET LOCAL session_replication_role = replica", [1]),
+    ],
+)
+def test_a_trigger_that_changes_settings_hides_no_write(url, owner, when, action, logged):
+    owner.execute(f"""
+        CREATE FUNCTION meddle() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN {action}; RETURN NEW; END';
+        CREATE TRIGGER audit {when} EXECUTE FUNCTION meddle()
+    """)
+    with Client(make_conninfo(url, user="postgres")) as admin:
+        admin.execute("INSERT INTO items VALUES (1)")
+    assert taken(owner)[0] == logged
+
+
+def test_a_session_whose_login_has_been_dropped_can_write(cluster, url, owner):
+    with Client(cluster.url()) as admin:
+        admin.execute(
+            f"CREATE ROLE lease LOGIN PASSWORD '{cluster.password}' IN ROLE owner; ALTER ROLE lease SET role = owner"
+        )
+        with Client(make_conninfo(url, user="lease")) as lease:
+            admin.execute("DROP ROLE lease")
+            lease.execute("INSERT INTO items VALUES (1), (2)")
+    assert taken(owner)[0] == [1, 2]
+
+
 def test_a_statement_of_many_rows_lists_them_all_and_spills_nothing(url, owner):
     with Client(make_conninfo(url, user="postgres")) as admin:
         admin.execute("SET temp_file_limit = '5MB'; SET work_mem = '4MB'")

@@ -83,6 +83,28 @@ def test_a_released_database_opens_whole(restore, new_database, version, tmp_pat
         assert reader.agreed("SELECT word FROM knn('dog', 1)") == [("doggo",)]
 
 
+def test_a_grant_that_row_security_kept_harmless_opens_nothing(restore):
+    with Client(url := restore(4)) as owner, Client(make_conninfo(url, user="outsider")) as outsider:
+        owner.execute(
+            "GRANT ALL ON weproxy.indexes TO outsider; GRANT SELECT (value) ON weproxy.adapted_lexicon TO outsider"
+        )
+        forking.weproxy("status", "--database", url, check=True)
+        for sql in (
+            "TABLE weproxy.indexes",
+            "DELETE FROM weproxy.indexes",
+            "SELECT value FROM weproxy.adapted_lexicon",
+        ):
+            assert outsider.error(sql).sqlstate == "42501"
+
+
+def test_a_new_column_takes_nothing_from_a_dropped_one(restore):
+    with Client(url := restore(4)) as owner:
+        owner.execute("ALTER TABLE items DROP embedding, ADD other vector(24)")
+        forking.weproxy("attach", "items.other", "--database", url, check=True)
+        used = "SELECT space FROM weproxy.indexes UNION SELECT space FROM weproxy.contexts"
+        assert owner.value(f"SELECT id NOT IN ({used}) FROM weproxy.spaces WHERE name = 'items.other'")
+
+
 def test_its_attached_column_and_indexes_serve_without_a_new_build(restore, tmp_path):
     with rig.proxy(restore(4), tmp_path, patch=EAGER) as proxy, Searcher(proxy.url) as client:
         assert {event["index"] for event in proxy.events("index ready")} == {"ivfadc", "bits"}

@@ -102,7 +102,9 @@ def test_a_view_and_a_prepared_statement_follow(client):
 def test_the_name_goes_on_counting_when_another_column_takes_it(client, apply):
     client.execute("ALTER TABLE shop.pets RENAME TO old; CREATE TABLE shop.pets AS TABLE shop.old")
     assert is_ruled(client, "shop.pets", "name") and is_ruled(client, "shop.old", "name")
-    assert apply("").losses == ["of context pets: column shop.old.name"]
+    assert apply("").losses == []
+    assert is_ruled(client, "shop.old", "name")
+    assert apply(RULE.format("shop.pets.name")).losses == ["of context pets: column shop.old.name"]
     assert not is_ruled(client, "shop.old", "name")
     client.execute(RENAMES["column"][0])
     assert is_ruled(client, "shop.pets", "title")

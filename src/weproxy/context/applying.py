@@ -49,7 +49,7 @@ def apply_rules(
         connection.execute("SET LOCAL jit = off")
         before = take_inventory(connection)
         columns = {rule.name: [_find_listed(connection, rule, c) for c in rule.context.columns] for rule in rules}
-        connection.execute("CALL weproxy.adopt_new_names()")
+        connection.execute("CALL weproxy.adopt_new_names(%s)", (names,))
         deprived = _prune(connection, names) if prune else set()
         connection.execute("DELETE FROM weproxy.context_columns WHERE context = ANY (%s)", (names,))
         for rule in rules:

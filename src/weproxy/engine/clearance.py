@@ -19,7 +19,7 @@ async def obstacle_for(backend: Backend, inventory: Inventory, *, waits: bool = 
     """If there is none, no command changes the schema until the transaction ends. If it `waits`, none is at it now."""
     if inventory.is_of_another_release:
         return Obstacle.OTHER_RELEASE
-    ((name,),) = await backend.fetch(_check(waits))
+    ((name,),) = await backend.fetch(_check(waits, inventory.allows_advisory_locks))
     return [*Obstacle][int.from_bytes(name)] if name else None
 
 
@@ -32,7 +32,7 @@ def raising(sqlstate: str, message: str, hint: str) -> Request:
 
 
 @cache
-def _check(waits: bool) -> Request:
+def _check(waits: bool, may_lock: bool) -> Request:
     """Reading pg_namespace makes a long transaction take note of what has changed in the catalog."""
     lock = "pg_advisory_xact_lock_shared({}) IS NULL" if waits else "pg_try_advisory_xact_lock_shared({}) IS FALSE"
     schema = "(SELECT oid FROM pg_catalog.pg_namespace WHERE nspname OPERATOR(pg_catalog.=) 'weproxy')"
@@ -40,7 +40,7 @@ def _check(waits: bool) -> Request:
     relation = _lacks("has_table_privilege(pg_catalog.to_regclass(name), 'SELECT')", release.SEARCH_RELATIONS)
     conditions = {
         Obstacle.NO_SCHEMA: f"pg_catalog.has_schema_privilege({schema}, 'USAGE') IS NOT TRUE",
-        Obstacle.INSTALLING: f"pg_catalog.{lock.format(release.INSTALL_LOCK)}",
+        Obstacle.INSTALLING: f"pg_catalog.{lock.format(release.INSTALL_LOCK)}" if may_lock else "false",
         Obstacle.OTHER_RELEASE: f"pg_catalog.to_regproc('weproxy.{release.marker()}') IS NULL",
         Obstacle.NO_RIGHT: f"{function} OR {relation}",
     }

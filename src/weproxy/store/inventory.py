@@ -31,7 +31,11 @@ _ATTACHED = """
     WHERE is_attached AND extname = 'vector' AND key_type IS NOT NULL AND vector_type IS NOT NULL
 """
 # After a failover behind a pooler, the connection stays and only the server changes.
-_MOMENT = "SELECT pg_current_snapshot()::text, extract(epoch FROM pg_postmaster_start_time())::text"
+_MOMENT = """
+    SELECT pg_current_snapshot()::text, extract(epoch FROM pg_postmaster_start_time())::text,
+           has_function_privilege('public', 'pg_advisory_xact_lock_shared(bigint)', 'EXECUTE')
+             AND has_function_privilege('public', 'pg_try_advisory_xact_lock_shared(bigint)', 'EXECUTE')
+"""
 
 _revisions = count(1)
 
@@ -52,6 +56,7 @@ class Inventory:
     attached: Mapping[str, Sequence[AttachedColumn]] = field(default_factory=dict)  # by the bare name of their table
     snapshot: str = ""
     server: str = ""
+    allows_advisory_locks: bool = False
 
     @property
     def is_of_another_release(self) -> bool:
@@ -64,7 +69,7 @@ class Inventory:
 
 async def look(transaction: Transaction, before: Inventory) -> Inventory:
     """It is `before` itself if nobody has committed anything since."""
-    ((snapshot, server),) = await transaction.fetch(_MOMENT)
+    ((snapshot, server, allows_locks),) = await transaction.fetch(_MOMENT)
     if before.fault or server != before.server:
         before = replace(before, snapshot="")
     if snapshot == before.snapshot:
@@ -73,7 +78,7 @@ async def look(transaction: Transaction, before: Inventory) -> Inventory:
         return Inventory(is_installed=False, snapshot=snapshot, server=server)
     installed = Installed(*(await transaction.fetch(release.installed_query()))[0])
     if not installed.is_ours:
-        return Inventory("", True, installed, before.spaces, before.attached, snapshot, server)
+        return Inventory("", True, installed, before.spaces, before.attached, snapshot, server, allows_locks)
     spaces, is_in_step = {}, before.snapshot and before.can_be_followed
     for space, condition, has_changes, indexes in await transaction.fetch(_SPACES, before.snapshot or snapshot):
         old = before.spaces.get(space) if is_in_step and not has_changes else None
@@ -84,4 +89,4 @@ async def look(transaction: Transaction, before: Inventory) -> Inventory:
     attached: dict[str, list[AttachedColumn]] = {}
     for column in starmap(AttachedColumn, await transaction.fetch(_ATTACHED)):
         attached.setdefault(column.table, []).append(column)
-    return Inventory("", True, installed, spaces, attached, snapshot, server)
+    return Inventory("", True, installed, spaces, attached, snapshot, server, allows_locks)

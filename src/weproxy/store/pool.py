@@ -20,10 +20,10 @@ Rows = list[tuple[Any, ...]]
 
 _IDLE_SECONDS = 60
 _KEPT_FROM_COPIES = 2  # connections, so that polls and updates never wait for a copy
-# It gives up on a lock, whose holder may be waiting for the proxy, and on a worker that has stopped. Nothing is set for
-# the session, as a pooler may hand that to someone else. A lost commit of ours is harmless, so none waits for a disk.
+# Postgres gives up on a worker that has stopped. Nothing is set for the session, as a pooler may hand that to someone
+# else. A lost commit of ours is harmless, so none waits for a disk.
 _SETTINGS = f"""
-    SET LOCAL lock_timeout = '1s'; SET LOCAL idle_in_transaction_session_timeout = '5min';
+    SET LOCAL idle_in_transaction_session_timeout = '5min';
     SET LOCAL statement_timeout = 0; SET LOCAL synchronous_commit = off; SET LOCAL row_security = off;
     SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL jit = off; {NO_TRANSACTION_TIMEOUT.format(is_local="true")}
 """
@@ -86,6 +86,8 @@ class Pool:
     @asynccontextmanager
     async def transaction(self, purpose: Purpose) -> AsyncIterator[Transaction]:
         begin = _BEGIN_UPKEEP if purpose is Purpose.UPKEEP else _BEGIN_SNAPSHOT
+        # Locked tables must not fill the pool. And a lock's holder may be waiting for the proxy.
+        begin += f"; SET LOCAL lock_timeout = {1000 if purpose is Purpose.COPY else 50}"
         async with self._copies if purpose is Purpose.COPY else nullcontext(), self._connection(begin) as connection:
             yield _Direct(connection)
             await connection.commit()

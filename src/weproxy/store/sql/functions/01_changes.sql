@@ -27,8 +27,9 @@ RETURN format($sql$CASE
 -- A function for each space keeps its plans, and lets a table's owner write to no other space's log.
 --
 -- It works row by row, as transition tables would spill whole rows to disk. An insert for each row is slow, so between
--- a statement's first and last trigger the keys gather in a setting, which is '-' while it has none. A writer could read
--- or clear that setting. So this is only for those with the TRIGGER privilege, who could add or replace a trigger too.
+-- a statement's first and last trigger the keys gather in a setting, which is '-' while it has none and '.' afterwards.
+-- A writer could read or clear that setting. So this is only for logins with the TRIGGER privilege, who could add or
+-- replace a trigger too. session_user would fail if the login has been dropped.
 CREATE OR REPLACE FUNCTION weproxy.write_logger(space weproxy.spaces) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -52,7 +53,7 @@ BEGIN
         entry := 'v';
       END;
     END;
-    IF (batch = '-' OR ascii(batch) = ascii(entry)) AND entry <> 'v' AND has_table_privilege(session_user, TG_RELID, 'TRIGGER') THEN
+    IF (batch = '-' OR ascii(batch) = ascii(entry)) AND entry <> 'v' AND %5$s THEN
       entry := CASE batch WHEN '-' THEN entry ELSE batch || overlay(entry PLACING ',' FROM 1) END;
       IF octet_length(entry) < 1900 THEN  -- so that it needs no TOAST
         RETURN CASE WHEN set_config(%2$L, entry, true) IS NULL THEN NEW END;
@@ -60,14 +61,16 @@ BEGIN
       batch := set_config(%2$L, '-', true);
     END IF;
   ELSIF TG_WHEN = 'BEFORE' THEN
-    IF coalesce(batch, '') = '' AND has_table_privilege(session_user, TG_RELID, 'TRIGGER') THEN
+    IF coalesce(batch, '') IN ('', '.') AND %5$s THEN
       batch := set_config(%2$L, '-', true);
     END IF;
     RETURN NULL;
   ELSE
     IF batch <> '' THEN
-      entry := CASE WHEN batch = '-' THEN NULL WHEN has_table_privilege(session_user, TG_RELID, 'TRIGGER') THEN batch ELSE 'v' END;
-      batch := set_config(%2$L, '', true);
+      entry := CASE WHEN batch IN ('-', '.') THEN NULL WHEN %5$s THEN batch ELSE 'v' END;
+      batch := set_config(%2$L, '.', true);
+    ELSIF %5$s THEN  -- another trigger has reset all settings
+      entry := 'v';
     END IF;
     IF entry IS NULL THEN
       RETURN NULL;
@@ -86,7 +89,8 @@ BEGIN
   RETURN NULL;
 END
 $body$, space.id, 'weproxy.batch_' || space.id,
-    weproxy.entry_sql(space, 'TG_OP', 'OLD', 'NEW'), 'SELECT ' || weproxy.entry_sql(space, '$1', '($2)', '($3)')));
+    weproxy.entry_sql(space, 'TG_OP', 'OLD', 'NEW'), 'SELECT ' || weproxy.entry_sql(space, '$1', '($2)', '($3)'),
+    $sql$has_table_privilege(to_regrole(quote_ident(current_setting('session_authorization'))), TG_RELID, 'TRIGGER')$sql$));
 END $$;
 
 -- The statements that start logging a space's changes, for its table's owner to run. The triggers depend on no column,
@@ -100,7 +104,7 @@ $sql$CREATE OR REPLACE TRIGGER %2$s_begin BEFORE INSERT OR UPDATE OR DELETE ON %
 CREATE OR REPLACE TRIGGER %2$s_end AFTER INSERT OR UPDATE OR DELETE ON %1$s EXECUTE FUNCTION weproxy.%2$s();
 CREATE OR REPLACE TRIGGER %2$s_row AFTER INSERT OR UPDATE OR DELETE ON %1$s
   FOR EACH ROW EXECUTE FUNCTION weproxy.%2$s(%3$L, %4$L);
-ALTER TABLE %1$s ENABLE ALWAYS TRIGGER %2$s_row;$sql$,
+ALTER TABLE %1$s ENABLE ALWAYS TRIGGER %2$s_begin, ENABLE ALWAYS TRIGGER %2$s_end, ENABLE ALWAYS TRIGGER %2$s_row;$sql$,
     space.relation, weproxy.logger(space.name), space.key_column, space.vector_column);
 END $$;
 
@@ -186,7 +190,8 @@ BEGIN
   END IF;
   DELETE FROM weproxy.change_logs WHERE space = space_id AND of_vectors = for_vectors;
   INSERT INTO weproxy.change_logs VALUES (log.*);
-EXCEPTION WHEN serialization_failure THEN  -- under REPEATABLE READ, another writer has trimmed meanwhile
+-- Under REPEATABLE READ, another writer may have trimmed meanwhile. Advisory locks may have been revoked.
+EXCEPTION WHEN serialization_failure OR insufficient_privilege THEN
 END $$;
 
 -- A writer's share of the upkeep. If the log has been trimmed past every mirror, as when no proxy runs, keys are of no

@@ -41,7 +41,7 @@ BEGIN
       SELECT concat(' ', c.oid, ' ', pg_relation_filenode(c.oid))
         || (SELECT string_agg(concat(' ', xmin, ':', xmax), '' ORDER BY tgname) FROM pg_catalog.pg_trigger
             WHERE tgrelid = c.oid AND tgname = ANY (names)
-            HAVING string_agg(tgenabled::text, '' ORDER BY tgname) = CASE c.oid WHEN space.relation THEN 'OOA' ELSE 'A' END)
+            HAVING string_agg(tgenabled::text, '' ORDER BY tgname) = CASE c.oid WHEN space.relation THEN 'AAA' ELSE 'A' END)
         || (SELECT string_agg(concat(' ', attnum, ':', xmin, ':', xmax), '' ORDER BY attnum) FROM pg_catalog.pg_attribute
             WHERE attrelid = c.oid AND attname IN (space.key_column, space.vector_column) HAVING count(*) = 2)
       FROM pg_catalog.pg_class c

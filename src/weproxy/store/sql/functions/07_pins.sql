@@ -132,11 +132,14 @@ BEGIN
     = (excluded.cluster, excluded.relation, excluded.number, excluded.siblings, excluded.lookalikes);
 END $$;
 
--- Lists renamed columns under their new names, which a dump keeps. One that has been replaced is let go.
-CREATE OR REPLACE PROCEDURE weproxy.adopt_new_names()
+-- Lists renamed columns under their new names, which a dump keeps. One that has been replaced is let go if its context
+-- is among those `applied`, whose rules then say which column they mean.
+CREATE OR REPLACE PROCEDURE weproxy.adopt_new_names(applied text[])
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
-  renames weproxy.renamed_columns[] := ARRAY(SELECT r FROM weproxy.renamed_columns r);
+  renames weproxy.renamed_columns[] := ARRAY(
+    SELECT r FROM weproxy.renamed_columns r LEFT JOIN weproxy.context_columns USING (schema_name, table_name, column_name)
+    WHERE NOT is_replaced OR context IS NULL OR context = ANY (applied));
   listing text;
 BEGIN
   FOREACH listing IN ARRAY '{context_columns, adapted_from}'::text[] LOOP

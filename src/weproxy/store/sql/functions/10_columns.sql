@@ -70,7 +70,8 @@ BEGIN
   PERFORM weproxy.adopt_orphans();
   SELECT * INTO former FROM weproxy.spaces s  -- as it was called before the table or the column was renamed
   WHERE is_attached AND relation = attached AND name <> space_name AND (vector_column = vectors OR dimensions = width
-    AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = attached AND attname = vector_column))
+    AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = attached AND (  -- a dropped column keeps its length and width
+      attname = vector_column OR attisdropped AND attlen = -1 AND atttypmod IN (width, -1))))
   ORDER BY vector_column <> vectors, id LIMIT 1;
   SELECT * INTO space FROM weproxy.spaces WHERE name = space_name;
   IF space.id IS NULL AND former.id IS NOT NULL THEN

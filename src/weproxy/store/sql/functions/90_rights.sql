@@ -28,34 +28,44 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
       AND (NOT relrowsecurity OR rolbypassrls OR NOT relforcerowsecurity AND pg_has_role(heir.oid, relowner, 'USAGE'))))
 $$;
 
--- The roles that weproxy.admit_dumpers has let in. It takes SELECT on the log for their mark.
-CREATE OR REPLACE FUNCTION weproxy.dumpers() RETURNS SETOF regrole
+-- What others than their owner hold on the private tables or their columns, and on the log's other two. 0 is PUBLIC.
+CREATE OR REPLACE FUNCTION weproxy.private_grants() RETURNS TABLE (relation regclass, grantee oid, privilege text)
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-  SELECT DISTINCT grantee FROM pg_class, aclexplode(relacl)
-  WHERE oid = 'weproxy.changes'::regclass AND privilege_type = 'SELECT' AND grantor = relowner AND grantee NOT IN (0, relowner)
+  SELECT DISTINCT oid, grantee, privilege_type
+  FROM pg_class c, LATERAL (SELECT relacl UNION ALL SELECT attacl FROM pg_attribute WHERE attrelid = c.oid) lists (acl), aclexplode(acl)
+  WHERE oid = ANY (ARRAY(SELECT weproxy.private_tables()) || '{weproxy.change_logs, weproxy.mirror_versions}')
+    AND grantor = relowner AND grantee <> relowner
+    AND NOT (privilege_type = 'SELECT' AND relname IN ('change_logs', 'mirror_versions'))
+$$;
+
+CREATE OR REPLACE FUNCTION weproxy.dumpers() RETURNS SETOF regrole
+LANGUAGE sql STABLE AS $$
+  SELECT DISTINCT grantee FROM weproxy.private_grants() WHERE privilege = 'SELECT' AND grantee <> 0
 $$;
 
 -- Without the lock, the second of two concurrent changes to a table's privileges would fail.
-CREATE OR REPLACE FUNCTION weproxy.set_private_rights(command text, dumper regrole) RETURNS void
+CREATE OR REPLACE FUNCTION weproxy.change_rights(command text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   PERFORM pg_advisory_xact_lock(hashtext('weproxy.rights'));
-  EXECUTE format(command, (SELECT string_agg(private::text, ', ') FROM weproxy.private_tables() private), dumper);
+  EXECUTE command;
 END $$;
 
--- Closes the private tables to those who can no longer read all that they tell of. It grants nothing, so any role may
--- call it, and proxies do.
+-- Closes the private tables to those who cannot read all that they tell of, however they came by the right: default
+-- privileges give it too. Other rights are only for roles that bypass row-level security, which never let anyone else
+-- write here. It grants nothing, so any role may call it, and proxies do.
 CREATE OR REPLACE FUNCTION weproxy.review_dumpers() RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = '50ms' AS $$
 DECLARE
   sources oid[] := ARRAY(SELECT weproxy.source_tables());
-  dumper regrole;
+  entitled oid[] := ARRAY(SELECT role FROM weproxy.dumpers() role WHERE weproxy.reads_whole(role, sources));
   hides_rows boolean;
   private regclass;
 BEGIN
-  FOR dumper IN SELECT * FROM weproxy.dumpers() role WHERE NOT weproxy.reads_whole(role, sources) LOOP
-    PERFORM weproxy.set_private_rights('REVOKE SELECT ON %s FROM %s', dumper);
-  END LOOP;
+  PERFORM weproxy.change_rights(format('REVOKE %s ON %s FROM %s CASCADE', privilege, relation,
+                                       CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END))
+  FROM weproxy.private_grants() LEFT JOIN pg_roles ON oid = grantee
+  WHERE CASE privilege WHEN 'SELECT' THEN grantee <> ALL (entitled) ELSE rolbypassrls IS NOT TRUE END;
   -- Only row-level security keeps out pg_read_all_data. It goes on when a source has it, which ends that role's dumps too.
   hides_rows := EXISTS (SELECT FROM pg_class WHERE oid = ANY (sources) AND relrowsecurity)
     AND NOT EXISTS (SELECT FROM weproxy.dumpers() role JOIN pg_roles ON oid = role WHERE NOT rolbypassrls);
@@ -79,18 +89,22 @@ DECLARE
   dumper regrole;
 BEGIN
   FOR dumper IN
-    SELECT oid FROM pg_roles WHERE rolname !~ '^pg_' AND (rolbypassrls AND rolcanlogin OR oid IN (
+    SELECT oid FROM pg_roles WHERE rolname !~ '^pg_' AND NOT rolsuper AND (rolbypassrls AND rolcanlogin OR oid IN (
       SELECT datdba FROM pg_database WHERE datname = current_database()
       UNION SELECT grantee FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner))) WHERE oid = ANY (sources)))
     ORDER BY rolcanlogin, oid
   LOOP
-    CONTINUE WHEN has_table_privilege(dumper, 'weproxy.changes', 'SELECT') OR NOT weproxy.reads_whole(dumper, sources);
+    CONTINUE WHEN EXISTS (
+      SELECT FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
+      WHERE oid = 'weproxy.changes'::regclass AND privilege_type = 'SELECT'
+        AND CASE WHEN grantee <> 0 THEN pg_has_role(dumper, grantee, 'USAGE') END
+    ) OR NOT weproxy.reads_whole(dumper, sources);
     dumped := coalesce(dumped, ARRAY(
       SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
       WHERE relkind IN ('r', 'p') AND nspname !~ '^(pg_.*|information_schema|weproxy)$' AND NOT EXISTS (
         SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e')));
     CONTINUE WHEN NOT weproxy.reads_whole(dumper, dumped);
-    PERFORM weproxy.set_private_rights('GRANT SELECT ON %s TO %s', dumper);
+    PERFORM weproxy.change_rights(format('GRANT SELECT ON %s TO %s', private, dumper)) FROM weproxy.private_tables() private;
   END LOOP;
   PERFORM weproxy.review_dumpers();
 END $$;

@@ -67,7 +67,7 @@ BEGIN
     INSERT INTO weproxy.rules_version VALUES (gen_random_uuid());
   END IF;
   PERFORM weproxy.adopt_orphans();
-  -- ENABLE TRIGGER ALL, which pg_restore --disable-triggers ends with, keeps the row trigger from firing for replication.
+  -- ENABLE TRIGGER ALL, which pg_restore --disable-triggers ends with, keeps ours from firing for replication.
   PERFORM weproxy.track(s) FROM weproxy.spaces s
   WHERE to_regproc('weproxy.' || weproxy.logger(name)) IS NULL OR EXISTS (
     SELECT FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid

@@ -13,8 +13,8 @@ ALTER TABLE weproxy.axes DISABLE ROW LEVEL SECURITY;
 REVOKE SELECT ON weproxy.lexicon, weproxy.adapted_lexicon, weproxy.indexes, weproxy.translations, weproxy.axes FROM PUBLIC;
 GRANT SELECT ON SEQUENCE weproxy.spaces_id_seq TO PUBLIC;
 
--- The log serves only mirrors, which are built again. The loggers go with their triggers, and 91_repairs.sql adds the
--- new ones.
+-- The log serves only mirrors, which are built again. Dropping the old loggers with their triggers locks out the
+-- users' readers, so that is left to the last step: under these names, weproxy.repair takes them for orphans.
 DO $$
 DECLARE
   logger regprocedure;
@@ -22,7 +22,7 @@ BEGIN
   FOR logger IN
     SELECT oid FROM pg_catalog.pg_proc WHERE pronamespace = 'weproxy'::regnamespace AND proname ~ '^weproxy_[0-9a-f]{10}$'
   LOOP
-    EXECUTE format('DROP FUNCTION %s CASCADE', logger);
+    EXECUTE format('ALTER FUNCTION %s RENAME TO weproxy_%s', logger, lpad(to_hex(logger::oid::bigint), 10, '0'));
   END LOOP;
 END $$;
 DROP FUNCTION IF EXISTS
@@ -87,6 +87,32 @@ SELECT * FROM weproxy.axes WHERE space IN (SELECT id FROM weproxy.readable_space
 
 GRANT SELECT ON weproxy.change_logs, weproxy.mirror_versions, weproxy.readable_spaces, weproxy.readable_changes,
   weproxy.readable_indexes, weproxy.readable_translations, weproxy.readable_axes TO PUBLIC;
+
+CREATE FUNCTION weproxy.owns_lexicons() RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN (SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = 'weproxy.adapted_lexicon'::regclass);
+END $$;
+GRANT EXECUTE ON FUNCTION weproxy.owns_lexicons TO PUBLIC;
+
+-- The contexts whose adapted rows are hidden from the current role.
+CREATE OR REPLACE VIEW weproxy.closed_contexts AS
+SELECT context FROM weproxy.adapted_from
+WHERE NOT (SELECT weproxy.owns_lexicons()) AND NOT weproxy.may_read_all(schema_name, table_name, column_name);
+
+-- The rows of both lexicons that the current role may read. Of those for one value, that with the lowest precedence
+-- counts. Only plain comparisons of its columns pass the barrier, and so reach an index.
+CREATE OR REPLACE VIEW weproxy.whole_lexicon WITH (security_barrier) AS
+SELECT * FROM (
+  SELECT context, value, embedding, entries, CASE WHEN alias_of IS NULL THEN 1 ELSE 3 END AS precedence,
+         CASE WHEN alias_of IS NULL THEN 'lexicon' ELSE 'alias' END AS kind, 'stands for ' || alias_of AS note, wording
+  FROM weproxy.lexicon
+  UNION ALL
+  SELECT context, value, embedding, entries, 2, kind, note, wording FROM weproxy.adapted_lexicon
+  WHERE context NOT IN (SELECT context FROM weproxy.closed_contexts)
+) both_lexicons
+WHERE context IN (SELECT c.name FROM weproxy.contexts c JOIN weproxy.readable_spaces s ON s.id = c.space)
+   OR (SELECT weproxy.owns_lexicons());
 
 -- A restore may leave weproxy.rules_version with no row, or with two.
 CREATE OR REPLACE VIEW weproxy.rules_seen AS
