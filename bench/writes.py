@@ -1,7 +1,6 @@
 """What the change log costs a table's writers. Each statement is a transaction of its own, and waits for the disk."""
 
 from functools import partial
-from itertools import count
 
 import numpy as np
 
@@ -9,7 +8,8 @@ from bench.attached import TABLE, connect, new_database
 from bench.measure import duration, in_turns, report
 from tests.items import attach
 
-SINGLES, BULK, ROUNDS = 200, 20_000, 9
+SINGLES, SINGLE_ROUNDS = 50, 60
+BULK, ROUNDS = 20_000, 7
 SINGLE_TARGET, BULK_TARGET = 1.3, 2
 
 
@@ -38,15 +38,14 @@ def _keep_log_listing(owner):
 
 
 def _measure(name, connection, rows, settle):
-    keys, payloads = count(), [_binary_rows((turn + 1) * 10**6, rows[:BULK]) for turn in range(ROUNDS)]
+    payloads = [_binary_rows((turn + 1) * 10**6, rows[:BULK]) for turn in range(ROUNDS)]
 
-    def insert(table, _):
-        for vector in rows[:SINGLES]:
-            connection.execute(f"INSERT INTO {table} VALUES (%s, 0, NULL, %b)", [next(keys), vector])
+    def insert(table, turn):
+        for key, vector in enumerate(rows[:SINGLES], SINGLES * turn):
+            connection.execute(f"INSERT INTO {table} VALUES (%s, 0, NULL, %b)", [key, vector])
 
     def update(table, turn):
-        first = connection.execute(f"SELECT min(id) FROM {table}").fetchone()[0]
-        for key, vector in enumerate(rows[SINGLES * (turn + 1) :][:SINGLES], first):
+        for key, vector in enumerate(rows[SINGLES : 2 * SINGLES], SINGLES * turn):
             connection.execute(f"UPDATE {table} SET embedding = %b WHERE id = %s", [vector, key])
 
     def copy(suffix, table, turn):
@@ -67,7 +66,9 @@ def _measure(name, connection, rows, settle):
         (f"DELETE of {BULK:,}", partial(bulk, "DELETE FROM {}"), 1),
     ):
         settle()
-        ours, peer = in_turns(ROUNDS, partial(step, "watched"), partial(step, "unwatched"))
+        ours, peer = in_turns(
+            ROUNDS if size == 1 else SINGLE_ROUNDS, partial(step, "watched"), partial(step, "unwatched")
+        )
         ratio, most = ours / peer, BULK_TARGET if size == 1 else SINGLE_TARGET
         unattached = f"unattached: {duration(peer / size)}"
         report(

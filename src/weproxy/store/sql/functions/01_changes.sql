@@ -7,29 +7,27 @@ RETURN 'weproxy_' || left(encode(sha256(convert_to(space_name, 'UTF8')), 'hex'),
 
 -- The SQL for what one changed row adds to the log: 'v' for the log of vectors or 'o' for the other, and then its keys.
 -- It runs as the schema's owner, so it must call none of a user's code: hence concat and no cast, and no `=`.
-CREATE OR REPLACE FUNCTION weproxy.entry_sql(space weproxy.spaces, operation text, old_row text, new_row text) RETURNS text
-LANGUAGE sql STABLE
-RETURN format($sql$CASE
-        WHEN %1$s = 'INSERT' THEN concat('v', to_json(concat(%3$s.%4$I)))
-        WHEN %1$s = 'DELETE' THEN concat('v', to_json(concat(%2$s.%4$I)))
-        WHEN concat(%2$s.%4$I) <> concat(%3$s.%4$I)
-          THEN concat('v', to_json(concat(%2$s.%4$I)), ',', to_json(concat(%3$s.%4$I)))
-        ELSE concat(CASE WHEN $sql$ || concat(
-          -- A word's position decides which of several spellings matches.
-          CASE WHEN NOT space.is_attached THEN 'record_image_eq(%2$s, %3$s)' ELSE concat(
-            -- From Postgres 17 on, a long vector that has stayed in its place need not be fetched.
-            CASE WHEN to_regproc('pg_catalog.pg_column_toast_chunk_id') IS NOT NULL
-              THEN 'pg_column_toast_chunk_id(%2$s.%5$I) = pg_column_toast_chunk_id(%3$s.%5$I) OR ' END,
-            'record_image_eq(ROW(%2$s.%5$I), ROW(%3$s.%5$I))') END) || $sql$
-          THEN 'o' ELSE 'v' END, to_json(concat(%3$s.%4$I))) END$sql$,
-  operation, old_row, new_row, space.key_column, space.vector_column);
+CREATE OR REPLACE FUNCTION weproxy.entry_sql(space weproxy.spaces, is_update boolean, old_row text, new_row text)
+RETURNS text LANGUAGE sql STABLE
+RETURN format(CASE WHEN NOT is_update THEN $sql$'v' || to_json(concat(%1$s.%3$I, %2$s.%3$I))::text$sql$ ELSE $sql$CASE
+          WHEN concat(%1$s.%3$I) <> concat(%2$s.%3$I) THEN concat('v', to_json(concat(%1$s.%3$I)), ',')
+          WHEN $sql$ || concat(
+            -- A word's position decides which of several spellings matches.
+            CASE WHEN NOT space.is_attached THEN 'record_image_eq(%1$s, %2$s)' ELSE concat(
+              -- From Postgres 17 on, a long vector that has stayed in its place need not be fetched.
+              CASE WHEN to_regproc('pg_catalog.pg_column_toast_chunk_id') IS NOT NULL
+                THEN 'pg_column_toast_chunk_id(%1$s.%4$I) = pg_column_toast_chunk_id(%2$s.%4$I) OR ' END,
+              'record_image_eq(ROW(%1$s.%4$I), ROW(%2$s.%4$I))') END) || $sql$
+          THEN 'o' ELSE 'v' END || to_json(concat(%2$s.%3$I))::text$sql$ END,
+  old_row, new_row, space.key_column, space.vector_column);
 
--- A function for each space keeps its plans, and lets a table's owner write to no other space's log.
+-- A function for each space keeps its plans, and lets a table's owner write to no other space's log. PL/pgSQL sets up
+-- each expression anew in each transaction, so a write of one row pays for their number and size.
 --
 -- It works row by row, as transition tables would spill whole rows to disk. An insert for each row is slow, so between
 -- a statement's first and last trigger the keys gather in a setting, which is '-' while it has none and '.' afterwards.
--- A writer could read or clear that setting. So this is only for logins with the TRIGGER privilege, who could add or
--- replace a trigger too. session_user would fail if the login has been dropped.
+-- A writer could read or change that setting. So this is only for logins with the TRIGGER privilege, who could add or
+-- replace a trigger too.
 CREATE OR REPLACE FUNCTION weproxy.write_logger(space weproxy.spaces) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -39,58 +37,66 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS %2$L;
 REVOKE EXECUTE ON FUNCTION weproxy.%1$I FROM PUBLIC
   $logger$, weproxy.logger(space.name), format($body$
 DECLARE
-  batch text := current_setting(%2$L, true);
   entry text;
+  batch text;
 BEGIN
   IF TG_LEVEL = 'ROW' THEN
     -- ALTER TABLE must not fail later writes. These blocks only read, so they take no subtransaction id.
     BEGIN
-      entry := %3$s;
+      IF TG_OP = 'UPDATE' THEN
+        entry := %3$s;
+      ELSE
+        entry := %4$s;
+      END IF;
+      batch := CASE WHEN has_table_privilege(session_user, TG_RELID, 'TRIGGER') THEN current_setting(%2$L, true) END;
     EXCEPTION WHEN OTHERS THEN
-      BEGIN  -- a column has another type than when this session planned the above
-        EXECUTE %4$L INTO entry USING TG_OP, OLD, NEW;
-      EXCEPTION WHEN OTHERS THEN  -- or another name
+      BEGIN  -- a column has another type than when this session planned the above, or the login has been dropped
+        EXECUTE %5$L INTO entry USING TG_OP, OLD, NEW;
+      EXCEPTION WHEN OTHERS THEN  -- a column has another name
         entry := 'v';
       END;
     END;
-    IF (batch = '-' OR ascii(batch) = ascii(entry)) AND entry <> 'v' AND %5$s THEN
-      entry := CASE batch WHEN '-' THEN entry ELSE batch || overlay(entry PLACING ',' FROM 1) END;
-      IF octet_length(entry) < 1900 THEN  -- so that it needs no TOAST
-        RETURN CASE WHEN set_config(%2$L, entry, true) IS NULL THEN NEW END;
+    IF batch = '-' THEN
+      batch := set_config(%2$L, entry, true);
+      RETURN NULL;
+    ELSIF ascii(batch) = ascii(entry) THEN
+      IF octet_length(batch) < 1900 THEN  -- so that it needs no TOAST
+        batch := set_config(%2$L, batch || ',' || substr(entry, 2), true);
+        RETURN NULL;
       END IF;
-      batch := set_config(%2$L, '-', true);
+      PERFORM set_config(%2$L, entry, true);
+      entry := batch;
     END IF;
   ELSIF TG_WHEN = 'BEFORE' THEN
-    IF coalesce(batch, '') IN ('', '.') AND %5$s THEN
-      batch := set_config(%2$L, '-', true);
-    END IF;
+    batch := CASE WHEN coalesce(current_setting(%2$L, true), '') IN ('', '.') THEN set_config(%2$L, '-', true) END;
     RETURN NULL;
   ELSE
-    IF batch <> '' THEN
-      entry := CASE WHEN batch IN ('-', '.') THEN NULL WHEN %5$s THEN batch ELSE 'v' END;
-      batch := set_config(%2$L, '.', true);
-    ELSIF %5$s THEN  -- another trigger has reset all settings
-      entry := 'v';
-    END IF;
-    IF entry IS NULL THEN
+    entry := current_setting(%2$L, true);
+    batch := set_config(%2$L, '.', true);
+    IF entry IN ('-', '.') THEN
       RETURN NULL;
+    -- It is empty if another trigger has reset all settings.
+    ELSIF (entry <> '' AND has_table_privilege(to_regrole(quote_ident(current_setting('session_authorization'))), TG_RELID, 'TRIGGER'))
+      IS NOT TRUE THEN
+      entry := 'v';
     END IF;
   END IF;
   IF current_setting('weproxy.unlisted', true) <> '' THEN
-    IF weproxy.is_unlisted(%1$s, starts_with(entry, 'v')) THEN
+    IF weproxy.is_unlisted(%1$s, entry ^@ 'v') THEN
       RETURN NULL;
     END IF;
   END IF;
-  INSERT INTO weproxy.changes (space, of_vectors, keys) VALUES (%1$s, starts_with(entry, 'v'), nullif(substr(entry, 2), ''));
-  -- About once in 8 kB of log. random() would disturb a user's seeded sequence.
-  IF hashtext(concat(pg_current_xact_id(), entry) COLLATE "C") & 8191 < weproxy.entry_bytes(entry) THEN
-    PERFORM weproxy.limit_log(%1$s, starts_with(entry, 'v'));
+  INSERT INTO weproxy.changes (space, of_vectors, keys) VALUES (%1$s, entry ^@ 'v', nullif(substr(entry, 2), ''));
+  -- About once in 32 kB of log. random() would disturb a user's seeded sequence.
+  IF hashtext(concat(pg_current_xact_id(), entry) COLLATE "C") & 32767 < weproxy.entry_bytes(entry) THEN
+    PERFORM weproxy.limit_log(%1$s, entry ^@ 'v');
   END IF;
   RETURN NULL;
 END
 $body$, space.id, 'weproxy.batch_' || space.id,
-    weproxy.entry_sql(space, 'TG_OP', 'OLD', 'NEW'), 'SELECT ' || weproxy.entry_sql(space, '$1', '($2)', '($3)'),
-    $sql$has_table_privilege(to_regrole(quote_ident(current_setting('session_authorization'))), TG_RELID, 'TRIGGER')$sql$));
+    weproxy.entry_sql(space, true, 'OLD', 'NEW'), weproxy.entry_sql(space, false, 'OLD', 'NEW'),
+    format($sql$SELECT CASE $1 WHEN 'UPDATE' THEN %s ELSE %s END$sql$,
+           weproxy.entry_sql(space, true, '($2)', '($3)'), weproxy.entry_sql(space, false, '($2)', '($3)'))));
 END $$;
 
 -- The statements that start logging a space's changes, for its table's owner to run. The triggers depend on no column,
