@@ -14,6 +14,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # A pinned OpenBLAS kernel would slow the peers.
 bench: $(VENV)/.has-bench

@@ -11,7 +11,7 @@ from weproxy.index.approximate import Effort, quietly
 from weproxy.index.calibration import Split, calibrate
 from weproxy.index.crew import CORES, Crew
 from weproxy.index.exact import ExactIndex
-from weproxy.index.keyed import KeyedIndex, Shortcut
+from weproxy.index.keyed import IndexScan, KeyedIndex
 from weproxy.index.kinds import KINDS
 from weproxy.planner.facts import Facts, IndexName, Task
 from weproxy.planner.rules import RULES
@@ -94,5 +94,5 @@ class _Cell:
             self._search(way, self._queries[start : start + count])
 
     def _search(self, way, queries):
-        shortcut = way.index and Shortcut(self._indexes[way.kind], Effort(way.probes, way.verify, way.is_batched))
+        shortcut = way.index and IndexScan(self._indexes[way.kind], Effort(way.probes, way.verify, way.is_batched))
         return self._keyed.search(queries, self._task.depth, Crew(), shortcut)

@@ -16,7 +16,7 @@ import psycopg
 from bench.measure import report, units_of
 from tests import rig
 from tests.helpers import Client, RawClient
-from weproxy.wire import messages
+from weproxy.protocol import messages
 
 SECONDS = int(os.environ.get("WEPROXY_SOAK_SECONDS", 600))
 _CLIENTS, _ASKED, _K = 6, 2000, 5

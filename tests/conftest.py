@@ -9,8 +9,8 @@ import pytest
 from tests import rig
 from weproxy.demo import downloads, samples
 from weproxy.formats import open_vectors
-from weproxy.store import spaces
-from weproxy.store.upstream import connect
+from weproxy.postgres.upstream import connect
+from weproxy.schema import spaces
 
 pytest.register_assert_rewrite("tests.helpers")
 

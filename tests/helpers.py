@@ -5,8 +5,8 @@ from contextlib import contextmanager, suppress
 import psycopg
 import pytest
 
-from weproxy.wire import messages
-from weproxy.wire.startup import packet
+from weproxy.protocol import messages
+from weproxy.server.startup import packet
 
 UNHINTED = "computed without a hint"
 HINTS = "SELECT string_agg(current_setting('weproxy.hint_' || slot, true), '') FROM generate_series(0, 99) slot"

@@ -8,9 +8,9 @@ from psycopg.conninfo import conninfo_to_dict
 
 from tests import rig
 from tests.helpers import Client
-from weproxy.store import attaching
-from weproxy.store.rows import encode_vector
-from weproxy.store.upstream import connect
+from weproxy.postgres.upstream import connect
+from weproxy.postgres.vectors import encode_vector
+from weproxy.schema import attaching
 
 # Test tables are small, so the planner would rightly leave most of their searches to Postgres.
 EAGER = "from weproxy.planner import nearest; nearest.MARGIN = 1e6"

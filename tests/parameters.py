@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from psycopg.types.numeric import Int4
 
-from weproxy.rewrite.lexer import Kind, tokenize
+from weproxy.sql.lexer import Kind, tokenize
 
 
 def with_parameters(sql, is_chosen=lambda: True, first=1):

@@ -17,7 +17,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from weproxy.demo import downloads
 from weproxy.demo.cluster import Cluster, free_port
-from weproxy.store.upstream import connect
+from weproxy.postgres.upstream import connect
 
 WEPROXY = Path(sys.executable).with_name("weproxy")
 PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")

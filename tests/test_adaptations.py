@@ -15,7 +15,7 @@ from weproxy.context.applying import apply_rules
 from weproxy.context.rules import read_rules
 from weproxy.demo import samples
 from weproxy.errors import UserError
-from weproxy.store.upstream import connect
+from weproxy.postgres.upstream import connect
 
 RULES = """
 [context.brands]

@@ -13,7 +13,7 @@ from tests.helpers import Client
 from weproxy.context.advice.examining import advise
 from weproxy.demo import samples
 from weproxy.errors import UserError
-from weproxy.store.upstream import connect
+from weproxy.postgres.upstream import connect
 
 GOODS = {
     "fruit": "banana pear peach cherry grape lemon strawberry pineapple mango melon",

@@ -7,7 +7,7 @@ from tests.test_kernels import clustered, normal, units
 from weproxy.index.approximate import Effort, quietly
 from weproxy.index.crew import Crew
 from weproxy.index.exact import ExactIndex
-from weproxy.index.keyed import KeyedIndex, Shortcut, keys_array
+from weproxy.index.keyed import IndexScan, KeyedIndex, keys_array
 from weproxy.index.kinds import KINDS
 from weproxy.kernels import quantizing, shortlists
 
@@ -100,7 +100,7 @@ def test_any_width_with_many_equal_rows(kind, width):
 
 def test_a_query_that_its_lists_cannot_fill_is_searched_exactly(rows):
     index, exact = built(rows, "ivfadc", {})
-    shortcut, keyed = Shortcut(index, Effort(probes=1)), KeyedIndex([(exact, keys_array([""] * len(rows)))])
+    shortcut, keyed = IndexScan(index, Effort(probes=1)), KeyedIndex([(exact, keys_array([""] * len(rows)))])
     assert recall(keyed.search(rows[:9].copy(), 1000, Crew(), shortcut).rows, rows[:9] @ rows.T) == 1
     assert shortcut.fallbacks == 9
 
@@ -110,7 +110,7 @@ def test_bits_are_exact_on_two_valued_vectors_only(rows):
     index, exact = built(signs, "bits", {})
     assert index.is_exact
     queries = np.concatenate([signs[:50], rows[:7]])
-    shortcut = Shortcut(index, Effort(), must_be_exact=True)
+    shortcut = IndexScan(index, Effort(), must_be_exact=True)
     best = KeyedIndex([(exact, keys_array([""] * len(rows)))]).search(queries, 10, Crew(), shortcut)
     assert (recall(best.rows, queries @ signs.T), shortcut.fallbacks) == (1, 7)
     assert not type(index).encode(index.model, np.concatenate([signs, rows[:1]]), quietly).is_exact

@@ -12,8 +12,8 @@ from tests import forking, rig
 from tests.items import EAGER, Searcher, attach, create_items, find_pgvector, open_shop, text_of
 from tests.programs import skip_if_pgvector_lacks
 from weproxy.errors import UserError
-from weproxy.store import attaching
-from weproxy.store.upstream import connect
+from weproxy.postgres.upstream import connect
+from weproxy.schema import attaching
 
 SEARCH = "SELECT id FROM things WHERE {} ORDER BY embedding {} %s, id LIMIT 7"
 PARTITIONED = """
@@ -310,7 +310,7 @@ def test_searches_work_where_functions_are_closed_by_default(new_database, real_
 def test_a_mirror_that_is_being_copied_gives_way_to_a_strong_lock(new_database, real_vectors, tmp_path):
     create_items(url := find_pgvector(new_database()), *(some[:20_000] for some in real_vectors))
     attach(url)
-    slow = "import time\nfrom weproxy.store.mirror_files import BaseWriter\nBaseWriter.add = lambda *_: time.sleep(1)"
+    slow = "import time\nfrom weproxy.mirror.files import BaseWriter\nBaseWriter.add = lambda *_: time.sleep(1)"
     with rig.proxy(url, tmp_path, patch=slow, is_awaited=False), Searcher(url) as writer:
         rig.wait_until(lambda: writer.rows("SELECT FROM pg_locks WHERE relation = 'items'::regclass"))
         writer.execute("SET lock_timeout = '5s'; TRUNCATE items")

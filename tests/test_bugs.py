@@ -10,7 +10,7 @@ from tests.items import EAGER, attach, create_items, find_pgvector
 # The place that is named in a file fails. The caches would hide it from a second statement of the same shape.
 BREAKABLE = """
 import asyncio, pathlib, pkgutil
-from weproxy.rewrite import binding
+from weproxy.operators.words import binding
 binding._LONGEST_CACHED = 0
 
 def make_breakable(place):

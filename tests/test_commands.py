@@ -12,9 +12,9 @@ from tests.helpers import Client
 from weproxy.context.applying import apply_rules
 from weproxy.context.rules import read_rules
 from weproxy.errors import UserError
+from weproxy.postgres.upstream import connect
+from weproxy.schema import installation, release
 from weproxy.settings import Settings, read_settings
-from weproxy.store import release, schema
-from weproxy.store.upstream import connect
 
 GLOVE = "dog 1 0 0\ncat 0.9 0.1 0\ndog 0 0 1\ncar 0 1 0\nnothing 0 0 0\nit's\\ 1 1 1\n"
 
@@ -159,7 +159,7 @@ def test_migrations_run_once_in_order_and_all_or_nothing(url, load, monkeypatch)
     def upgrade(*migrations):
         scripts = released | {"migrations": released["migrations"] + migrations}
         monkeypatch.setattr(release, "scripts", scripts.get)
-        schema.install(connection)
+        installation.install(connection)
 
     steps = ("CREATE TABLE weproxy.added (n int)", "INSERT INTO weproxy.added VALUES (1)")
     with connect(url) as connection:
@@ -168,7 +168,7 @@ def test_migrations_run_once_in_order_and_all_or_nothing(url, load, monkeypatch)
         upgrade(*steps)
         upgrade(*steps)
         assert connection.execute("TABLE weproxy.added").fetchall() == [(1,)]
-        assert schema.scalar(connection, "SELECT word FROM weproxy.knn('dog', 1)") == "cat"
+        assert installation.scalar(connection, "SELECT word FROM weproxy.knn('dog', 1)") == "cat"
         with pytest.raises(UserError, match="upgrade weproxy"):
             upgrade()
 

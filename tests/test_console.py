@@ -22,8 +22,8 @@ from weproxy.console.tuning import RunSettings
 from weproxy.context import adaptations
 from weproxy.demo import samples
 from weproxy.index.approximate import quietly
-from weproxy.store import indexes
-from weproxy.store.upstream import connect
+from weproxy.postgres.upstream import connect
+from weproxy.schema import indexes
 
 MARKUP = """<img/src="x"/onerror="document.title='ran'">"""  # without spaces, so that it can be a word
 SLEEPERS = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()"

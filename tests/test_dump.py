@@ -9,8 +9,8 @@ from psycopg.conninfo import make_conninfo
 
 from tests import rig
 from tests.helpers import Client, assert_same
-from weproxy.store import schema
-from weproxy.store.upstream import connect
+from weproxy.postgres.upstream import connect
+from weproxy.schema import installation
 
 RULES = """
 [context.pets]
@@ -151,5 +151,5 @@ def test_another_space_can_be_loaded(restored, load):
 def test_the_schema_can_be_removed(restored):
     with connect(restored.database) as connection, connection.transaction(force_rollback=True):
         connection.execute("DROP VIEW kin; DROP MATERIALIZED VIEW kept_kin; DROP FUNCTION nearest")
-        schema.uninstall(connection)
-        assert schema.installed_version(connection) is None
+        installation.uninstall(connection)
+        assert installation.installed_version(connection) is None

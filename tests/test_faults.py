@@ -19,13 +19,13 @@ from weproxy.kernels.jit import kernel
 
 _SLOW_WRITER = """
 import time
-from weproxy.store.mirror_files import BaseWriter
+from weproxy.mirror.files import BaseWriter
 BaseWriter.finish = lambda *_: time.sleep(600)
 """
 _BUGS = """
-from weproxy.engine import bound
-from weproxy.engine.hints import Hinter
-from weproxy.wire.interceptor import Interceptor
+from weproxy.operators import bound
+from weproxy.operators.words.hints import Hinter
+from weproxy.executor.interceptor import Interceptor
 
 def failing(real, trigger):
     return lambda *arguments: 1 / 0 if trigger(*arguments) else real(*arguments)

@@ -11,8 +11,8 @@ from psycopg.conninfo import make_conninfo
 from tests import rig
 from tests.helpers import HINTS, Client, RawClient, assert_same
 from tests.rig import wait_until
-from weproxy.wire import messages
-from weproxy.wire.messages import SYNC, Bind, Parse
+from weproxy.protocol import messages
+from weproxy.protocol.messages import SYNC, Bind, Parse
 
 SPACE = "weproxy.space_small"
 ADD = f"INSERT INTO {SPACE} SELECT %s, embedding FROM {SPACE} WHERE word = %s"

@@ -11,9 +11,9 @@ from tests import rig
 from tests.helpers import Client
 from weproxy.cli import app
 from weproxy.errors import UserError
-from weproxy.rewrite.functions import FUNCTIONS
+from weproxy.schema.source_table import SourceTable, open_table
 from weproxy.settings import read_settings
-from weproxy.store.source_table import SourceTable, open_table
+from weproxy.sql.functions import FUNCTIONS
 
 # With FREDDY's types, and VOLATILE like its PL/pgSQL functions. No call here fits `most_similar` or `analogy_3cosmul`.
 THEIR_FUNCTIONS = """

@@ -5,8 +5,8 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from tests.helpers import Client, assert_same
-from weproxy.rewrite.functions import FUNCTIONS
-from weproxy.store import schema
+from weproxy.schema import installation
+from weproxy.sql.functions import FUNCTIONS
 
 ANALOGIES = [("man", "king", "woman"), ("paris", "france", "rome"), ("good", "better", "bad")]
 
@@ -63,8 +63,8 @@ def test_pgvector_needs_no_l2_normalize_and_may_gain_it_later(new_database, load
         if has_own:
             admin.execute('ALTER FUNCTION "Ext".hidden RENAME TO l2_normalize')
         assert owner.rows(sql) == expected
-        schema.uninstall(owner.connection)
-        assert schema.installed_version(owner.connection) is None
+        installation.uninstall(owner.connection)
+        assert installation.installed_version(owner.connection) is None
 
 
 def test_similarity(direct, unit):

@@ -8,11 +8,11 @@ from itertools import pairwise
 import pytest
 
 from tests.helpers import Client, RawClient, dial, read_to_end, startup_packet
-from weproxy.wire import messages
-from weproxy.wire.framing import HEAD
-from weproxy.wire.messages import SYNC, Bind, Parse, ProtocolError, message
-from weproxy.wire.session import Filter, Listener, Session
-from weproxy.wire.startup import TLS_REQUEST
+from weproxy.protocol import messages
+from weproxy.protocol.framing import HEAD
+from weproxy.protocol.messages import SYNC, Bind, Parse, ProtocolError, message
+from weproxy.protocol.session import Filter, Listener, Session
+from weproxy.server.startup import TLS_REQUEST
 
 READY = message(b"Z", b"I")
 REPLIES = {

@@ -11,12 +11,12 @@ import pytest
 from tests.helpers import assert_same
 from tests.parameters import values_of, with_parameters
 from weproxy.errors import StatementError
-from weproxy.rewrite.binding import Examined, bind, examine
-from weproxy.rewrite.catalog import Catalog, Relation
-from weproxy.rewrite.functions import COLUMN_SYNONYMS, FUNCTIONS
-from weproxy.rewrite.lexer import Kind, Unterminated, tokenize
-from weproxy.rewrite.shape import shape_of
-from weproxy.rewrite.statement import read_statements
+from weproxy.operators.words.binding import Examined, bind, examine
+from weproxy.sql.catalog import Catalog, Relation
+from weproxy.sql.functions import COLUMN_SYNONYMS, FUNCTIONS
+from weproxy.sql.lexer import Kind, Unterminated, tokenize
+from weproxy.sql.shape import shape_of
+from weproxy.sql.statement import read_statements
 
 SEEDS = range(*map(int, os.environ.get("WEPROXY_FUZZ_SEEDS", "0:4").split(":")))
 

@@ -16,15 +16,15 @@ from tests.helpers import Client, dial, read_to_end, startup_packet
 from tests.items import EAGER, attach
 from tests.programs import require
 from tests.rig import wait_until
-from weproxy.wire import messages
-from weproxy.wire.messages import FLUSH, SYNC, TERMINATE, Bind, Parse, message
-from weproxy.wire.startup import TLS_REQUEST
+from weproxy.protocol import messages
+from weproxy.protocol.messages import FLUSH, SYNC, TERMINATE, Bind, Parse, message
+from weproxy.server.startup import TLS_REQUEST
 
 # The proxy must find the client gone while it is still at work.
 SLOW_SEARCHES = """
 import asyncio
-from weproxy.engine.hints import Hinter
-from weproxy.wire import parting
+from weproxy.operators.words.hints import Hinter
+from weproxy.server import parting
 run = Hinter.run
 
 async def slow_run(self):

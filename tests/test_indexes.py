@@ -17,9 +17,9 @@ from weproxy.context.rules import read_rules
 from weproxy.errors import UserError
 from weproxy.index.approximate import quietly
 from weproxy.index.calibration import Split
-from weproxy.rewrite.functions import FUNCTIONS
-from weproxy.store import indexes, schema
-from weproxy.store.upstream import connect
+from weproxy.postgres.upstream import connect
+from weproxy.schema import indexes, installation
+from weproxy.sql.functions import FUNCTIONS
 
 SPACE = "weproxy.space_english"
 RULES = """
@@ -348,7 +348,9 @@ def test_a_default_that_no_file_defines_is_exact(small, tmp_path):
     for text, recall in (('[context.default]\nspace = "small"\nrecall = 0.9', 0.9), ("", 1)):
         apply(small, tmp_path, text)
         with connect(small) as connection:
-            assert schema.scalar(connection, "SELECT recall FROM weproxy.contexts WHERE name = 'default'") == recall
+            assert (
+                installation.scalar(connection, "SELECT recall FROM weproxy.contexts WHERE name = 'default'") == recall
+            )
 
 
 @pytest.mark.parametrize("kind", ["pq", "ivfadc"])

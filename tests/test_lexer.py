@@ -1,9 +1,9 @@
 import pytest
 
-from weproxy.rewrite.binding import examine
-from weproxy.rewrite.lexer import Unterminated, tokenize
-from weproxy.rewrite.shape import shape_of
-from weproxy.rewrite.statement import Use, read_statements
+from weproxy.operators.words.binding import examine
+from weproxy.sql.lexer import Unterminated, tokenize
+from weproxy.sql.shape import shape_of
+from weproxy.sql.statement import Use, read_statements
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ import pytest
 from tests import rig
 from tests.helpers import Client, RawClient, dial, read_to_end, refusal, startup_packet
 from tests.rig import wait_until
-from weproxy.wire import messages
-from weproxy.wire.messages import SYNC, Bind, Parse
-from weproxy.wire.reading import LONGEST_READ
-from weproxy.wire.startup import packet
+from weproxy.executor.reading import LONGEST_READ
+from weproxy.protocol import messages
+from weproxy.protocol.messages import SYNC, Bind, Parse
+from weproxy.server.startup import packet
 
 MB = 1 << 20
 

@@ -31,16 +31,16 @@ from tests.helpers import Client, dial, is_accelerated, read_to_end, refusal, st
 from tests.programs import require
 from tests.rig import wait_until
 from weproxy.errors import UserError
-from weproxy.store.upstream import connect
-from weproxy.wire import authentication, messages
-from weproxy.wire.options import options_for_clients, refuse_unhonoured
-from weproxy.wire.startup import CANCEL, TLS_REQUEST, packet
+from weproxy.postgres.upstream import connect
+from weproxy.protocol import authentication, messages
+from weproxy.server.options import options_for_clients, refuse_unhonoured
+from weproxy.server.startup import CANCEL, TLS_REQUEST, packet
 
 SECRET, ODD_SECRET = "open-sesame", "pâss 🔑"
 REMOTE = "127.0.0.2"
 MAKE_IT_REMOTE = f"""
 from ipaddress import ip_address
-from weproxy.wire.peers import Peer
+from weproxy.peers import Peer
 real = Peer.of
 Peer.of = lambda s: Peer(ip_address("192.0.2.7")) if "{REMOTE}" in str((s.getsockname(), s.getpeername())) else real(s)
 """

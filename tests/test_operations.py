@@ -207,7 +207,7 @@ def test_a_drain_waits_for_a_slow_reader_to_get_its_reply(small, cache, tmp_path
 
 
 def test_a_stuck_worker_shows_in_the_health_check_and_does_not_prevent_a_stop(small, cache):
-    impatient = "from weproxy.service import fleet\nfleet._ANSWER_SECONDS = 1"
+    impatient = "from weproxy.server import worker_pool\nworker_pool._ANSWER_SECONDS = 1"
     with rig.proxy(small, cache, workers=2, metrics="127.0.0.1:0", patch=impatient) as running:
         os.kill(running.workers[0], signal.SIGSTOP)
         assert get(running, "/health") == (503, '{"status": "a worker is missing"}')

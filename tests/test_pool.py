@@ -11,15 +11,13 @@ from tests import rig
 from tests.helpers import Client
 from tests.items import EAGER, Searcher, attach, create_items, find_pgvector, text_of
 from tests.rig import wait_until
-from weproxy.store import attaching
-from weproxy.store.upstream import connect
+from weproxy.postgres.upstream import connect
+from weproxy.schema import attaching
 
 TABLES = 200
 OURS = "FROM pg_stat_activity WHERE application_name = 'weproxy' AND datname = current_database()"
 SEARCH = "SELECT id FROM {} ORDER BY embedding <=> %s LIMIT 1"
-STALLED_COPY = (
-    "import time\nfrom weproxy.store.mirror_files import BaseWriter\nBaseWriter.add = lambda *_: time.sleep(99)"
-)
+STALLED_COPY = "import time\nfrom weproxy.mirror.files import BaseWriter\nBaseWriter.add = lambda *_: time.sleep(99)"
 
 
 @contextmanager

@@ -15,8 +15,8 @@ from psycopg.conninfo import make_conninfo
 from tests import rig
 from tests.helpers import Client, RawClient
 from tests.rig import wait_until
-from weproxy.wire import messages
-from weproxy.wire.messages import FLUSH, PORTAL, STATEMENT, SYNC, Bind, Parse
+from weproxy.protocol import messages
+from weproxy.protocol.messages import FLUSH, PORTAL, STATEMENT, SYNC, Bind, Parse
 
 CALL = b"weproxy.analogy('man', 'king', 'woman')"
 QUEEN = "SELECT analogy('man', 'king', 'woman')"

@@ -10,8 +10,8 @@ from tests.helpers import Client
 from tests.items import EAGER, TOP_10, Searcher, open_shop, text_of
 from tests.released.make import HERE, answer
 from tests.rig import wait_until
-from weproxy.store import release, schema
-from weproxy.store.upstream import connect
+from weproxy.postgres.upstream import connect
+from weproxy.schema import installation, release
 
 WORD = "SELECT word FROM knn(%s, 1)"
 # For each table, the columns that it had in all releases.
@@ -69,7 +69,7 @@ def test_a_released_database_opens_whole(restore, new_database, version, tmp_pat
         with connect(fresh := new_database(with_pgvector=False)) as connection:
             with Client(make_conninfo(fresh, user="postgres")) as admin:
                 admin.execute("CREATE EXTENSION vector")
-            schema.install(connection)
+            installation.install(connection)
             assert owner.rows(OBJECTS) == connection.execute(OBJECTS).fetchall()
     with (
         rig.proxy(url, tmp_path, rules=HERE / f"rules_{version}") as proxy,
@@ -140,7 +140,7 @@ def test_a_running_proxy_finds_a_newer_schema(new_database, real_vectors, load_s
         newer = {"migrations": (*scripts("migrations"), "SELECT"), "functions": (*scripts("functions"), later)}
         monkeypatch.setattr(release, "scripts", newer.get)
         with connect(url) as connection:
-            schema.install(connection)
+            installation.install(connection)
         for _ in ("before the proxy has noticed", "after"):
             with client.connection.transaction():
                 assert client.rows(TOP_10, query, prepare=True) == rows

@@ -12,8 +12,8 @@ from weproxy.context import adaptations
 from weproxy.context.applying import apply_rules
 from weproxy.context.rules import read_rules
 from weproxy.errors import UserError
-from weproxy.store import schema
-from weproxy.store.upstream import connect
+from weproxy.postgres.upstream import connect
+from weproxy.schema import installation
 
 TABLES = """
     DROP SCHEMA IF EXISTS shop, moved CASCADE; CREATE SCHEMA shop; CREATE SCHEMA moved;
@@ -185,11 +185,11 @@ def test_adaptations_and_their_rights_follow(private, client):
 
 
 def test_an_upgrade_pins_the_columns_of_earlier_rules(new_database):
-    folder = files("weproxy.store") / "sql" / "migrations"
+    folder = files("weproxy.schema") / "sql" / "migrations"
     with connect(new_database()) as connection:
-        macros = schema._macros(connection)
+        macros = installation._macros(connection)
         for path in sorted(folder.iterdir(), key=lambda path: path.name)[:4]:
-            connection.execute(schema._expand(path.read_text(), macros))
+            connection.execute(installation._expand(path.read_text(), macros))
         connection.execute(f"""
             {TABLES};
             UPDATE weproxy.schema_version SET version = 4;
@@ -199,7 +199,7 @@ def test_an_upgrade_pins_the_columns_of_earlier_rules(new_database):
             INSERT INTO weproxy.contexts (name, space, chance) VALUES ('pets', 1, '{{0, 0.1, 0.2}}');
             INSERT INTO weproxy.context_columns VALUES ('shop', 'pets', 'name', 'pets'), ('shop', 'gone', 'a', 'pets')
         """)
-        schema.install(connection)
+        installation.install(connection)
         connection.execute(RENAMES["both"][0])
         assert connection.execute("SELECT column_name, context FROM weproxy.ruled_columns").fetchall() == [
             ("N", "pets")

@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from weproxy.errors import StatementError
-from weproxy.rewrite import capacity
-from weproxy.rewrite.binding import Examined, bind, examine
-from weproxy.rewrite.catalog import Catalog, Relation, read_catalog
-from weproxy.rewrite.lexer import TooLong, tokenize
-from weproxy.rewrite.shape import shape_of
-from weproxy.rewrite.statement import read_statements
+from weproxy.operators.words.binding import Examined, bind, examine
+from weproxy.sql import capacity
+from weproxy.sql.catalog import Catalog, Relation, read_catalog
+from weproxy.sql.lexer import TooLong, tokenize
+from weproxy.sql.shape import shape_of
+from weproxy.sql.statement import read_statements
 
 CATALOG = Catalog({'"t"': Relation({"a": "films", "b": None})}, frozenset(), frozenset(), frozenset("a"))
 MOST_PARAMETERS = 65_535
@@ -176,7 +176,7 @@ def test_a_run_of_signs_is_split_without_scanning_it_again_for_each():
 
 
 def test_a_text_with_too_many_tokens_is_given_up_at_the_limit(monkeypatch):
-    monkeypatch.setattr("weproxy.rewrite.statement.MOST_TOKENS_IN_ALL", 10)
+    monkeypatch.setattr("weproxy.sql.statement.MOST_TOKENS_IN_ALL", 10)
     with pytest.raises(TooLong):
         read_statements("SELECT 1; " * 4 + "'never closed")
 

@@ -8,14 +8,14 @@ from tests import rig
 from tests.items import TOP_10, Searcher, accelerated, attach, open_shop, reasons, text_of
 from weproxy.context.applying import apply_rules
 from weproxy.context.rules import read_rules
-from weproxy.engine.nearest.experience import Habit
 from weproxy.errors import UserError
 from weproxy.index.approximate import quietly
+from weproxy.operators.pgvector.experience import Habit
 from weproxy.planner.facts import Facts
-from weproxy.planner.nearest import Decision, Demand, Estimate, Option, Strategy, decide, first_share
+from weproxy.planner.nearest import Decision, Estimate, Option, SearchRequest, Strategy, decide, first_share
 from weproxy.planner.tuning import Tuning
-from weproxy.store import indexes
-from weproxy.store.upstream import connect
+from weproxy.postgres.upstream import connect
+from weproxy.schema import indexes
 
 FILTERED = "SELECT id FROM items WHERE category < %s ORDER BY embedding <=> %s::vector LIMIT 10"
 HELD_OUT = 300
@@ -62,9 +62,9 @@ SCAN = {"scan_cost": 60_000, "is_parallel": True}
     ],
 )
 def test_the_planner(questions, width, estimate, expected):
-    demand = Demand(questions, 10, 343_000, width, 4 * width, estimate, estimate)
+    demand = SearchRequest(questions, 10, 343_000, width, 4 * width, estimate, estimate)
     shares = {Strategy.SEARCH_FIRST: first_share(demand, Tuning(), Facts("")), Strategy.FILTER_FIRST: None}
-    demand = Demand(**vars(demand) | {"shares": shares})
+    demand = SearchRequest(**vars(demand) | {"shares": shares})
     assert decide(demand, Tuning(), Facts("")).option.strategy is expected
 
 
@@ -201,7 +201,7 @@ def test_rights(shop, client, query, grant, is_served):
 
 
 DROPS_THE_BEST = """
-from weproxy.engine.nearest import shortlists
+from weproxy.operators.pgvector import shortlists
 search = shortlists.Lister._shortlist
 shortlists.Lister._shortlist = lambda self, keys, *rest: search(self, keys[1:], *rest)
 """

@@ -12,8 +12,8 @@ from tests.helpers import RawClient
 from tests.items import TOP_10, Searcher, accelerated, open_shop, text_of
 from tests.parameters import values_of, with_parameters
 from tests.programs import skip_if_pgvector_lacks
-from weproxy.wire import messages
-from weproxy.wire.messages import PORTAL, STATEMENT, SYNC, Bind, Parse, message
+from weproxy.protocol import messages
+from weproxy.protocol.messages import PORTAL, STATEMENT, SYNC, Bind, Parse, message
 
 CASES = re.findall(r"-- => (.+)\n([^;]+);", (Path(__file__).parent / "golden" / "searches.sql").read_text())
 ODD_ROWS = """

@@ -2,9 +2,9 @@
 
 import pytest
 
-from weproxy.wire import messages
-from weproxy.wire.messages import SYNC, Bind, Parse, ProtocolError, message
-from weproxy.wire.session import Filter, Listener, Session
+from weproxy.protocol import messages
+from weproxy.protocol.messages import SYNC, Bind, Parse, ProtocolError, message
+from weproxy.protocol.session import Filter, Listener, Session
 
 OK, CHALLENGE, READY = message(b"R", bytes(4)), message(b"R", (5).to_bytes(4), b"salt"), message(b"Z", b"I")
 PARSE, EXECUTE = bytes(Parse(b"", b"SELECT 1", [])), messages.execute(b"")

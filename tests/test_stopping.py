@@ -11,7 +11,7 @@ import pytest
 from tests import rig
 from tests.helpers import Client, RawClient
 from tests.rig import wait_until
-from weproxy.wire import messages
+from weproxy.protocol import messages
 
 # Left alone, each would run for longer than a test may, the search once it is patched.
 SEARCH = (
@@ -24,16 +24,16 @@ PHASES = {
 }
 _ENDLESS_SEARCH_AND_SLOW_CANCEL = """
 import asyncio
-from weproxy.engine.answers import Search
-from weproxy.wire.dialer import Dialer
-answer, cancel = Search.answer, Dialer.cancel
+from weproxy.operators.words.answers import Search
+from weproxy.server.connector import Connector
+answer, cancel = Search.answer, Connector.cancel
 Search.answer = lambda self, asked: [answer(self, asked) for _ in range(10_000 if asked[1:] else 1)][0]
 
 async def slow_cancel(*arguments):
     await asyncio.sleep(0.3)
     await cancel(*arguments)
 
-Dialer.cancel = slow_cancel
+Connector.cancel = slow_cancel
 """
 each_phase = pytest.mark.parametrize("sql", PHASES, ids=["search", "probe"])
 
@@ -170,9 +170,7 @@ def test_a_cancel_request_spares_a_search_that_waits_its_turn(proxy, direct):
 
 
 def test_a_wait_for_a_mirror_is_stopped_too(small, tmp_path):
-    stuck = (
-        "import time\nfrom weproxy.store.mirror_files import BaseWriter\nBaseWriter.finish = lambda *_: time.sleep(600)"
-    )
+    stuck = "import time\nfrom weproxy.mirror.files import BaseWriter\nBaseWriter.finish = lambda *_: time.sleep(600)"
     with rig.proxy(small, tmp_path, is_awaited=False, patch=stuck) as running, Client(running.url) as client:
         client.execute("SET statement_timeout = '300ms'")
         assert client.error("SELECT * FROM knn('dog', 1)").sqlstate == "57014"

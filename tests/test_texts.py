@@ -12,8 +12,8 @@ from tests.helpers import HINTS, Client
 from weproxy.context import adaptations
 from weproxy.context.applying import apply_rules
 from weproxy.context.rules import read_rules
-from weproxy.store import schema
-from weproxy.store.upstream import connect
+from weproxy.postgres.upstream import connect
+from weproxy.schema import installation
 
 RULES = """
 [context.films]
@@ -188,8 +188,8 @@ def test_a_hint_vouches_for_labels_only_while_they_have_vectors(client):
 
 def test_the_lexicons_of_schema_version_4_are_upgraded(new_database):
     with connect(url := new_database()) as connection:
-        for file in sorted(Path(schema.__file__).parent.glob("sql/migrations/00[1-4]_*.sql")):
-            connection.execute(schema._expand(file.read_text(), schema._macros(connection)))
+        for file in sorted(Path(installation.__file__).parent.glob("sql/migrations/00[1-4]_*.sql")):
+            connection.execute(installation._expand(file.read_text(), installation._macros(connection)))
         connection.execute("""
             UPDATE weproxy.schema_version SET version = 4;
             CREATE TABLE weproxy.space_old (
@@ -205,7 +205,7 @@ def test_the_lexicons_of_schema_version_4_are_upgraded(new_database):
             VALUES ('default', 'Toy Story 2', '[0,0,1]', '{toy, story}', 'retrofit', '');
             INSERT INTO weproxy.adapted_from VALUES ('default', 'public', 'films', 'title')
         """)
-        schema.install(connection)
+        installation.install(connection)
     embed = "SELECT weproxy.embed(%s)::real[]"
     with Client(url) as owner, Client(make_conninfo(url, user="reader")) as reader:
         assert owner.value(embed, ["Toy Story 2"]) == owner.value(embed, ["toy story 2"]) == [0, 0, 1]

@@ -10,7 +10,7 @@ from bench.measure import report, units_of
 from tests import rig
 from tests.helpers import Client
 from weproxy.context import adaptations
-from weproxy.store.upstream import connect
+from weproxy.postgres.upstream import connect
 
 DATA = Path(__file__).parents[1] / "data"
 

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, IPvAnyNetwork
 
 from weproxy.errors import UserError, did_you_mean
 from weproxy.index.crew import CORES
-from weproxy.rewrite.functions import FUNCTIONS
+from weproxy.sql.functions import FUNCTIONS
 
 Model = TypeVar("Model", bound=BaseModel)
 

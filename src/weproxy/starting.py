@@ -18,4 +18,4 @@ def _run(module: str) -> None:
 
 
 if __name__ == "__main__":
-    _run("weproxy.service.worker")
+    _run("weproxy.server.worker")

@@ -20,9 +20,9 @@ from weproxy.context.dictionary import read_dictionary
 from weproxy.context.rules import read_rules, rule_files
 from weproxy.errors import UserError
 from weproxy.index.approximate import Track
-from weproxy.store import publications, schema
-from weproxy.store.schema import scalar
-from weproxy.store.upstream import Connection, connect
+from weproxy.postgres.upstream import Connection, connect
+from weproxy.schema import installation, publications
+from weproxy.schema.installation import scalar
 
 Kind = StrEnum("Kind", adaptations.KINDS)  # type: ignore[misc]
 ContextName = Annotated[str, typer.Argument(metavar="CONTEXT")]
@@ -118,7 +118,7 @@ def axis(
     if not re.fullmatch(r"[\w-]{1,63}", name):
         raise UserError(f"{name!r} cannot name an axis: use up to 63 letters, digits, underscores and hyphens")
     with connect(database) as connection:
-        schema.require_installed(connection)
+        installation.require_installed(connection)
         query = "SELECT s.name FROM weproxy.contexts c JOIN weproxy.spaces s ON s.id = space WHERE c.name = 'default'"
         if not (space := space or scalar(connection, query)):
             raise UserError("there is no context default, so give --space")
@@ -130,7 +130,7 @@ def axis(
 def list_all(database: Database = "") -> None:
     """Show the adaptations, and what each did when it was last computed."""
     with connect(database) as connection:
-        schema.require_owner(connection, "list adaptations")
+        installation.require_owner(connection, "list adaptations")
         _print_all(connection)
 
 

@@ -6,9 +6,9 @@ import typer
 from rich.filesize import decimal
 
 from weproxy.cli.data import Database, DespitePublication
-from weproxy.store import attaching, publications
-from weproxy.store.attaching import Attachment
-from weproxy.store.upstream import connect
+from weproxy.postgres.upstream import connect
+from weproxy.schema import attaching, publications
+from weproxy.schema.attaching import Attachment
 
 Column = Annotated[str, typer.Argument(metavar="TABLE.COLUMN", help="As in SQL, with or without a schema.")]
 

@@ -16,10 +16,10 @@ from rich.text import Text
 from weproxy.context import adaptations
 from weproxy.errors import UserError
 from weproxy.formats import VectorFile, open_vectors
-from weproxy.store import indexes, publications, release, schema, spaces
-from weproxy.store.locks import between_other_locks
-from weproxy.store.source_table import SourceTable, open_table
-from weproxy.store.upstream import Connection, connect
+from weproxy.postgres.upstream import Connection, connect
+from weproxy.schema import indexes, installation, publications, release, spaces
+from weproxy.schema.locks import between_other_locks
+from weproxy.schema.source_table import SourceTable, open_table
 
 DATABASE = typer.Option(
     "--database", metavar="URL", help="A libpq URL or string. The PG* variables apply.", show_default=False
@@ -101,10 +101,10 @@ def load_with_progress(
 def status(database: Database = "", despite_publication: DespitePublication = False) -> None:
     """List the spaces, their indexes and the contexts. Migrates and repairs the schema weproxy."""
     with connect(database) as connection:
-        if not schema.installed_version(connection):
-            return typer.echo(f"weproxy is not installed in this database; {schema.FIRST_STEPS}")
+        if not installation.installed_version(connection):
+            return typer.echo(f"weproxy is not installed in this database; {installation.FIRST_STEPS}")
         publications.accept(connection, despite_publication)
-        schema.install(connection)
+        installation.install(connection)
         typer.echo(f"Schema weproxy, version {release.version()}\n")
         print_table(
             ["space", "rows", "dimensions", "size", "table", "changes"],
@@ -145,9 +145,9 @@ def drop(space: Annotated[str, typer.Argument(metavar="SPACE")], database: Datab
 def uninstall(database: Database = "") -> None:
     """Delete the schema weproxy, with every space and context. Refuses while your own objects depend on it."""
     with connect(database) as connection:
-        if not schema.installed_version(connection):
+        if not installation.installed_version(connection):
             return typer.echo("weproxy is not installed in this database")
-        between_other_locks(connection, partial(schema.uninstall, connection))
+        between_other_locks(connection, partial(installation.uninstall, connection))
     return typer.echo("Removed the schema weproxy")
 
 

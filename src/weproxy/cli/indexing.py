@@ -10,8 +10,8 @@ from rich.progress import Progress
 from weproxy.cli.data import Database, described
 from weproxy.errors import UserError
 from weproxy.index.kinds import KINDS
-from weproxy.store import indexes
-from weproxy.store.upstream import connect
+from weproxy.postgres.upstream import connect
+from weproxy.schema import indexes
 
 Kind = StrEnum("Kind", list(KINDS))  # type: ignore[misc]
 

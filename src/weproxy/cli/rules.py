@@ -8,8 +8,8 @@ import typer
 from weproxy.cli.data import Database, DespitePublication
 from weproxy.context.applying import Outcome, apply_rules
 from weproxy.context.rules import printable, read_rules
-from weproxy.store import publications
-from weproxy.store.upstream import connect
+from weproxy.postgres.upstream import connect
+from weproxy.schema import publications
 
 RulesFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder of TOML rule files.")]
 Prune = Annotated[

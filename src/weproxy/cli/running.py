@@ -18,13 +18,13 @@ from weproxy.demo import downloads, samples
 from weproxy.demo.cluster import Cluster
 from weproxy.errors import UserError
 from weproxy.formats import open_vectors
+from weproxy.postgres.upstream import connect
+from weproxy.schema import installation
 from weproxy.settings import Settings, read_settings
-from weproxy.store import schema
-from weproxy.store.upstream import connect
 
 if TYPE_CHECKING:
     from weproxy.console.server import Console
-    from weproxy.service.supervisor import OnReady
+    from weproxy.server.supervisor import OnReady
 
 Listen = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Where clients connect.", show_default="127.0.0.1:6543")
@@ -81,15 +81,15 @@ def demo(listen: Listen = None, console: ConsoleAddress = "127.0.0.1:0") -> None
 
 
 def _serve(current_settings: Callable[[], Settings], on_ready: "OnReady", reloads: bool = True) -> None:
-    from weproxy.service import supervisor  # slow to import, and no other command needs it
+    from weproxy.server import supervisor  # slow to import, and no other command needs it
 
     supervisor.serve(current_settings, on_ready, reloads)
 
 
 def _fill(cluster: Cluster) -> None:
     with connect(cluster.url()) as connection:
-        schema.install(connection)
-        if not schema.scalar(connection, "SELECT true FROM weproxy.spaces WHERE name = %s", samples.SPACE):
+        installation.install(connection)
+        if not installation.scalar(connection, "SELECT true FROM weproxy.spaces WHERE name = %s", samples.SPACE):
             load_with_progress(connection, partial(open_vectors, downloads.word_vectors()), samples.SPACE)
         with connection.transaction():
             if samples.create_tables(connection):

@@ -19,8 +19,8 @@ from weproxy.console.sessions import Login, Session, Sessions
 from weproxy.console.tuning import RunSettings
 from weproxy.context.advice import examining, writing
 from weproxy.errors import UserError
+from weproxy.postgres.upstream import Connection
 from weproxy.settings import validated
-from weproxy.store.upstream import Connection
 
 _REFUSED_PASSWORDLESS = "server did not complete authentication"
 

@@ -11,10 +11,10 @@ from operator import itemgetter
 from weproxy.console.running import Failure, Result, execute, explain_query, read_only, statements_of
 from weproxy.console.tuning import RunSettings, searching_functions, tuned
 from weproxy.errors import UserError
-from weproxy.rewrite.nearest.searches import has_distance
-from weproxy.rewrite.statement import Statement
-from weproxy.store import indexes
-from weproxy.store.upstream import Connection
+from weproxy.operators.pgvector.searches import has_distance
+from weproxy.postgres.upstream import Connection
+from weproxy.schema import indexes
+from weproxy.sql.statement import Statement
 
 _MOST_ROWS = 100_000
 _MOST_RUNS, _ENOUGH_SECONDS = 7, 1.0

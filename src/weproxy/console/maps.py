@@ -9,7 +9,7 @@ from weproxy.console.running import read_only
 from weproxy.context.methods.geometry import unit
 from weproxy.errors import UserError
 from weproxy.kernels.jit import Floats
-from weproxy.store.upstream import Connection
+from weproxy.postgres.upstream import Connection
 
 _NEIGHBOURS, _ANSWERS = 20, 6
 _READ = """

@@ -9,10 +9,10 @@ from psycopg.rows import dict_row
 
 from weproxy.console.running import read_only
 from weproxy.errors import UserError
-from weproxy.rewrite.functions import FUNCTIONS
-from weproxy.store import indexes, schema, spaces
-from weproxy.store.schema import scalar
-from weproxy.store.upstream import Connection
+from weproxy.postgres.upstream import Connection
+from weproxy.schema import indexes, installation, spaces
+from weproxy.schema.installation import scalar
+from weproxy.sql.functions import FUNCTIONS
 
 _MOST_TABLES, _MOST_STATEMENTS = 2000, 200
 _TABLES = f"""
@@ -76,8 +76,8 @@ def status(connection: Connection) -> dict[str, Any]:
 
 
 def _require_schema(connection: Connection) -> None:
-    if schema.installed_version(connection) is None:
-        raise UserError(f"This database has no spaces yet; {schema.FIRST_STEPS}")
+    if installation.installed_version(connection) is None:
+        raise UserError(f"This database has no spaces yet; {installation.FIRST_STEPS}")
 
 
 def _searches(tables: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, str]]:

@@ -15,10 +15,10 @@ from psycopg.pq.abc import PGresult
 from weproxy.console.sessions import Stopped
 from weproxy.console.tuning import RunSettings, tuned
 from weproxy.errors import UserError
-from weproxy.rewrite.lexer import TooLong, Unterminated
-from weproxy.rewrite.splice import Spliced
-from weproxy.rewrite.statement import Statement, read_statements
-from weproxy.store.upstream import Connection
+from weproxy.postgres.upstream import Connection
+from weproxy.sql.lexer import TooLong, Unterminated
+from weproxy.sql.splice import Spliced
+from weproxy.sql.statement import Statement, read_statements
 
 MOST_ROWS, MOST_BYTES = 1000, 8 << 20
 

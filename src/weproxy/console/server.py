@@ -15,8 +15,8 @@ from aiohttp.typedefs import Handler
 from weproxy.console.api import Api
 from weproxy.console.sessions import Login, Sessions
 from weproxy.errors import UserError
+from weproxy.peers import Peer
 from weproxy.settings import Settings, host_and_port
-from weproxy.wire.peers import Peer
 
 _STATIC = Path(__file__).with_name("static")
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")

@@ -14,7 +14,7 @@ import psycopg
 from psycopg.pq import TransactionStatus
 
 from weproxy.errors import UserError
-from weproxy.store.upstream import Connection
+from weproxy.postgres.upstream import Connection
 
 _Result = TypeVar("_Result")
 

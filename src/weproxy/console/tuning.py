@@ -4,14 +4,14 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from weproxy.operators.words.binding import Examined, examine
 from weproxy.planner.tuning import PlanName
-from weproxy.rewrite.binding import Examined, examine
-from weproxy.rewrite.calls import Call
-from weproxy.rewrite.functions import TUNING_PARAMETERS, Function, Operation
-from weproxy.rewrite.lexer import bracketed
-from weproxy.rewrite.shape import shape_of
-from weproxy.rewrite.splice import Edits, Spliced
-from weproxy.rewrite.statement import Statement
+from weproxy.sql.calls import Call
+from weproxy.sql.functions import TUNING_PARAMETERS, Function, Operation
+from weproxy.sql.lexer import bracketed
+from weproxy.sql.shape import shape_of
+from weproxy.sql.splice import Edits, Spliced
+from weproxy.sql.statement import Statement
 
 _ANALOGIES = (Operation.COS_ADD, Operation.COS_MUL, Operation.PAIR_DIRECTION)
 

@@ -15,9 +15,9 @@ from weproxy.context.methods.axes import FEWEST_EXAMPLES, learn_axis
 from weproxy.context.words import USUAL_WORDS, find_space, match, read_vocabulary, stacked, word_spaces
 from weproxy.errors import UserError, did_you_mean
 from weproxy.index.approximate import Track, quietly
-from weproxy.store import schema, spaces
-from weproxy.store.schema import scalar
-from weproxy.store.upstream import Connection
+from weproxy.postgres.upstream import Connection
+from weproxy.schema import installation, spaces
+from weproxy.schema.installation import scalar
 
 KINDS = ("align", "axis", *lexicons.KINDS)
 
@@ -158,7 +158,7 @@ def private_columns(connection: Connection, context: str) -> list[str]:
 
 @contextmanager
 def _changing(connection: Connection) -> Iterator[None]:
-    schema.require_owner(connection, "change adaptations")
+    installation.require_owner(connection, "change adaptations")
     with connection.transaction():
         connection.execute("""
             SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0;

@@ -13,10 +13,10 @@ from weproxy.context.losses import losses, take_inventory
 from weproxy.context.rules import FOR_WORDS, Rule
 from weproxy.context.words import check_language
 from weproxy.errors import UserError
-from weproxy.store import schema, spaces
-from weproxy.store.attaching import split_column
-from weproxy.store.schema import scalar
-from weproxy.store.upstream import Connection
+from weproxy.postgres.upstream import Connection
+from weproxy.schema import installation, spaces
+from weproxy.schema.attaching import split_column
+from weproxy.schema.installation import scalar
 
 _SETTINGS = "space, match, language, sense, recall, plan, probes, verify, min_similarity, min_certainty"
 _STORE = f"""
@@ -41,7 +41,7 @@ def apply_rules(
     connection: Connection, rules: Sequence[Rule], *, prune: bool = False, only_check: bool = False
 ) -> Outcome:
     """Add or change the contexts of `rules`, all or nothing. Pruning removes the others but `default`."""
-    schema.require_installed(connection)
+    installation.require_installed(connection)
     names = [rule.name for rule in rules]
     with connection.transaction(force_rollback=only_check):
         connection.execute("LOCK weproxy.contexts IN EXCLUSIVE MODE")

@@ -7,9 +7,9 @@ from typing import Any
 from psycopg import sql
 
 from weproxy.errors import UserError, did_you_mean
-from weproxy.store.attaching import split_column
-from weproxy.store.schema import scalar
-from weproxy.store.upstream import Connection
+from weproxy.postgres.upstream import Connection
+from weproxy.schema.attaching import split_column
+from weproxy.schema.installation import scalar
 
 LONGEST_VALUE = 1000  # bytes; a longer one is prose, and too long for the lexicon's key
 

@@ -13,10 +13,10 @@ from weproxy.context.words import Space, find_space, match, read_vocabulary, wor
 from weproxy.errors import UserError
 from weproxy.formats import Batch
 from weproxy.index.arrays import slices
-from weproxy.store import spaces
-from weproxy.store.rows import encode_vector
-from weproxy.store.schema import scalar
-from weproxy.store.upstream import Connection
+from weproxy.postgres.upstream import Connection
+from weproxy.postgres.vectors import encode_vector
+from weproxy.schema import spaces
+from weproxy.schema.installation import scalar
 
 Pair = Sequence[str]
 

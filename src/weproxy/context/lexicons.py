@@ -28,8 +28,8 @@ from weproxy.errors import UserError, did_you_mean
 from weproxy.index.approximate import Track
 from weproxy.kernels.jit import Floats
 from weproxy.planner.plans import counted
-from weproxy.store.rows import encode_vector
-from weproxy.store.upstream import Connection
+from weproxy.postgres.upstream import Connection
+from weproxy.postgres.vectors import encode_vector
 
 KINDS = ("senses", "impute", "retrofit")
 MOST_VALUES, MOST_PAIRS = 200_000, 2_000_000

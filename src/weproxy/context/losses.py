@@ -7,8 +7,8 @@ from weproxy.context import lexicons
 from weproxy.context.rules import Context, as_toml
 from weproxy.context.stored import stored_contexts
 from weproxy.planner.plans import counted
-from weproxy.store.schema import scalar
-from weproxy.store.upstream import Connection
+from weproxy.postgres.upstream import Connection
+from weproxy.schema.installation import scalar
 
 _MOST_NAMED = 5
 _ADAPTED = """

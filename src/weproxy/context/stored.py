@@ -1,7 +1,7 @@
 """Read the database's contexts back as rules."""
 
 from weproxy.context.rules import FOR_WORDS, Context
-from weproxy.store.upstream import Connection
+from weproxy.postgres.upstream import Connection
 
 _CONTEXTS = """
     SELECT c.name, is_attached, jsonb_strip_nulls(to_jsonb(c)) || jsonb_build_object(

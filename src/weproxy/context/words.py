@@ -12,9 +12,9 @@ from weproxy.context.methods.geometry import Vocabulary, unit
 from weproxy.context.methods.imputing import Imputed
 from weproxy.errors import UserError, did_you_mean
 from weproxy.kernels.jit import Floats
-from weproxy.store import schema, spaces
-from weproxy.store.rows import decode_vectors
-from weproxy.store.upstream import Connection
+from weproxy.postgres.upstream import Connection
+from weproxy.postgres.vectors import decode_vectors
+from weproxy.schema import installation, spaces
 
 STEPS = ("exact", "phrase", "case", "words")
 USUAL_WORDS = 100_000  # the rest of a vocabulary is mostly noise
@@ -59,7 +59,7 @@ def find_space(connection: Connection, name: str) -> Space:
 def check_language(connection: Connection, language: str) -> None:
     query = """SELECT array_agg(left(dictname, -5) ORDER BY dictname) || '{none}' FROM pg_ts_dict
                WHERE dictname ~ '_stem$' AND dictnamespace = 'pg_catalog'::regnamespace"""
-    if language not in (known := schema.scalar(connection, query)):
+    if language not in (known := installation.scalar(connection, query)):
         raise UserError(f"Postgres knows only the languages {', '.join(known)}{did_you_mean(language, known)}")
 
 
@@ -70,7 +70,7 @@ def read_vocabulary(connection: Connection, space: Space, most: int | None = Non
         WHERE weproxy.has_direction(embedding) AND {where}
           AND coalesce(position <= (SELECT position FROM {table} ORDER BY position OFFSET {most} LIMIT 1), {is_all})
     """)
-    count = schema.scalar(connection, sql.SQL("SELECT count(position) FROM {}").format(sql.SQL(space.table)))
+    count = installation.scalar(connection, sql.SQL("SELECT count(position) FROM {}").format(sql.SQL(space.table)))
     parts = {"send": _send(connection), "table": sql.SQL(space.table), "where": sql.SQL(where)}
     most = min(most or count, count)
     words, positions, units = list[str](), list[int](), [np.empty((0, space.dimensions), np.float32)]
@@ -106,7 +106,7 @@ def read_lexicon(connection: Connection, space: Space, context: str, values: Col
         SELECT value, 'lexicon', entries, {send}(CASE WHEN weproxy.has_direction(embedding) THEN embedding
                                                  ELSE array_fill(0, ARRAY[{width}])::{schema}.vector END)
         FROM weproxy.contexts c, weproxy.listed(%s, c) WHERE name = %s
-    """).format(send=_send(connection), width=space.dimensions, schema=sql.SQL(schema.vector_schema(connection)))
+    """).format(send=_send(connection), width=space.dimensions, schema=sql.SQL(installation.vector_schema(connection)))
     try:
         return _matches(connection.execute(query, ([*values], context), binary=True), space)
     except ValueError:
@@ -119,7 +119,7 @@ def with_marks(connection: Connection, space: Space, context: str, sums: Mapping
         SELECT {send}(weproxy.with_marks(%b::real[]::{schema}.vector, ARRAY(
           SELECT word FROM unnest(weproxy.split_words(value)) word WHERE word <> ALL (%s::text[])
         ), value, match, language)) FROM weproxy.contexts, (SELECT %s::text) given (value) WHERE name = %s
-    """).format(send=_send(connection), schema=sql.SQL(schema.vector_schema(connection)))
+    """).format(send=_send(connection), schema=sql.SQL(installation.vector_schema(connection)))
     given = ((found.total.tolist(), [*found.tokens], value, context) for value, found in sums.items())
     with connection.cursor(binary=True) as cursor:
         cursor.executemany(query, given, returning=True)
@@ -155,4 +155,4 @@ def _units(rows: Sequence[Sequence[Any]], space: Space) -> Floats:
 
 
 def _send(connection: Connection) -> sql.SQL:
-    return sql.SQL(f"{schema.vector_schema(connection)}.vector_send")
+    return sql.SQL(f"{installation.vector_schema(connection)}.vector_send")

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from weproxy.context import adaptations
 from weproxy.index.approximate import quietly
-from weproxy.store import attaching, indexes
-from weproxy.store.schema import scalar
-from weproxy.store.upstream import Connection, connect
+from weproxy.postgres.upstream import Connection, connect
+from weproxy.schema import attaching, indexes
+from weproxy.schema.installation import scalar
 
 SPACE = "english"
 

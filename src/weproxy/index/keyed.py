@@ -43,7 +43,7 @@ Part = tuple[ExactIndex, Keys | SomeKeys]
 
 
 @dataclass
-class Shortcut:
+class IndexScan:
     """An approximate index of a whole base, and how to search it."""
 
     index: ApproximateIndex
@@ -73,7 +73,7 @@ class KeyedIndex:
     def __len__(self) -> int:
         return sum(len(index) for index, _ in self.parts)
 
-    def search(self, queries: Floats, k: int, crew: Crew, shortcut: Shortcut | None = None, wasted: int = 0) -> Best:
+    def search(self, queries: Floats, k: int, crew: Crew, shortcut: IndexScan | None = None, wasted: int = 0) -> Best:
         """`wasted` of the best rows will be dropped, so a shortcut verifies that many more."""
 
         def search_part(index: ExactIndex) -> Best:
@@ -105,7 +105,7 @@ class KeyedIndex:
             found[here] = cosines(queries, np.nonzero(here)[0].copy(), index.coded.units, sources)
         return found
 
-    def _search_base(self, queries: Floats, k: int, crew: Crew, shortcut: Shortcut, wasted: int) -> Best:
+    def _search_base(self, queries: Floats, k: int, crew: Crew, shortcut: IndexScan, wasted: int) -> Best:
         """A query for which the index finds too few rows is searched exactly, so that it gets all k."""
         exact = self.parts[0][0]
         effort = replace(shortcut.effort, verify=shortcut.effort.verify + wasted) if wasted > 0 else shortcut.effort

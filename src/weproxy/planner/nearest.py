@@ -65,7 +65,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Demand:
+class SearchRequest:
     questions: int
     needed: int  # rows for each
     rows: int  # in the table
@@ -122,7 +122,7 @@ def is_small(rows: int, width: int, vector_bytes: int) -> bool:
     return MARGIN * rows * (_FETCH_SECONDS / 4 + _distance_seconds(width, vector_bytes)) < LEAST_SECONDS
 
 
-def decide(demand: Demand, tuning: Tuning, facts: Facts) -> Decision:
+def decide(demand: SearchRequest, tuning: Tuning, facts: Facts) -> Decision:
     alone = Option(Strategy.POSTGRES, _postgres_seconds(demand))
     options = sorted(filter(None, (_option(s, demand, tuning, facts) for s in demand.shares)), key=_seconds)
     if index := demand.estimate.own_index:  # under a rule it has to give way, as it may find fewer rows than asked for
@@ -143,7 +143,7 @@ def is_worth_the_risk(decision: Decision, risk: float) -> bool:
     return risk * MARGIN * _PARALLEL_GAIN * decision.postgres_seconds < saved  # it would have no workers
 
 
-def first_share(demand: Demand, tuning: Tuning, facts: Facts) -> float:
+def first_share(demand: SearchRequest, tuning: Tuning, facts: Facts) -> float:
     """Postgres can only guess what passes a filter on JSON or the like. Where it would scan, a small try tells more."""
     estimated = demand.estimated_share
     hopeful = replace(demand, shares={Strategy.SEARCH_FIRST: _HOPED_SHARE})
@@ -151,7 +151,7 @@ def first_share(demand: Demand, tuning: Tuning, facts: Facts) -> float:
     return max(estimated, _HOPED_SHARE) if trial and trial.seconds < _STAKE * _postgres_seconds(demand) else estimated
 
 
-def _option(strategy: Strategy, demand: Demand, tuning: Tuning, facts: Facts) -> Option | None:
+def _option(strategy: Strategy, demand: SearchRequest, tuning: Tuning, facts: Facts) -> Option | None:
     share, questions, needed = demand.shares[strategy], demand.questions, demand.needed
     rows, seconds, listed = demand.rows, LEAST_SECONDS, demand.always_listed
     if strategy is Strategy.FILTER_FIRST:
@@ -176,7 +176,7 @@ def _option(strategy: Strategy, demand: Demand, tuning: Tuning, facts: Facts) ->
     return Option(strategy, seconds, depth, search)
 
 
-def _postgres_seconds(demand: Demand) -> float:
+def _postgres_seconds(demand: SearchRequest) -> float:
     estimate = demand.estimate
     each = estimate.filter_seconds + estimate.rows * _distance_seconds(demand.width, demand.vector_bytes)
     return demand.questions * each / (_PARALLEL_GAIN if estimate.is_parallel else 1)

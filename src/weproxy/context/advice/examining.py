@@ -30,9 +30,9 @@ from weproxy.context.words import (
     word_spaces,
 )
 from weproxy.errors import UserError
-from weproxy.store import schema
-from weproxy.store.schema import scalar
-from weproxy.store.upstream import Connection
+from weproxy.postgres.upstream import Connection
+from weproxy.schema import installation
+from weproxy.schema.installation import scalar
 
 SAMPLE_ROWS = 5000
 
@@ -118,7 +118,7 @@ class _Sample:
 
 def advise(connection: Connection, written: str, language: str | None = None) -> Advice:
     """`language` is by default that of the column's context."""
-    schema.require_installed(connection)
+    installation.require_installed(connection)
     with connection.transaction():
         connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off")
         column = find_column(connection, written)

@@ -1,1 +1,0 @@
-"""Carries a statement from binding through probes and searches to its hints."""

@@ -1,1 +1,0 @@
-"""Work out the shortlists of the pgvector searches in a statement."""

@@ -1,0 +1,81 @@
+"""Turn a client's SQL into statements, and find those that are the proxy's business."""
+
+import asyncio
+import codecs
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import starmap
+
+from weproxy.monitoring.reports import report_in
+from weproxy.operators.pgvector.searches import has_distance
+from weproxy.operators.words.binding import Examined, examine, is_examined
+from weproxy.sql.functions import FUNCTIONS
+from weproxy.sql.lexer import TooLong, Unterminated, called_names
+from weproxy.sql.shape import Shape, shape_of
+from weproxy.sql.statement import Statement, Use, read_statements
+
+LONGEST_READ = 16 << 20  # bytes of SQL; a longer text is forwarded as it is
+LEXICAL_SETTINGS = (b"client_encoding", b"standard_conforming_strings")
+
+_LONGEST_ON_THE_LOOP = 4096
+_PYTHON_CODECS = {"SQL_ASCII": "utf-8", "KOI8R": "koi8-r", "KOI8U": "koi8-u", "SJIS": "cp932", "EUC_CN": "gb2312"}
+
+
+@dataclass(frozen=True)
+class Reading:
+    statement: Statement
+    query: Examined | None = None  # None unless it seems to have word operations
+    report: str | None = None  # that it asks to be shown
+    obstacle: str = ""  # why its word operations cannot be examined
+    measuring: Shape | None = None  # its shape, if it has distances like pgvector's and no word operation
+
+
+async def read(sql: bytes, settings: Mapping[bytes, bytes]) -> list[Reading]:
+    """Empty if it is too long, or for Postgres to say what is wrong with the text."""
+    arguments = sql, codec_of(settings), settings.get(b"standard_conforming_strings") == b"off"
+    if len(sql) > _LONGEST_ON_THE_LOOP:  # what takes time goes to a thread, or other clients would wait
+        return await asyncio.to_thread(lambda: _readings(_shaped(*arguments)))
+    shaped = _shaped(*arguments)
+    is_cached = all(shape is None or is_examined(shape) for _, shape in shaped)
+    return _readings(shaped) if is_cached else await asyncio.to_thread(_readings, shaped)
+
+
+def codec_of(settings: Mapping[bytes, bytes]) -> str:
+    return _codec(settings.get(b"client_encoding", b"UTF8"))
+
+
+def _shaped(sql: bytes, codec: str, backslash_escapes: bool) -> list[tuple[Statement, Shape | None]]:
+    """Each statement, with its shape if it seems to have word operations."""
+    try:
+        statements = read_statements(sql.decode(codec), backslash_escapes)
+    except (UnicodeDecodeError, Unterminated, TooLong):
+        return []
+    return [(one, shape_of(one.query) if called_names(one.query) & FUNCTIONS.keys() else None) for one in statements]
+
+
+def _readings(shaped: list[tuple[Statement, Shape | None]]) -> list[Reading]:
+    return list(starmap(_reading, shaped))
+
+
+def _reading(statement: Statement, shape: Shape | None) -> Reading:
+    if shape is None:
+        return Reading(statement, report=report_in(statement), measuring=_measuring(statement))
+    if isinstance(query := examine(shape), str):
+        return Reading(statement, obstacle=query, measuring=None if query else _measuring(statement))
+    is_bound_already = statement.use is Use.STORE and all(call.is_qualified for call in query.calls)
+    return Reading(statement, None if is_bound_already else query)
+
+
+def _measuring(statement: Statement) -> Shape | None:
+    is_measuring = statement.use is Use.RUN and has_distance([token.text for token in statement.query])
+    return shape_of(statement.query) if is_measuring else None
+
+
+@lru_cache
+def _codec(encoding: bytes) -> str:
+    name = encoding.decode()
+    try:
+        return codecs.lookup(_PYTHON_CODECS.get(name, name.replace("WIN", "cp"))).name
+    except LookupError:
+        return "ascii"

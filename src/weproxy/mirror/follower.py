@@ -1,0 +1,236 @@
+"""Keep one space's mirror up to date."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
+
+import psycopg
+import structlog
+
+from weproxy.mirror.files import BaseWriter, merge_changes, read_base
+from weproxy.mirror.index_keeper import IndexKeeper, index_folder
+from weproxy.mirror.inventory import Listing
+from weproxy.mirror.mirror import Base, Mirror, Version
+from weproxy.mirror.sealed import remove, right_to_write
+from weproxy.mirror.source import Source, Unmirrorable
+from weproxy.postgres.pool import Database, Purpose, Transaction
+from weproxy.postgres.vectors import Oddity, decode_rows
+
+_RETRY_SECONDS = 5.0
+_FEWEST_MERGED, _SHARE_MERGED = 20_000, 1 / 32  # changes held beside a base, before they go into a new one
+_ROOM_WHILE_MERGING = 4  # times as many; past that, the space is copied again
+
+log = structlog.get_logger(__name__)
+
+
+class SpaceFollower:
+    def __init__(self, space: int, database: Database, cache: Path) -> None:
+        self.name = ""
+        self.fault = ""  # why the last attempt failed
+        self.estimated_rows = 0
+        self.checked_at = 0.0  # when the mirror was last known to be current
+        self.roles_in_step: set[str] = set()  # those whose last statement found the mirror current
+        self.indexes = IndexKeeper(database)
+        self._space, self._database, self._cache = space, database, cache
+        self._identity = secrets.token_hex(8)
+        self._revision = 0
+        self._mirror: Mirror | None = None
+        self._folder: Path | None = None
+        self._indexed_width = 0
+        self._lock = asyncio.Lock()
+        self._following: asyncio.Task[None] | None = None
+        self._building: asyncio.Task[None] | None = None
+        self._merging: asyncio.Task[None] | None = None
+        self._retries_at = self._rests_until = self._merges_from = 0.0
+
+    @property
+    def mirror(self) -> Mirror | None:
+        if self._mirror and not self._mirror.base.is_intact():
+            log.warning("a mirror's files were changed while in use", space=self.name)
+            self._mirror = None
+        return self._mirror
+
+    @property
+    def is_busy(self) -> bool:
+        return self._lock.locked()
+
+    def follow(self, revision: int) -> None:
+        """Start on an update if the poll has seen a change, or the last one failed."""
+        is_sound = self.mirror is not None and not self.fault
+        if self._following or self._building:
+            return
+        if revision == self._revision and is_sound:
+            self.checked_at = time.monotonic()
+        elif revision != self._revision or time.monotonic() >= self._retries_at:
+            self._following = asyncio.create_task(self._follow(revision))
+
+    async def catch_up(self) -> None:
+        """Apply all that was committed before this call, or start a build if the log does not allow that."""
+        if self._building:
+            return
+        async with self._lock:
+            if self._building or time.monotonic() < self._rests_until:
+                return
+            async with self._surviving_faults():
+                if not await self._advance(self.mirror):
+                    self._mirror = None
+                    self._building = asyncio.create_task(self._build())
+                elif self._is_due_for_merging():
+                    self._merging = asyncio.create_task(self._merge())
+
+    def keep_indexes(self, listed: Listing) -> None:
+        mirror = self.mirror
+        fits = mirror is None or mirror.base.width == self._indexed_width
+        self.indexes.keep(listed if fits else {}, self.name, mirror, self._folder)
+
+    async def built(self) -> None:
+        if self._following:
+            await asyncio.wait([self._following])
+        if self._building:
+            await asyncio.wait([self._building])
+
+    async def close(self, *, is_dropped: bool = False) -> None:
+        for task in (self._following, self._building, self._merging):
+            if task and task.cancel():
+                await asyncio.wait([task])
+        await self.indexes.close()
+        if is_dropped and self._folder:
+            for folder in (self._folder, index_folder(self._folder)):
+                await asyncio.to_thread(remove, folder)
+
+    async def _follow(self, revision: int) -> None:
+        try:
+            await self.catch_up()
+            self._revision = revision
+        finally:
+            self._following = None
+
+    async def _advance(self, mirror: Mirror | None, *, is_for_files: bool = False) -> bool:
+        """False if the log cannot bring this mirror up to date. Files need a version that is kept for long."""
+        async with self._database.transaction(Purpose.LOOK) as transaction:
+            source = await self._describe(transaction)
+            if mirror is None:
+                return False
+            room = _ROOM_WHILE_MERGING * _most_held(mirror.base) - len(mirror.changes)
+            if (changed := await source.differences(transaction, mirror, room)) is None:
+                return False
+            rows, token = await source.rows(transaction, changed), None
+            if changed or is_for_files:
+                token = await source.record_version(transaction, None if is_for_files else self._identity)
+        if token:
+            behind = mirror
+            mirror = await asyncio.to_thread(
+                lambda: behind.advanced(token, source.contents(changed, rows, behind.base.width))
+            )
+        await self._publish(mirror)
+        return not _has_another_width(mirror)
+
+    async def _build(self) -> None:
+        """The processes that share a cache take turns, so all but the first find the files ready."""
+        assert self._folder
+        started = time.monotonic()
+        try:
+            async with self._lock, self._surviving_faults(), right_to_write(self._folder):
+                stored = await asyncio.to_thread(read_base, self._folder)
+                if not await self._resume(stored) and not await self._copy(self._folder):
+                    await self._copy(self._folder)  # the first may have waited for a change to the whole table
+        finally:
+            self._building = None
+            if self._mirror is None:  # a build that fails late, as on a full disk, must not keep Postgres busy
+                self._rests_until = time.monotonic() + max(_RETRY_SECONDS, 5 * (time.monotonic() - started))
+
+    async def _resume(self, base: Base | None) -> bool:
+        """Start from the files of an earlier run, or of another process, if they still fit."""
+        return base is not None and await self._advance(Mirror.of(self._space, base))
+
+    async def _copy(self, folder: Path) -> bool:
+        """False if the copy is outdated already."""
+        log.info("mirroring", space=self.name)
+        async with self._database.transaction(Purpose.UPKEEP) as transaction:  # so that writers list their keys again
+            query = "SELECT weproxy.tidy($1), weproxy.record_version($1, $2)"
+            await transaction.fetch(query, self._space, self._identity)
+        with closing(BaseWriter(folder)) as writer:
+            async with self._database.transaction(Purpose.COPY) as transaction:
+                source = await self._describe(transaction)
+                width = await source.width(transaction)
+                async for rows in source.batches(transaction, width):
+                    await asyncio.to_thread(lambda rows=rows: writer.add(decode_rows(rows, width, source.is_half)))  # type: ignore[misc]
+                version = Version(await source.record_version(transaction, None), source.shape)
+            base = await asyncio.to_thread(writer.finish, width, version)
+        await self._publish(mirror := Mirror.of(self._space, base))
+        return await self._advance(mirror)
+
+    def _is_due_for_merging(self) -> bool:
+        mirror, may_start = self._mirror, not self._merging and time.monotonic() >= self._merges_from
+        return may_start and mirror is not None and len(mirror.changes) > _most_held(mirror.base)
+
+    async def _merge(self) -> None:
+        """The mirror goes on serving, and following, meanwhile."""
+        assert self._folder
+        try:
+            async with right_to_write(self._folder):
+                stored = await asyncio.to_thread(read_base, self._folder)
+                async with self._lock:
+                    if (old := self.mirror) is None:
+                        return
+                    if stored and stored.version != old.base.version and await self._resume(stored):
+                        return  # another process has merged
+                    if not await self._advance(old, is_for_files=True) or (old := self.mirror) is None:
+                        return
+                base = await asyncio.to_thread(merge_changes, old, self._folder)
+            await asyncio.to_thread(lambda: base.rows)
+            async with self._lock:
+                if (current := self.mirror) and current.base is old.base:
+                    await self._publish(current.rebased(base, old))
+                    log.info("merged a mirror's changes", space=self.name, changes=len(old.changes))
+        except (Unmirrorable, ValueError, OSError, psycopg.Error) as error:
+            log.warning("cannot merge a mirror's changes", space=self.name, reason=str(error).strip())
+            self._merges_from = time.monotonic() + 12 * _RETRY_SECONDS
+        finally:
+            self._merging = None
+
+    async def _publish(self, mirror: Mirror) -> None:
+        if mirror is not self._mirror:  # so that no client waits for these
+            await asyncio.to_thread(lambda: (mirror.everything, mirror.odd, mirror.length_range))
+        self._mirror, self.checked_at = mirror, time.monotonic()
+
+    async def _describe(self, transaction: Transaction) -> Source:
+        source = await Source.describe(transaction, self._space)
+        self.name, self._folder = source.name, self._cache / source.identity
+        self.estimated_rows, self._indexed_width = source.estimated_rows or 0, source.dimensions
+        source.check()
+        return source
+
+    @asynccontextmanager
+    async def _surviving_faults(self) -> AsyncIterator[None]:
+        """An outdated mirror is never wrong, as every statement checks it. So a fault only needs reporting."""
+        try:
+            yield
+        except (Unmirrorable, ValueError, OSError, psycopg.Error) as error:
+            fault = _for_clients(error)
+            if fault != self.fault:
+                log.warning("cannot update a mirror", space=self.name, reason=str(error).strip())
+            self.fault, self._retries_at = fault, time.monotonic() + _RETRY_SECONDS * isinstance(error, Unmirrorable)
+        else:
+            self.fault = ""
+
+
+def _most_held(base: Base) -> int:
+    return max(_FEWEST_MERGED, int(_SHARE_MERGED * len(base.keys)))
+
+
+def _has_another_width(mirror: Mirror) -> bool:
+    """As when a column with no declared width was empty at first. A new copy takes the commonest."""
+    now, before = (len(some.odd[Oddity.IRREGULAR]) for some in (mirror, mirror.base))
+    return now > 2 * before and now > mirror.everything.size
+
+
+def _for_clients(error: Exception) -> str:
+    """Clients read this in EXPLAIN, and the proxy's paths and addresses are none of their business."""
+    if isinstance(error, Unmirrorable):
+        return str(error)
+    cause = error.strerror if isinstance(error, OSError) else None
+    return f"the proxy cannot update the mirror of its space: {cause or 'its log says why'}"

@@ -1,0 +1,229 @@
+"""The proxy's copy of a space, as of a known Postgres snapshot."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import repeat
+
+import numpy as np
+
+from weproxy.index.exact import ExactIndex
+from weproxy.index.keyed import KeyedIndex, Keys, Part, SomeKeys, keys_array
+from weproxy.kernels.jit import Floats, Rows
+from weproxy.kernels.scores import normalize
+from weproxy.metric import Metric
+from weproxy.postgres.vectors import Oddity
+
+_MOST_UNSETTLED = 1000  # changes that are encoded anew with each further one
+_MOST_VERSIONS = 16  # that a mirror remembers, beside its base's
+
+Content = Floats | Oddity | None
+"""What a key has. None: it is gone."""
+
+
+@dataclass(frozen=True)
+class Version:
+    """What `weproxy.unseen` needs to tell how a statement's view differs from a mirror's."""
+
+    token: str  # see weproxy.record_version
+    shape: str
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """Vectors with their keys."""
+
+    keys: Keys
+    index: ExactIndex  # by the cosine
+    lengths: Floats
+    _by_metric: dict[Metric, ExactIndex] = field(default_factory=dict, init=False)
+
+    @staticmethod
+    def of(rows: Sequence[tuple[str, Floats]]) -> "list[Layer]":
+        """Empty if there are no rows."""
+        if not rows:
+            return []
+        units, lengths = normalize(np.stack([vector for _, vector in rows]))
+        return [Layer(keys_array([key for key, _ in rows]), ExactIndex.of_units(units, lengths), lengths)]
+
+    @cached_property
+    def rows(self) -> dict[str, int]:
+        return {key: row for row, key in enumerate(self.keys)}
+
+    @cached_property
+    def length_range(self) -> tuple[float, float]:
+        return float(self.lengths.min(initial=np.inf)), float(self.lengths.max(initial=0))
+
+    def rows_of(self, keys: Collection[str]) -> Rows:
+        """Those that it has."""
+        rows = np.fromiter(map(self.rows.get, keys, repeat(-1)), np.int64, len(keys))
+        return rows[rows >= 0]
+
+    def under(self, metric: Metric) -> ExactIndex:
+        if metric not in self._by_metric:
+            self._by_metric[metric] = self.index if metric is Metric.COSINE else self.index.under(metric, self.lengths)
+        return self._by_metric[metric]
+
+
+@dataclass(frozen=True, eq=False)
+class Base(Layer):
+    """The whole space at one version, memory-mapped."""
+
+    version: Version
+    digest: str  # of its rows, in their order
+    odd: Mapping[Oddity, frozenset[str]]
+    is_intact: Callable[[], bool]  # whether nobody has cut or overwritten the mapped files
+
+    @property
+    def width(self) -> int:
+        return int(self.index.coded.units.shape[1])
+
+
+@dataclass(frozen=True)
+class Change:
+    content: Content
+    number: int  # of the version that brought it
+
+    @property
+    def vector(self) -> Floats | None:
+        return None if isinstance(self.content, Oddity) else self.content
+
+
+@dataclass(frozen=True, eq=False)
+class Mirror:
+    """A base and the changes since. It is immutable, so a search is not disturbed when a newer one takes over."""
+
+    space: int
+    base: Base
+    versions: Mapping[
+        str, int
+    ]  # numbers by token, from the newest to the base's. Older snapshots and replicas see those.
+    changes: Mapping[str, Change] = field(default_factory=dict)
+    settled: Sequence[Layer] = ()  # at most one, with the vectors of the changes up to `settled_number`
+    settled_number: int = 0
+    _searchable: dict[Metric, KeyedIndex] = field(default_factory=dict, init=False)
+
+    @staticmethod
+    def of(space: int, base: Base) -> "Mirror":
+        return Mirror(space, base, {base.version.token: 0})
+
+    @property
+    def token(self) -> str:
+        return next(iter(self.versions))
+
+    def described(self, most: int, token: str | None = None) -> dict[str, object]:
+        """For `weproxy.unseen`: with all of its versions, or with one."""
+        tokens = [token] if token else [*self.versions]
+        return {"space": self.space, "tokens": tokens, "shape": self.base.version.shape, "most": most}
+
+    def advanced(self, token: str, contents: Mapping[str, Content]) -> "Mirror":
+        number = self.versions[self.token] + 1
+        changes = {**self.changes, **{key: Change(content, number) for key, content in contents.items()}}
+        mirror = replace(self, versions={token: number, **_thinned(self.versions, number)}, changes=changes)
+        if len(mirror._unsettled) <= _MOST_UNSETTLED:
+            return mirror
+        return replace(mirror, settled=mirror._layer_of(changes), settled_number=number)
+
+    def rebased(self, base: Base, earlier: "Mirror") -> "Mirror":
+        """On a base that has all the changes of an earlier self."""
+        merged = earlier.versions[earlier.token]
+        versions = {token: number for token, number in self.versions.items() if number > merged}
+        later = {key: self.changes[key] for key in self._changed_after(merged)}
+        return Mirror(self.space, base, versions | {earlier.token: merged}, later)
+
+    def changed_since(self, token: str) -> list[str]:
+        """The keys whose changes are here, and may be invisible to a statement that sees only this version."""
+        return [] if token == self.token else self._changed_after(self.versions[token])
+
+    def vector(self, key: str) -> Floats | None:
+        """It has the right direction, but perhaps not the stored length."""
+        if change := self.changes.get(key):
+            return change.vector
+        row = self.base.rows.get(key)
+        return None if row is None else self.base.index.coded.units[row]
+
+    @property
+    def everything(self) -> KeyedIndex:
+        return self.searchable(Metric.COSINE)
+
+    def searchable(self, metric: Metric) -> KeyedIndex:
+        if metric not in self._searchable:
+            parts = [(layer.under(metric).without(outdated), layer.keys) for layer, outdated in self._layers]
+            first, *others = (outdated for _, outdated in self._layers)
+            self._searchable[metric] = KeyedIndex(parts, first, sum(map(len, others)))
+        return self._searchable[metric]
+
+    @cached_property
+    def length_range(self) -> tuple[float, float]:
+        """No vector is shorter or longer."""
+        shortest, longest = zip(*(layer.length_range for layer, _ in self._layers), strict=True)
+        return min(shortest), max(longest)
+
+    @cached_property
+    def odd(self) -> Mapping[Oddity, frozenset[str]]:
+        changed = [(key, change.content) for key, change in self.changes.items() if isinstance(change.content, Oddity)]
+        return {
+            oddity: keys.difference(self.changes).union(key for key, other in changed if other is oddity)
+            for oddity, keys in self.base.odd.items()
+        }
+
+    @cached_property
+    def _unsettled(self) -> list[str]:
+        return self._changed_after(self.settled_number)
+
+    @cached_property
+    def _layers(self) -> list[tuple[Layer, Rows]]:
+        """Each with its outdated rows."""
+        return [
+            (self.base, self.base.rows_of(self.changes)),
+            *((layer, layer.rows_of(self._unsettled)) for layer in self.settled),
+            *((layer, layer.rows_of(())) for layer in self._layer_of(self._unsettled)),
+        ]
+
+    def _changed_after(self, number: int) -> list[str]:
+        return [key for key, change in self.changes.items() if change.number > number]
+
+    def _layer_of(self, keys: Collection[str]) -> list[Layer]:
+        return Layer.of([(key, vector) for key in keys if (vector := self.changes[key].vector) is not None])
+
+
+def _thinned(versions: Mapping[str, int], newest: int) -> dict[str, int]:
+    """The older they are, the further apart: a number stays for four times the power of two that divides it."""
+    *later, first = versions.items()
+    kept = [(token, number) for token, number in later if newest - number < 4 * (number & -number)]
+    return dict([*kept[: _MOST_VERSIONS - 1], first])
+
+
+class Selection:
+    """Collects an index of some of a mirror's vectors, and of others, under new keys."""
+
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
+        self._rows: list[Rows] = []
+        self._renamed: dict[str, int] = {}
+        self._loose: list[tuple[str, Floats]] = []
+
+    def add(self, key: str, source: str | Floats) -> None:
+        """`source` is a key of the mirror, or a vector."""
+        if not isinstance(source, str):
+            self._loose.append((key, source))
+        elif change := self._mirror.changes.get(source):
+            self._loose += [(key, change.vector)] if change.vector is not None else []
+        elif (row := self._mirror.base.rows.get(source)) is not None:
+            self._renamed[key] = row
+
+    def add_keys(self, keys: Sequence[str]) -> None:
+        """Each under its own name. It is much quicker than `add`."""
+        if changed := self._mirror.changes.keys() & keys:
+            keys = [key for key in keys if key not in changed]
+            for key in changed:
+                self.add(key, key)
+        self._rows.append(self._mirror.base.rows_of(keys))
+
+    def indexed(self, metric: Metric = Metric.COSINE) -> KeyedIndex:
+        base, rows = self._mirror.base, np.concatenate([np.empty(0, np.int64), *self._rows])
+        whole = base.under(metric)
+        parts: list[Part] = [(whole.subset(rows), SomeKeys(base.keys, rows))]
+        if self._renamed:
+            parts.append((whole.subset(np.fromiter(self._renamed.values(), np.int64)), keys_array([*self._renamed])))
+        return KeyedIndex([*parts, *((layer.under(metric), layer.keys) for layer in Layer.of(self._loose))])

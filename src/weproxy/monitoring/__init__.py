@@ -1,0 +1,1 @@
+"""What the proxy has done, and the SHOW statements that report it."""

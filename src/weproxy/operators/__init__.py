@@ -1,0 +1,1 @@
+"""What works out a statement's hints. The modules here serve both word operations and pgvector searches."""

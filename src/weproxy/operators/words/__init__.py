@@ -1,0 +1,1 @@
+"""Word operations: bind their calls, probe their arguments, and answer them."""

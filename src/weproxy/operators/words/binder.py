@@ -1,0 +1,156 @@
+"""Turn a query with word operations into ordinary SQL. Binding decides meaning; all that comes after it, only speed.
+
+    SELECT t.term FROM movies m, knn(m.title, 3) t
+    SELECT t.word AS term FROM movies m, weproxy.knn(m.title, 3, contexts => ARRAY['films'],
+                                                     options => (SELECT weproxy.hint(7))) t
+
+A view gets the same without `options`.
+"""
+
+from collections.abc import Sequence
+from itertools import islice
+
+from sqlglot import exp
+
+from weproxy.errors import StatementError
+from weproxy.operators.words.lineage import Lineage
+from weproxy.sql.calls import Call
+from weproxy.sql.capacity import WorkBudget
+from weproxy.sql.catalog import Catalog
+from weproxy.sql.functions import ARRAY_PARAMETERS, COLUMN_SYNONYMS
+from weproxy.sql.lexer import bracketed, outermost, quoted
+from weproxy.sql.scopes import Output, Scopes
+from weproxy.sql.shape import Parsed, Shape
+from weproxy.sql.splice import Edits
+
+_AFTER_ITEM = frozenset(
+    {",", ")", "from", "into", "where", "group", "having", "window", "order", "limit", "offset", "fetch", "for"}
+    | {"union", "intersect", "except", "on", "returning"}
+)
+
+
+class Binder:
+    def __init__(self, shape: Shape, parsed: Parsed, calls: Sequence[Call], catalog: Catalog, slot: int | None) -> None:
+        """`slot` is where the statement will find its hints; None binds it without."""
+        self._shape, self._parsed, self._calls, self._slot = shape, parsed, calls, slot
+        self._allowance = WorkBudget(len(shape))
+        self._scopes = Scopes(catalog, calls, self._allowance)
+        self._lineage = Lineage(self._scopes)
+        self._edits = Edits()
+
+    def bind(self) -> Edits:
+        for call in self._calls:
+            self._bind_call(call)
+        if all(call.is_qualified for call in self._calls):  # these get neither synonyms nor NULLS LAST
+            return self._edits
+        for column in self._parsed.tree.find_all(exp.Column):
+            if column.name in COLUMN_SYNONYMS and self._named_output(column) is None:
+                self._bind_synonym(column)
+        for ordered in self._parsed.tree.find_all(exp.Ordered):
+            if ordered.args.get("desc") and self._lineage.is_similarity(
+                self._named_output(ordered.this) or ordered.this
+            ):
+                self._put_nulls_last(ordered)
+        return self._edits
+
+    def _bind_call(self, call: Call) -> None:
+        name_at = self._parsed.position(call.name_node)
+        written, closing = bracketed(self._shape, name_at + 1)
+        self._allowance.spend(closing - name_at)
+        spans = {
+            parameter: span[2:] if self._shape[span[0] + 1] in ("=>", ":=") else span
+            for parameter, span in zip(call.arguments, written, strict=True)
+        }
+        added = ""
+        if contexts := self._lineage.argument_contexts(call):
+            added += ", contexts => ARRAY['{}']".format(
+                "', '".join(contexts.values())
+            )  # a constraint keeps names plain
+        if self._slot is not None and call.function.operation and "options" not in call.arguments:
+            hint = f"(SELECT weproxy.hint({self._slot}))"
+            if parameter := call.function.set_parameter:
+                before, after = ("(SELECT ", ")") if self._is_same_for_all_rows(call.arguments[parameter]) else ("", "")
+                self._edits.wrap(spans[parameter], f"NULL, options => {before}weproxy.within(", f", {hint}){after}")
+            else:
+                added += f", options => {hint}"
+        if added:
+            self._edits.wrap(range(closing, closing + 1), before=added)
+        if call.is_qualified:
+            return
+        self._edits.replace(name_at, f"weproxy.{call.function.name}")
+        if call.name != call.function.name and call.item and not call.item.alias:
+            end = closing + 2 * bool(call.item.args.get("ordinality"))
+            self._edits.wrap(range(end, end + 1), after=f" AS {quoted(call.name)} ")
+        for parameter in ARRAY_PARAMETERS & spans.keys():
+            if isinstance(query := call.arguments[parameter], exp.Subquery):
+                if len(self._scopes.outputs(query)) > 1:
+                    message = f"the sub-select that {call.name} takes as {parameter} must give one column"
+                    raise StatementError("42601", message, "Select only the column with the text.")
+                self._edits.wrap(
+                    spans[parameter], "ARRAY(SELECT unnest(weproxy.elements(e)) FROM ", " AS elements (e))"
+                )
+
+    def _is_same_for_all_rows(self, argument: exp.Expr) -> bool:
+        """Whether putting the argument in a sub-select, which Postgres may evaluate just once, keeps its meaning."""
+        for node in self._allowance.walk(argument, prune=lambda node: isinstance(node, exp.Query)):
+            is_theirs = isinstance(node, exp.Func) and id(node) not in self._scopes.calls
+            is_volatile = is_theirs and self._name(node) in self._scopes.catalog.volatile
+            if is_volatile or isinstance(node, exp.Column | exp.Star | exp.Window | exp.AggFunc):
+                return False
+        return True
+
+    def _name(self, function: exp.Expr) -> str:
+        return self._shape[self._parsed.position(function)] if "start" in function.meta else function.name
+
+    def _bind_synonym(self, column: exp.Column) -> None:
+        reference = self._scopes.resolve(column)
+        if reference is None or reference.synonym is None:
+            return
+        span = range(self._parsed.position(column.parts[0]), self._parsed.position(column.this) + 1)
+        # Postgres names a result column after a column in it through brackets, casts and COLLATE.
+        item: exp.Expr = column
+        while isinstance(item.parent, exp.Paren | exp.Cast | exp.Collate) and item.arg_key == "this":
+            item = item.parent
+        if item.arg_key == "expressions" and isinstance(item.parent, exp.Select | exp.Returning):
+            end = self._end_of_item(item, column, span[-1])
+            self._edits.wrap(range(end, end + 1), after=f" AS {column.name} ")
+        for position in span[1:]:
+            self._edits.replace(position, "")
+        self._edits.replace(
+            span[0], reference.synonym.format(f"{quoted(reference.source.name)}.{reference.output.name}")
+        )
+
+    def _end_of_item(self, item: exp.Expr, column: exp.Expr, column_end: int) -> int:
+        """The last position of a select-list item that is a column in brackets and casts."""
+        position = column_end + 1
+        while column is not item and column.parent:
+            column = column.parent
+            if isinstance(column, exp.Paren) or self._shape[position] == "as":
+                position = bracketed(self._shape, position - 1)[1] + 1
+        return (
+            next((at for at in outermost(self._shape, position) if self._shape[at] in _AFTER_ITEM), len(self._shape))
+            - 1
+        )
+
+    def _named_output(self, key: exp.Expr) -> Output | None:
+        """The result column that a whole key of ORDER BY, GROUP BY or DISTINCT ON names by alias or position."""
+        clause = key.parent.parent if isinstance(key.parent, exp.Ordered | exp.Tuple) else key.parent
+        if not isinstance(clause, exp.Order | exp.Group | exp.Distinct) or not isinstance(clause.parent, exp.Query):
+            return None
+        outputs = self._scopes.outputs(clause.parent)
+        self._allowance.spend(len(outputs) // 4)
+        if isinstance(key, exp.Literal) and key.is_int:
+            return next(iter(outputs[int(key.name) - 1 :]), None)
+        name = key.name if isinstance(key, exp.Column) and not key.table else None
+        return next((output for output in outputs if output.name == name), None)
+
+    def _put_nulls_last(self, ordered: exp.Ordered) -> None:
+        """Or values without a vector would fill every top ten."""
+        first = min(self._parsed.position(node) for node in self._allowance.walk(ordered) if "start" in node.meta)
+        inner = sum(bool(other.args.get("desc")) for other in ordered.this.find_all(exp.Ordered))
+        keywords = (
+            at for at in range(first, len(self._shape)) if self._shape[at] == "desc" and self._shape[at - 1] != "."
+        )
+        position = next(islice(keywords, inner, None))
+        if self._shape[position + 1 : position + 2] != ("nulls",):
+            self._edits.wrap(range(position, position + 1), after=" NULLS LAST")

@@ -1,0 +1,1 @@
+"""The project's own connections to Postgres, and pgvector's binary form."""

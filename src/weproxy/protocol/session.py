@@ -1,0 +1,292 @@
+"""One client's conversation with its backend, as a state machine without sockets.
+
+Postgres answers messages in order, so a queue of the replies that are due says whose each server message is: the
+client's, or that of a `Listener`, which may hide or alter it. Two things break that order, and are mirrored here:
+after an error in the extended protocol Postgres ignores all up to Sync, and during COPY IN it ignores Sync.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from weproxy.protocol.authentication import OK, SASL_FINAL, code_of
+from weproxy.protocol.framing import HEAD, Framer
+from weproxy.protocol.messages import HEADER, SYNC, ProtocolError
+
+_QUERY, _SYNC, _EXECUTE, _PASSWORD, _COPY_DONE, _COPY_FAIL = b"QSEpcf"
+_READY, _ERROR, _KEY, _SETTING, _NOTIFICATION, _COMPLETE, _COPY_IN, _AUTHENTICATION = b"ZEKSACGR"
+_ENDS_OF_REPLY = {
+    ord(tag): ends
+    for tag, ends in {"P": b"1", "B": b"2", "C": b"3", "D": b"Tn", "E": b"CIs", "S": b"Z", "Q": b"Z", "F": b"Z"}.items()
+}
+_PIPELINE_MARKS, _ANSWERED_BY_READY = b"BES", b"QSF"
+_RESULTS, _COPY_DATA = b"DdV", b"d"
+_READY_HEADER = b"Z\0\0\0\5"
+_PLAIN_QUERY, _PLAIN_BATCH = (_QUERY, None), (_SYNC, None)  # all replies up to ReadyForQuery are the client's
+
+
+class Filter:
+    """Sees each client message before it is sent."""
+
+    def takes(self, tag: int, data: bytes) -> bool:
+        """If so, it sends what it likes in the message's place, and may `hold` the client meanwhile."""
+        return False
+
+    def ignores(self, data: bytes) -> bool:
+        """Whether it need not see any of these messages."""
+        return False
+
+    def needs_whole(self, tag: int, head: bytes) -> bool:
+        """If not, a long message is streamed, and its head is all that the filter sees."""
+        return False
+
+    def forget_statements(self) -> None:
+        """Postgres has dropped all named statements."""
+
+
+class Listener:
+    """Watches the replies to messages that were sent with it."""
+
+    wants_rows = False
+
+    def receive(self, tag: int, data: bytes) -> bytes:
+        """Return what the client gets in place of this message."""
+        return data
+
+    def finish(self, is_answered: bool) -> None:
+        """One sent message is over. It is not answered if it failed, or was ignored after an earlier error."""
+
+
+class Session:
+    def __init__(self) -> None:
+        self.to_client: list[bytes] = []
+        self.to_server: list[bytes] = []
+        self.settings: dict[bytes, bytes] = {}
+        self.key = b""  # for cancel requests
+        self.status = b""  # of the last ReadyForQuery; empty during login
+        self.is_in_pipeline = False  # the client has sent a Bind or an Execute since its last Sync
+        self.is_held = False
+        self.filter = Filter()
+        self.on_reply_while_held: Callable[[], None] = lambda: None
+        self.check_authentication: Callable[[bytes], None] = lambda request: None  # it may raise a Refusal
+        self._due: deque[tuple[int, Listener | None]] = deque()
+        self._is_skipping = self._is_copying = self._owes_password = False
+        self._early: tuple[int, bytes] | None = None  # a message that came before login ended, or during a hold
+        self._client = Framer(self._from_client, self.to_server.append, self._streams)
+        self._server = Framer(self._from_server, self.to_client.append)
+
+    @property
+    def backlog(self) -> int:
+        """Bytes from the client that wait for a hold to end."""
+        return self._client.backlog if self._client.is_paused else 0
+
+    @property
+    def queued(self) -> bytes:
+        """What the client sent after the message that is held."""
+        return (self._early[1] if self._early else b"") + self._client.unhandled
+
+    @property
+    def has_sent_all(self) -> bool:
+        """Whether nothing more will go to the server unless the client sends more."""
+        return self._owes_password or (not self._client.is_paused and (self._is_copying or not self.is_held))
+
+    @property
+    def is_awaiting(self) -> bool:
+        return bool(self._due)
+
+    @property
+    def awaits_ready(self) -> bool:
+        return any(sent in _ANSWERED_BY_READY for sent, _ in self._due)
+
+    @property
+    def listener(self) -> Listener | None:
+        """That of the message on which Postgres works now."""
+        return self._due[0][1] if self._due else None
+
+    @property
+    def listeners(self) -> Iterator[Listener | None]:
+        """One for each reply that is due."""
+        return (listener for _, listener in self._due)
+
+    @property
+    def is_mid_reply(self) -> bool:
+        return self._server.is_streaming
+
+    @property
+    def knows_settings(self) -> bool:
+        """Postgres reports changed settings only with ReadyForQuery."""
+        return not self._due and not self.is_in_pipeline
+
+    @property
+    def is_idle(self) -> bool:
+        is_quiet = not (self._due or self.is_held or self.is_in_pipeline or self._is_skipping or self._client.backlog)
+        return is_quiet and self.status == b"I"
+
+    def client_sent(self, data: bytes) -> None:
+        if self._is_plain_request(data):
+            self.to_server.append(data)
+            self._due.append(_PLAIN_QUERY if data[0] == _QUERY else _PLAIN_BATCH)
+            self.is_in_pipeline &= data[0] == _QUERY
+        else:
+            self._client.feed(data)
+
+    def server_sent(self, data: bytes) -> None:
+        if self._is_plain_reply(data):
+            self.to_client.append(data)
+            self._due.clear()
+            self.status = data[-1:]
+        else:
+            self._server.feed(data)
+
+    def _is_plain_request(self, data: bytes) -> bool:
+        """Most reads are one whole Query, or one batch with its Sync. Such a one need not be taken apart."""
+        if self._due or self._is_skipping or not self.status or not HEADER < len(data) < HEAD:
+            return False
+        if data[0] == _QUERY:
+            is_whole = int.from_bytes(data[1:HEADER]) == len(data) - 1 and self._client.is_between_messages
+        else:
+            is_whole = data.endswith(SYNC) and self._client.is_whole(data, b"PBDEC", tail=len(SYNC))
+        return is_whole and self.filter.ignores(data)
+
+    def _is_plain_reply(self, data: bytes) -> bool:
+        """Whether it is all that remains of the reply to a plain request, with nothing in it to take note of."""
+        return (
+            len(self._due) == 1
+            and not self.is_held
+            and self._due[0] in (_PLAIN_QUERY, _PLAIN_BATCH)
+            and data[-6:-1] == _READY_HEADER
+            and self._server.is_whole(data, b"123tTnDCs", tail=6)
+            and b" ALL\0" not in data
+        )
+
+    def hold(self) -> None:
+        self.is_held = self._client.is_paused = True
+        self._client.streamed = b""  # or the proxy's own messages could land in the middle of a script's COPY data
+
+    def release(self) -> None:
+        self.is_held, self._client.streamed = False, _COPY_DATA
+        self._resume()
+
+    def send(self, data: bytes, listener: Listener | None = None) -> None:
+        """Send one message to the server, and note the reply that is due."""
+        if data[0] != _SYNC or not self._is_copying:  # Postgres would answer it only if the COPY had just failed
+            self.to_server.append(data)
+            self._expect(data[0], listener)
+
+    def _expect(self, tag: int, listener: Listener | None) -> None:
+        if tag in (_COPY_DONE, _COPY_FAIL):
+            self._end_copy()
+        elif tag in _ENDS_OF_REPLY:
+            self._is_skipping &= tag != _SYNC
+            if not self._is_skipping:
+                self._due.append((tag, listener))
+                if len(self._due) == 1:
+                    self._watch()
+            elif listener:
+                listener.finish(False)
+
+    def _from_client(self, tag: int, data: bytes) -> None:
+        was_held = self.is_held
+        if self.is_held and self._is_copying:  # a COPY among the statements of the message that is held
+            self.send(data)
+            self._client.is_paused = not self._is_copying
+        elif self.is_held or (not self.status and tag != _PASSWORD):
+            self._early, self._client.is_paused = (tag, data), True
+        elif not self.status:
+            self._owes_password = False
+            self.send(data)
+        elif not self.filter.takes(tag, data):
+            self.send(data)
+        if tag in _PIPELINE_MARKS and not was_held:  # only now, as the filter asks what came before the message
+            self.is_in_pipeline = tag != _SYNC
+
+    def _streams(self, tag: int, head: bytes) -> bool:
+        """Whether a long message may pass as it comes. If so, it is now under way."""
+        if not self.status:
+            raise ProtocolError("a message is too long for a login")
+        if self.is_held or self.filter.needs_whole(tag, head):
+            return False
+        if tag in _PIPELINE_MARKS:
+            self.is_in_pipeline = tag != _SYNC
+        self._expect(tag, None)
+        return True
+
+    def _resume(self) -> None:
+        early, self._early, self._client.is_paused = self._early, None, False
+        if early:
+            self._from_client(*early)
+        self._client.feed()
+
+    def _from_server(self, tag: int, data: bytes) -> None:
+        if tag == _SETTING:
+            name, value, _ = data[HEADER:].split(b"\0")
+            self.settings[name] = value
+        elif not self.status:
+            return self._during_login(tag, data)
+        elif tag == _READY:
+            self.status = data[HEADER:]
+        elif tag == _COMPLETE and data.endswith((b"DEALLOCATE ALL\0", b"DISCARD ALL\0")):
+            self.filter.forget_statements()
+        if not self._due or tag in (_SETTING, _NOTIFICATION):
+            return self.to_client.append(data)
+        sent, listener = self._due[0]
+        if tag == _READY and sent not in _ANSWERED_BY_READY:  # a COPY failed before it read a Sync that we forgot
+            return self.to_client.append(data)
+        self.to_client.append(listener.receive(tag, data) if listener else data)
+        if tag in _ENDS_OF_REPLY[sent]:
+            self._finish(True)
+        elif tag == _ERROR:
+            self._is_copying = False
+            if sent not in _ANSWERED_BY_READY:
+                self._skip_to_sync()
+        elif tag == _COPY_IN:
+            self._start_copy()
+        return None
+
+    def _during_login(self, tag: int, data: bytes) -> None:
+        if tag == _KEY:
+            self.key = data[HEADER:]
+        elif tag == _AUTHENTICATION:
+            self.check_authentication(data)
+            self._owes_password = code_of(data) not in (OK, SASL_FINAL)
+        self.to_client.append(data)
+        if tag == _READY:
+            self.status = data[HEADER:]
+            self._client.streamed = _COPY_DATA
+            self._watch()
+            self._resume()
+
+    def _finish(self, is_answered: bool) -> None:
+        _, listener = self._due.popleft()
+        if listener:
+            listener.finish(is_answered)
+        while self._due and self._due[0][0] == _COPY_DONE:
+            self._due.popleft()
+        self._watch()
+        if self.is_held:
+            self.on_reply_while_held()
+
+    def _watch(self) -> None:
+        listener = self.listener
+        self._server.streamed = _COPY_DATA if listener and listener.wants_rows else _RESULTS
+
+    def _skip_to_sync(self) -> None:
+        while self._due and self._due[0][0] != _SYNC:
+            self._finish(False)
+        self._is_skipping = not self._due
+
+    def _start_copy(self) -> None:
+        """Forget the Syncs that the client sent before it knew of the COPY, up to where it ended its data."""
+        command = (_EXECUTE, None) if self._due[0] == _PLAIN_BATCH else self._due.popleft()
+        while self._due and self._due[0][0] == _SYNC:
+            self._due.popleft()
+        self._is_copying = not self._due
+        if self._due and self._due[0][0] == _COPY_DONE:
+            self._due.popleft()
+        self._due.appendleft(command)
+        if self.is_held and self._is_copying:
+            self._resume()
+
+    def _end_copy(self) -> None:
+        if self._due and not self._is_copying:  # the client did not wait for CopyInResponse
+            self._due.append((_COPY_DONE, None))
+        self._is_copying = False

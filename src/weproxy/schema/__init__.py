@@ -1,0 +1,1 @@
+"""The schema `weproxy`: its SQL, and what the commands change in it."""

@@ -1,0 +1,190 @@
+"""Attach and detach the vector columns of a user's own tables."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import psycopg
+from psycopg import sql
+from psycopg.rows import namedtuple_row
+
+from weproxy.errors import UserError
+from weproxy.postgres.upstream import Connection
+from weproxy.postgres.vectors import MOST_DIMENSIONS
+from weproxy.schema import installation
+from weproxy.schema.installation import scalar
+from weproxy.schema.locks import between_other_locks
+
+_BYTES_PER_NUMBER, _SHARED_BYTES_PER_ROW, _OWN_BYTES_PER_ROW = 4.5, 30, 190
+
+_TABLE = """
+    SELECT c.oid, format('%%I.%%I', nspname, relname) AS name, relkind, relowner::regrole::text AS owner,
+           pg_has_role(relowner, 'USAGE') AS is_own, row_security_active(c.oid) AS hides_rows,
+           nspname = 'weproxy' AS is_ours, relkind = 'r' AND relhassubclass AS has_children,
+           (SELECT min(inhparent::regclass::text) FROM pg_inherits WHERE inhrelid = c.oid) AS parent,
+           (SELECT min(oid::regclass::text) FROM pg_class
+            WHERE (oid = c.oid OR oid IN (SELECT relid FROM pg_partition_tree(c.oid)))
+              AND (relpersistence <> 'p' OR relkind = 'f')) AS unlogged,
+           (SELECT format_type(atttypid, atttypmod) FROM pg_attribute
+            WHERE attrelid = c.oid AND attname = %s AND NOT attisdropped) AS column_type
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = to_regclass(%s)
+"""
+# The best first. A primary key of several columns, as a partitioned table needs, may have one that would do alone.
+_KEYS = """
+    SELECT attname AS name, weproxy.key_type(attrelid, attname) IS NOT NULL AS fits,
+           bool_or(indisunique AND indnkeyatts = 1) AS is_unique,
+           EXISTS (SELECT FROM pg_index i WHERE i.indrelid = attrelid AND i.indisprimary AND attnum = ANY (i.indkey))
+             AS is_primary
+    FROM pg_attribute JOIN pg_index ON indrelid = attrelid AND indkey[0] = attnum AND indcollation[0] = attcollation
+    JOIN pg_class c ON c.oid = indexrelid JOIN pg_am am ON am.oid = relam
+    WHERE attrelid = %s AND indisvalid AND indpred IS NULL AND amname = 'btree'
+    GROUP BY attrelid, attname, attnum ORDER BY is_unique DESC, is_primary DESC, attnum
+"""
+
+
+@dataclass(frozen=True)
+class Attachment:
+    name: str
+    key: str
+    rows: int
+    width: int | None  # None: the column has no declared width, and no vector yet
+    was_attached: bool
+    installs_schema: bool
+    script: str
+
+    @property
+    def shared_bytes(self) -> int:
+        """Of the mirror's files, which a proxy maps."""
+        return int(self.rows * (_BYTES_PER_NUMBER * (self.width or 0) + _SHARED_BYTES_PER_ROW))
+
+    @property
+    def bytes_per_worker(self) -> int:
+        return self.rows * _OWN_BYTES_PER_ROW
+
+
+@dataclass(frozen=True)
+class Detachment:
+    name: str
+    contexts: Sequence[str]
+    removed_schema: bool
+
+
+def attach(connection: Connection, column: str, key: str | None = None, *, is_dry_run: bool = False) -> Attachment:
+    """All or nothing. It also mends a column whose triggers were turned off, or whose table was made anew."""
+    table_name, vector = split_column(connection, column)
+    if (installed := installation.installed_version(connection)) and not installation.is_current(installed):
+        if is_dry_run:
+            raise UserError("the schema weproxy is an older release's; weproxy status brings it up to date")
+        installation.install(connection)  # by itself, so that its locks are gone before the table is read
+
+    def attempt() -> Attachment:
+        installs_schema = installation.installed_version(connection) is None
+        table, oid = _suitable_table(connection, table_name, vector)
+        script = installation.install(connection)
+        _require_right_to_attach(connection)
+        if not scalar(connection, "SELECT weproxy.vector_type(%s::oid, %s)", oid, vector):
+            raise UserError(f"cannot attach {column}: its type is not pgvector's vector or halfvec")
+        width = scalar(connection, "SELECT weproxy.width(%s::oid, %s)", oid, vector)
+        if width and width > MOST_DIMENSIONS:
+            raise UserError(f"cannot attach {column}: it has {width:,} dimensions, and {MOST_DIMENSIONS:,} is the most")
+        name = scalar(connection, "SELECT weproxy.column_name(%s::oid, %s)", oid, vector)
+        tracked = """SELECT key_column FROM weproxy.spaces s WHERE name = %s AND relation = %s::oid
+                       AND weproxy.shape(s) IS NOT NULL AND weproxy.key_type(relation, key_column) IS NOT NULL"""
+        tracked_key = scalar(connection, tracked, name, oid)
+        chosen = _suitable_key(connection, table, oid, key or tracked_key)
+        rows = scalar(connection, sql.SQL("SELECT count(*) FROM {}").format(sql.SQL(table)))
+        register = sql.SQL("SELECT weproxy.register({}, {}, {}, {});").format(table, chosen, vector, width or 1)
+        connection.execute(register)
+        query = """SELECT weproxy.triggers(s), pg_get_functiondef(to_regproc('weproxy.' || weproxy.logger(name)))
+                   FROM weproxy.spaces s WHERE name = %s"""
+        triggers, logger = connection.execute(query, (name,)).fetchall()[0]
+        if not is_dry_run and tracked_key != chosen:
+            connection.execute(triggers.encode())  # last, as writers wait from here to the commit
+        made = "".join(f"--   {line}\n" for line in logger.splitlines())
+        script += f"-- This lists the column in weproxy.spaces, and makes:\n{made}{register.as_string()}\n{triggers}"
+        return Attachment(name, chosen, rows, width, tracked_key == chosen, installs_schema, script)
+
+    return between_other_locks(connection, attempt, is_dry_run=is_dry_run)
+
+
+def detach(connection: Connection, column: str) -> Detachment:
+    """If it was the last space, the schema goes too."""
+    table_name, vector = split_column(connection, column)
+    if installation.installed_version(connection) is None:
+        raise UserError(f"{column} is not attached, nor is anything else")
+    installation.install(connection)
+    query = """SELECT name FROM weproxy.spaces WHERE is_attached AND vector_column = %s
+                 AND (relation = to_regclass(%s) OR parse_ident(name) = array_remove(parse_ident(%s), 'public'))"""
+    if (name := scalar(connection, query, vector, table_name, column)) is None:
+        known = scalar(connection, "SELECT string_agg(name, ', ' ORDER BY name) FROM weproxy.spaces WHERE is_attached")
+        raise UserError(f"{column} is not attached (attached: {known or 'none'})")
+    contexts = between_other_locks(connection, lambda: scalar(connection, "SELECT weproxy.unregister(%s)", name))
+    return Detachment(name, contexts, _remove_unused_schema(connection))
+
+
+def split_column(connection: Connection, column: str) -> tuple[str, str]:
+    """The table's name, quoted, and the column's."""
+    with suppress(psycopg.DataError), connection.transaction():
+        *table, name = scalar(connection, "SELECT parse_ident(%s)", column)
+        if len(table) in (1, 2):
+            return sql.Identifier(*table).as_string(), name
+    raise UserError(f"write {column!r} as table.column or schema.table.column, quoted as in SQL")
+
+
+def _require_right_to_attach(connection: Connection) -> None:
+    query = """
+        SELECT format('%s must run: GRANT EXECUTE ON FUNCTION weproxy.register TO %I', proowner::regrole, current_user)
+        FROM pg_proc WHERE oid = 'weproxy.register'::regproc AND NOT has_function_privilege(oid, 'EXECUTE')
+    """
+    if remedy := scalar(connection, query):
+        raise UserError(f"the schema weproxy belongs to another role, so {remedy}")
+
+
+def _suitable_table(connection: Connection, name: str, vector: str) -> tuple[str, int]:
+    """Its full name and its OID."""
+    table: Any = connection.cursor(row_factory=namedtuple_row).execute(_TABLE, (vector, name)).fetchone()
+    if table is None:
+        raise UserError(f"there is no table {name}")
+    objections = (
+        (table.relkind not in "rp", "it is not a table; attach the table that holds the rows"),
+        (table.column_type is None, f'it has no column "{vector}"'),
+        (table.is_ours, "it is one of weproxy's own; copy the rows to a table of yours"),
+        (not table.is_own, f"only its owner can do that; run this as {table.owner}"),
+        (table.parent, f"it is a partition or child of {table.parent}; only a partitioned table as a whole will do"),
+        (table.has_children, "other tables inherit from it; if none does any more, run ANALYZE on it"),
+        (table.unlogged, f"{table.unlogged} is unlogged, temporary or foreign, so rows can change unseen"),
+        (table.hides_rows, "row-level security is forced on its owner; attach and serve as a role with BYPASSRLS"),
+    )
+    if reason := next((reason for applies, reason in objections if applies), None):
+        raise UserError(f"cannot attach a column of {table.name}: {reason}")
+    return table.name, table.oid
+
+
+def _suitable_key(connection: Connection, table: str, oid: int, wanted: str | None) -> str:
+    """Rows that share a key are searched by Postgres, so it need only be nearly unique."""
+    distinct = sql.SQL("SELECT count(*) - count(DISTINCT {}) <= least(100, count(*) / 10) FROM {}")
+    for name, fits, is_unique, is_primary in connection.execute(_KEYS, (oid,)).fetchall():
+        is_candidate = fits and (name == wanted if wanted else is_unique or is_primary)
+        if is_candidate and (is_unique or scalar(connection, distinct.format(sql.Identifier(name), sql.SQL(table)))):
+            return str(name)
+    culprit = f'"{wanted}" is no' if wanted else "it has no"
+    raise UserError(
+        f"cannot attach a column of {table}: {culprit} key that weproxy can use. That is one integer, uuid or text"
+        " column which is NOT NULL, has no duplicates and comes first in a B-tree index; name it with --key"
+    )
+
+
+def _remove_unused_schema(connection: Connection) -> bool:
+    is_unused = """SELECT NOT EXISTS (SELECT FROM weproxy.spaces) AND pg_has_role(nspowner, 'USAGE')
+                   FROM pg_namespace WHERE nspname = 'weproxy'"""
+
+    def attempt() -> bool:
+        connection.execute("LOCK weproxy.spaces IN EXCLUSIVE MODE")
+        if is_still_unused := bool(scalar(connection, is_unused)):
+            installation.uninstall(connection)
+        return is_still_unused
+
+    with suppress(UserError):
+        return bool(scalar(connection, is_unused)) and between_other_locks(connection, attempt)
+    return False

@@ -1,0 +1,1 @@
+"""Connections, TLS, logins and relaying, and the supervisor that runs the workers."""

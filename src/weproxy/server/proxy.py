@@ -1,0 +1,178 @@
+"""Serve the client connections of one process."""
+
+import asyncio
+import hmac
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from functools import partial
+from typing import Protocol
+
+import structlog
+
+from weproxy.errors import Refusal
+from weproxy.executor.executor import Shared
+from weproxy.mirror.mirrors import Mirrors
+from weproxy.monitoring.statistics import MirrorState, Snapshot, Statistics
+from weproxy.peers import Peer
+from weproxy.postgres.upstream import Host
+from weproxy.protocol import messages
+from weproxy.server.connector import Line
+from weproxy.server.legs import Leg, prepare_socket
+from weproxy.server.login import Gate, Login
+from weproxy.server.relay import SHUTDOWN, Relay
+from weproxy.server.startup import CANCEL, Startup, greet
+
+_QUIET_SECONDS = 1.0
+_TOO_SLOW = "57014", "the login took longer than weproxy's login_timeout"
+
+log = structlog.get_logger(__name__)
+
+
+class WorkerPool(Protocol):
+    """What takes all of the proxy's processes."""
+
+    async def admit(self) -> None:
+        """Take one of the places for clients, or raise a Refusal."""
+
+    async def leave(self) -> None:
+        """Give that place back."""
+
+    async def find_host(self) -> Host:
+        """For a client, among several, by one of the proxy's own connections."""
+
+    async def cancel(self, key: bytes) -> bool:
+        """Cancel the statement of the client with this key. False if there is no such client."""
+
+    async def gather(self, with_shapes: bool) -> Sequence[Snapshot]:
+        """Every process's statistics."""
+
+
+class Proxy:
+    def __init__(self, gate: Gate, mirrors: Mirrors, worker_pool: WorkerPool) -> None:
+        self.gate = gate
+        self._worker_pool, self._mirrors, self._statistics = worker_pool, mirrors, Statistics()
+        self._counters = self._statistics.counters
+        self._shared = Shared(mirrors, self._statistics, worker_pool.gather, lambda: self.gate.settings)
+        self._relays: set[Relay] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._is_draining = False
+
+    def accept(self, connection: socket.socket) -> None:
+        task = asyncio.create_task(self._attend(connection))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def drain(self) -> None:
+        self._is_draining = True
+        for relay in self._relays:
+            relay.drain()
+
+    async def close(self) -> None:
+        for relay in self._relays:
+            relay.refuse(SHUTDOWN)
+        await asyncio.sleep(0)  # for the relays to end
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def cancel(self, key: bytes) -> bool:
+        for relay in self._relays:
+            if relay.session.key and hmac.compare_digest(relay.session.key, key):
+                await relay.cancel(self.gate.connector.cancel(relay.line.host, key))
+                return True
+        return False
+
+    def snapshot(self, with_shapes: bool) -> Snapshot:
+        counters = dict(self._counters)
+        counters["client_bytes"] += sum(relay.client_bytes for relay in self._relays)
+        counters["server_bytes"] += sum(relay.server_bytes for relay in self._relays)
+        mirrors = [
+            MirrorState(follower.name, mirror.everything.size, time.monotonic() - follower.checked_at, follower.fault)
+            if (mirror := follower.mirror)
+            else MirrorState(follower.name, None, None, follower.fault)
+            for follower in self._mirrors.followers
+            if follower.name
+        ]
+        return Snapshot(counters, len(self._relays), mirrors, dict(self._statistics.shapes) if with_shapes else {})
+
+    async def _attend(self, connection: socket.socket) -> None:
+        """A connection that ends before its first packet is not worth a word, as health checks do just that."""
+        gate = self.gate
+        deadline = asyncio.get_running_loop().time() + gate.settings.login_timeout
+        try:
+            with connection:
+                prepare_socket(connection)
+                peer = Peer.of(connection)
+                async with asyncio.timeout_at(deadline):
+                    client, packet = await greet(connection, gate.certificate.context if gate.certificate else None)
+        except (OSError, Refusal) as fault:
+            log.debug("no startup packet", reason=repr(fault))
+            return
+        with closing(client), suppress(OSError):
+            try:
+                gate.check_address(peer)
+                if packet.startswith(CANCEL):
+                    await self._pass_on_cancel(packet.removeprefix(CANCEL))
+                else:
+                    await self._serve(client, peer, Startup.read(packet), deadline)
+            except Refusal as refusal:
+                log.warning("client refused", client=str(peer), reason=str(refusal))
+                client.write(messages.fatal(refusal))
+
+    async def _pass_on_cancel(self, key: bytes) -> None:
+        """The client's socket stays open until Postgres has acted, or the request could hit its next statement."""
+        self._counters["cancel_requests"] += 1
+        if not await self._worker_pool.cancel(key):  # it may be for a client of another proxy behind the same address
+            connector = self.gate.connector
+            await asyncio.gather(*(connector.cancel(host, key) for host in connector.upstream.hosts))
+
+    async def _serve(self, client: Leg, peer: Peer, startup: Startup, deadline: float) -> None:
+        self._counters["connections"] += 1
+        relay = None
+        try:
+            await self._worker_pool.admit()
+            try:
+                login = Login(self.gate, client, peer, self._worker_pool.find_host)
+                line = await _log_in(login, startup, deadline)
+                with closing(line.leg):
+                    log.debug("client connected", client=str(peer), user=startup.user.decode(errors="replace"))
+                    relay = Relay(client, line, self._statistics)
+                    relay.session.check_authentication = login.requirement.check
+                    await self._relay(relay, startup, deadline)
+                await client.flushed()  # a proxy that drains exits once the last place is given back
+            finally:
+                await self._worker_pool.leave()
+        finally:
+            self._counters["failed_logins"] += not (relay and relay.session.status)
+
+    async def _relay(self, relay: Relay, startup: Startup, deadline: float) -> None:
+        if startup.database == self.gate.connector.upstream.database.encode() and not startup.is_replication:
+            relay.accelerate(self._shared, partial(self._threads, relay))
+        if self._is_draining:
+            relay.drain()
+        timer = asyncio.get_running_loop().call_at(deadline, relay.refuse_unless_logged_in, Refusal(*_TOO_SLOW))
+        self._relays.add(relay)
+        try:
+            if await relay.run() and relay.session.key:  # Postgres would not notice before the query ends
+                await self.gate.connector.cancel(relay.line.host, relay.session.key)
+        finally:
+            timer.cancel()
+            self._relays.remove(relay)
+            self._counters["client_bytes"] += relay.client_bytes
+            self._counters["server_bytes"] += relay.server_bytes
+
+    def _threads(self, searching: Relay) -> int:
+        """All of them, but for one core that is left to the relay while other clients are active."""
+        since = time.monotonic() - _QUIET_SECONDS
+        is_shared = any(relay.active_at > since and relay is not searching for relay in tuple(self._relays))
+        return max(1, self.gate.settings.threads - is_shared)
+
+
+async def _log_in(login: Login, startup: Startup, deadline: float) -> Line:
+    try:
+        async with asyncio.timeout_at(deadline):
+            return await login.start(startup)
+    except TimeoutError:
+        raise Refusal(*_TOO_SLOW) from None

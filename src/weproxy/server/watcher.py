@@ -1,0 +1,98 @@
+"""One poll of the database for all workers and spaces, and the upkeep that goes with it."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+import psycopg
+import structlog
+
+from weproxy.errors import UserError
+from weproxy.mirror.inventory import Inventory, look
+from weproxy.postgres.pool import Pool, Purpose
+from weproxy.schema.release import OTHER_RELEASE
+
+_POLL_SECONDS, _UPKEEP_SECONDS = 1.0, 5.0
+_SHARE_OF_TIME = 0.05  # that polls may take of one of the server's cores
+_BLOATED = """
+    SELECT pg_has_role(relowner, 'USAGE') AND pg_stat_get_dead_tuples(oid) > 1000 + pg_stat_get_live_tuples(oid) / 4
+    FROM pg_class WHERE oid = 'weproxy.changes'::regclass
+"""
+
+log = structlog.get_logger(__name__)
+
+
+class Watcher:
+    def __init__(self, pool: Pool, reinstall: Callable[[], Awaitable[None]]) -> None:
+        self._pool, self._reinstall = pool, reinstall
+        self._inventory = self._kept_up = Inventory()
+        self._looking = asyncio.Lock()
+        self._looked_at = 0.0
+        self._looked = asyncio.Condition()
+        self._upkeep_fault = ""
+
+    async def look(self) -> Inventory:
+        """It shows all that was committed before this call. Concurrent callers share one look."""
+        asked_at = time.monotonic()
+        async with self._looking:
+            if self._looked_at < asked_at:
+                self._looked_at = time.monotonic()
+                self._note(await self._look())
+                async with self._looked:
+                    self._looked.notify_all()
+        return self._inventory
+
+    async def next_look(self) -> Inventory:
+        async with self._looked:
+            await self._looked.wait()
+        return self._inventory
+
+    async def poll(self) -> None:
+        """Statements ask for an update themselves; this only spares them the wait."""
+        while True:
+            started = time.monotonic()
+            is_working = not (await self.look()).fault
+            pause = (time.monotonic() - started) / _SHARE_OF_TIME * is_working
+            await asyncio.sleep(min(max(_POLL_SECONDS, pause), _UPKEEP_SECONDS))
+
+    async def keep_up(self) -> None:
+        while True:
+            await asyncio.sleep(_UPKEEP_SECONDS)
+            await self._pool.close_unused()
+            inventory = self._inventory
+            if inventory is self._kept_up or not (inventory.installed and inventory.can_be_followed):
+                continue
+            try:
+                await self._tidy() if inventory.installed.fits_server else await self._reinstall()
+            except (psycopg.Error, UserError) as error:
+                if self._upkeep_fault != (fault := str(error).strip()):
+                    log.warning("cannot keep up the schema weproxy", reason=fault)
+                self._upkeep_fault = fault
+            else:
+                self._kept_up, self._upkeep_fault = inventory, ""
+
+    async def _look(self) -> Inventory:
+        try:
+            async with self._pool.transaction(Purpose.LOOK) as transaction:
+                return await look(transaction, self._inventory)
+        except psycopg.Error as error:
+            return replace(self._inventory, fault=str(error).strip() or type(error).__name__)
+
+    def _note(self, new: Inventory) -> None:
+        old, self._inventory = self._inventory, new
+        if new.fault and not old.fault:
+            log.warning("cannot follow the database", reason=new.fault)
+        elif new.is_of_another_release and not old.is_of_another_release:
+            log.warning("passing pgvector's queries through", reason=OTHER_RELEASE)
+        elif new.can_be_followed and not old.can_be_followed:
+            log.info("following the database")
+
+    async def _tidy(self) -> None:
+        async with self._pool.transaction(Purpose.UPKEEP) as transaction:
+            await transaction.fetch("SELECT weproxy.review_dumpers()")
+        async with self._pool.transaction(Purpose.UPKEEP) as transaction:
+            await transaction.fetch("SELECT weproxy.tidy()")
+            is_bloated = await transaction.value(_BLOATED)
+        if is_bloated:  # autovacuum comes once a minute at best, by when a busy log has turned over many times
+            await self._pool.run_alone("VACUUM (SKIP_LOCKED) weproxy.changes, weproxy.change_logs")

@@ -1,0 +1,111 @@
+"""A process that serves clients. The supervisor starts it, and hands it settings and connections."""
+
+import asyncio
+import gc
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from typing import Protocol
+
+import numpy as np
+import uvloop
+from threadpoolctl import threadpool_limits
+
+from weproxy.index.crew import Crew
+from weproxy.index.exact import ExactIndex
+from weproxy.index.keyed import KeyedIndex, keys_array
+from weproxy.logs import configure_logs
+from weproxy.mirror.mirrors import Mirrors, Poll
+from weproxy.monitoring.statistics import Snapshot
+from weproxy.server.channel import Channel
+from weproxy.server.configuration import Configuration
+from weproxy.server.leases import LeasedDatabase, Lender
+from weproxy.server.proxy import Proxy, WorkerPool
+
+_CLOSING_SECONDS = 2
+
+
+class Supervisor(WorkerPool, Lender, Poll, Protocol):
+    """All that a worker can call."""
+
+
+class Worker:
+    """Its public coroutines are what the supervisor can call."""
+
+    def __init__(self, supervisor: Supervisor, inbox: socket.socket, tasks: asyncio.TaskGroup) -> None:
+        self._supervisor, self._inbox, self._tasks = supervisor, inbox, tasks
+        self._following: asyncio.Task[None] | None = None
+
+    async def start(self, configuration: Configuration) -> None:
+        configure_logs(configuration.settings.log_format, configuration.settings.log_level)
+        self._mirrors = Mirrors(LeasedDatabase(self._supervisor), self._supervisor, configuration.settings.cache)
+        self._proxy = Proxy(configuration.gate(), self._mirrors, self._supervisor)
+        self._inbox.setblocking(False)
+        asyncio.get_running_loop().add_reader(self._inbox, self._take_connection)
+
+    async def reconfigure(self, configuration: Configuration) -> None:
+        self._proxy.gate = configuration.gate()
+        configure_logs(configuration.settings.log_format, configuration.settings.log_level)
+
+    async def follow(self) -> None:
+        """Returns once the mirrors are built and the kernels loaded."""
+        self._following = self._tasks.create_task(self._follow())
+        await asyncio.gather(self._mirrors.built(), asyncio.to_thread(_warm_up))
+        gc.freeze()  # numba brings so many objects that a full collection would stall every client
+
+    async def cancel(self, key: bytes) -> bool:
+        return await self._proxy.cancel(key)
+
+    async def snapshot(self, with_shapes: bool) -> Snapshot:
+        return self._proxy.snapshot(with_shapes)
+
+    async def drain(self) -> None:
+        self._proxy.drain()
+
+    async def close(self) -> None:
+        if self._following:
+            self._following.cancel()
+        if hasattr(self, "_proxy"):
+            await self._proxy.close()
+
+    async def _follow(self) -> None:
+        with suppress(ConnectionResetError):  # the supervisor has ended
+            await self._mirrors.follow()
+
+    def _take_connection(self) -> None:
+        with suppress(BlockingIOError):
+            mark, descriptors, _, _ = socket.recv_fds(self._inbox, 1, 1)
+            for descriptor in descriptors:
+                self._proxy.accept(socket.socket(fileno=descriptor))
+            if not mark:
+                asyncio.get_running_loop().remove_reader(self._inbox)
+
+
+async def _work(calls: socket.socket, inbox: socket.socket) -> None:
+    """It ends when the supervisor closes the channel, or dies."""
+    channel = Channel(*await asyncio.open_connection(sock=calls))
+    async with asyncio.TaskGroup() as tasks:
+        await channel.serve(worker := Worker(channel.other, inbox, tasks))
+        signal.alarm(_CLOSING_SECONDS)  # in case a dead server holds things up, and no supervisor is left to act
+        await worker.close()
+    os._exit(0)  # without waiting for threads, whose work nobody wants now
+
+
+def _warm_up() -> None:
+    """Compile or load every kernel now, and not during a client's first statement."""
+    vectors = np.random.default_rng(0).normal(size=(256, 8)).astype(np.float32)
+    index = KeyedIndex([(ExactIndex.of_vectors(vectors).subset(np.arange(256)), keys_array([""] * 256))])
+    for k in (1, 256):
+        index.cosines(vectors[:1], index.search(vectors[:1], k, Crew()).rows)
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)  # these are for the supervisor, even if sent to all processes
+    # The loop takes the GIL anew for each callback, some eight times a query, and waits this long if a search has it.
+    sys.setswitchinterval(20e-6)
+    gc.set_threshold(1000, 2)  # every client waits for a collection, so each must be small
+    with threadpool_limits(1):  # searches divide their work themselves
+        uvloop.run(_work(*(socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:])))

@@ -1,0 +1,1 @@
+"""Text in, text out: read SQL, resolve its names, and edit it. No I/O."""

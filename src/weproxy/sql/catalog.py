@@ -1,0 +1,146 @@
+"""What a statement's names mean on one connection, at one moment."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+
+import orjson
+from sqlglot import exp
+
+from weproxy.sql.lexer import Token, called_names, quoted, tokenize
+from weproxy.sql.shape import parse, shape_of
+
+
+@dataclass(frozen=True)
+class Names:
+    """The tables and functions that a query mentions, but for weproxy.name(...). Some may be CTEs or keywords."""
+
+    tables: frozenset[str]
+    functions: frozenset[str]
+
+    @classmethod
+    def of(cls, tokens: Sequence[Token], tree: exp.Expr | None) -> "Names":
+        tables = (table_key(table) for table in tree.find_all(exp.Table) if table.name) if tree else ()
+        return cls(frozenset(filter(None, tables)), frozenset(called_names(_without_our_names(tokens))))
+
+    def __or__(self, other: "Names") -> "Names":
+        return Names(self.tables | other.tables, self.functions | other.functions)
+
+    @cached_property
+    def request(self) -> bytes:
+        """The argument of weproxy.describe."""
+        return orjson.dumps({"tables": sorted(self.tables), "functions": sorted(self.functions)})
+
+
+@dataclass(frozen=True)
+class Missing:
+    """A column that a rule lists, and that cannot be found."""
+
+    context: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Relation:
+    columns: Mapping[str, str | None]  # in order, each with the context that a rule gives it
+    is_view: bool = False
+    view_query: exp.Expr | None = None  # None for a view that sqlglot cannot read
+    view_names: Names = Names(frozenset(), frozenset())
+    suspects: Mapping[str, Missing] = field(default_factory=dict)  # columns that may be such a one, renamed
+
+
+@dataclass(frozen=True)
+class AttachedColumn:
+    space: int
+    name: str
+    table: str  # without its schema
+    key: str
+    key_type: str
+    vector: str
+    is_half: bool
+    schema: str  # pgvector's, quoted
+    vector_type: int  # an OID
+    halfvec_type: int | None
+
+    @property
+    def has_text_keys(self) -> bool:
+        return self.key_type.endswith(("text", "varchar"))
+
+
+@dataclass(frozen=True, eq=False)
+class Catalog:
+    relations: Mapping[str, Relation]
+    volatile: frozenset[str]  # names of functions
+    visible: frozenset[str]  # names of functions on the search path that are not weproxy's
+    ruled: frozenset[str]  # names of columns that have a rule in some table
+    set_returning: frozenset[str] = frozenset()  # names of functions
+
+    def relation(self, table: exp.Table) -> Relation | None:
+        return self.relations.get(table_key(table))
+
+    @cached_property
+    def names_in_views(self) -> Names:
+        names = Names(frozenset(), frozenset())
+        for relation in self.relations.values():
+            names |= relation.view_names
+        return names
+
+    def volatile_parts(self, names: Names) -> Iterator[str]:
+        """The volatile functions among `names` or behind their views, and views that cannot be checked."""
+        waiting, seen = [names], set[str]()
+        while waiting:
+            names = waiting.pop()
+            yield from sorted(names.functions & (self.volatile | {"bernoulli", "system"}))
+            for key in sorted(names.tables - seen):
+                seen.add(key)
+                if (relation := self.relations.get(key)) and relation.is_view:
+                    waiting.append(relation.view_names)
+                    if relation.view_query is None:
+                        yield key
+
+
+@lru_cache(maxsize=1024)
+def read_catalog(reply: bytes) -> Catalog:
+    """Read weproxy.describe's `catalog`. Equal replies give the same object, so it can key a cache."""
+    found = orjson.loads(reply)
+    relations = {
+        key: _relation(table["columns"] or {}, table["view"]) for key, table in found["tables"].items() if table
+    }
+    for key, strays in (found.get("strays") or {}).items():
+        if strays and (relation := relations.get(key)):
+            ruled = strays["ruled"] or {}
+            suspects = {column: Missing(*missing) for column, missing in (strays["suspects"] or {}).items()}
+            relations[key] = replace(relation, columns={**relation.columns, **ruled}, suspects=suspects)
+            found["ruled"] += [*ruled, *suspects]
+    kinds = ("volatile", "visible", "ruled", "set_returning")
+    return Catalog(relations, *(frozenset(found.get(kind) or ()) for kind in kinds))
+
+
+def table_key(table: exp.Table) -> str:
+    """The table's name as to_regclass reads it, or "" for a function in FROM."""
+    if not isinstance(table.this, exp.Identifier):
+        return ""
+    return ".".join(quoted(part) for part in (table.db, table.name) if part)
+
+
+def _without_our_names(tokens: Sequence[Token]) -> Sequence[Token]:
+    """The catalog goes by name, so a bound call would count as volatile if the user has a volatile namesake."""
+    ours, open_calls = set[int](), list[str | None]()
+    for at, token in enumerate(tokens[:-1]):
+        if token.text == "(":
+            is_ours = at >= 3 and tokens[at - 2].text == "." and tokens[at - 3].name == "weproxy"
+            open_calls.append(tokens[at - 1].name if is_ours else None)
+            if is_ours:
+                ours.add(at - 1)
+        elif token.text == ")" and open_calls and (name := open_calls.pop()) and tokens[at + 1].name == name:
+            ours.add(at + 1)  # Postgres prints a view's call as weproxy.knn(...) knn(word, similarity)
+    return [token for at, token in enumerate(tokens) if at not in ours]
+
+
+def _relation(columns: Mapping[str, str | None], definition: str | None) -> Relation:
+    if definition is None:
+        return Relation(columns)
+    tokens = tokenize(definition.removesuffix(";"))
+    parsed = parse(shape_of(tokens))
+    tree = parsed.tree if parsed else None
+    return Relation(columns, True, tree, Names.of(tokens, tree))
