@@ -31,17 +31,17 @@ BARE, QUALIFIED = "SELECT word FROM knn(%s, 2)", "SELECT word FROM weproxy.knn(%
 PGVECTOR = f"SELECT id FROM items WHERE meta->>'word' <> %s ORDER BY embedding <=> '{[1] * 300}' LIMIT 3"
 PLAIN = "SELECT count(*) FROM (SELECT %s) groups (word)"
 PLACES = {
-    "wire.reading.read_statements": [QUALIFIED, PGVECTOR, PLAIN],
-    "wire.reading.examine": [QUALIFIED, PLAIN],
-    "wire.reading.has_distance": [PGVECTOR],
-    "engine.bound.read_catalog": [QUALIFIED, PGVECTOR],
-    "rewrite.binding._stages": [BARE],
-    "rewrite.binding.write_probes": [BARE],
-    "engine.hints.Hinter.__init__": [BARE],
-    "engine.hints.probe": [BARE],
-    "engine.answers.Search.answer": [BARE],
-    "engine.nearest.accelerator.Accelerator.__init__": [PGVECTOR],
-    "engine.nearest.seeker.Seeker.delivery": [PGVECTOR],
+    "executor.reading.read_statements": [QUALIFIED, PGVECTOR, PLAIN],
+    "executor.reading.examine": [QUALIFIED, PLAIN],
+    "executor.reading.has_distance": [PGVECTOR],
+    "operators.bound.read_catalog": [QUALIFIED, PGVECTOR],
+    "operators.words.binding._stages": [BARE],
+    "operators.words.binding.write_probes": [BARE],
+    "operators.words.hints.Hinter.__init__": [BARE],
+    "operators.words.hints.probe": [BARE],
+    "operators.words.answers.Search.answer": [BARE],
+    "operators.pgvector.accelerator.Accelerator.__init__": [PGVECTOR],
+    "operators.pgvector.seeker.Seeker.delivery": [PGVECTOR],
     "planner.plans.Plan.summarize": [BARE, PGVECTOR],
 }
 
@@ -72,7 +72,7 @@ def outcomes(client, sql):
 
 
 @pytest.mark.parametrize(
-    ("place", "fault"), [*((place, "bug") for place in PLACES), ("engine.hints.probe", "cancelled")]
+    ("place", "fault"), [*((place, "bug") for place in PLACES), ("operators.words.hints.probe", "cancelled")]
 )
 def test_a_statement_gives_its_rows_all_the_same(breakable, small, place, fault):
     breakable.switch.write_text(f"{place} {fault}")

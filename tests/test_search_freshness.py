@@ -239,7 +239,7 @@ def test_a_lagging_replica(cluster, shop, client, writer, query, write, tmp_path
         Searcher(replica.url()) as admin,
         rig.proxy(shop.database, tmp_path, patch=EAGER, backend=f"port={replica.port}") as proxy,
     ):
-        current = writer.value("SELECT pg_current_wal_insert_lsn()")
+        current = writer.value("SELECT pg_current_wal_lsn()")
         wait_until(lambda: admin.value("SELECT pg_last_wal_replay_lsn() >= %s", [current]))
         admin.execute("SELECT pg_wal_replay_pause()")
         version = writer.value(LAST_VERSION)

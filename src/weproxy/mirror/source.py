@@ -100,6 +100,8 @@ class Source:
     async def record_version(self, transaction: Transaction, follower: str | None) -> str:
         """It ends the reading. Returns the token, which counts once the transaction commits."""
         await transaction.allow_writes()
+        if follower is None:  # a replica can use a base only once this commit reaches it, and a crash must not lose it
+            await transaction.fetch("SET LOCAL synchronous_commit = local")
         if token := await transaction.value("SELECT weproxy.record_version($1, $2)::text", self.id, follower):
             return str(token)
         raise Unmirrorable(f"""the proxy's login may not read all of space "{self.name}\"""")

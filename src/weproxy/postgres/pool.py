@@ -21,7 +21,7 @@ Rows = list[tuple[Any, ...]]
 _IDLE_SECONDS = 60
 _KEPT_FROM_COPIES = 2  # connections, so that polls and updates never wait for a copy
 # Postgres gives up on a worker that has stopped. Nothing is set for the session, as a pooler may hand that to someone
-# else. A lost commit of ours is harmless, so none waits for a disk.
+# else. A lost commit of ours is harmless, so few wait for a disk.
 _SETTINGS = f"""
     SET LOCAL idle_in_transaction_session_timeout = '5min';
     SET LOCAL statement_timeout = 0; SET LOCAL synchronous_commit = off; SET LOCAL row_security = off;
