@@ -24,10 +24,7 @@ def check(
     folder: RulesFolder, database: Database = "", prune: Prune = False, despite_publication: DespitePublication = False
 ) -> None:
     """Check rule files against the database and list what applying them would lose, but change nothing."""
-    found = read_rules(folder)
-    with connect(database) as connection:
-        publications.accept(connection, despite_publication)
-        outcome = apply_rules(connection, found, prune=prune, only_check=True)
+    outcome = _apply(folder, database, prune, despite_publication, only_check=True)
     _report(outcome, "These contexts can be applied", "This would be lost")
 
 
@@ -36,11 +33,15 @@ def apply(
     folder: RulesFolder, database: Database = "", prune: Prune = False, despite_publication: DespitePublication = False
 ) -> None:
     """Add the contexts of rule files to the database, or change them there."""
+    outcome = _apply(folder, database, prune, despite_publication, only_check=False)
+    _report(outcome, "Applied contexts", "This is gone")
+
+
+def _apply(folder: Path, database: str, prune: bool, despite_publication: bool, *, only_check: bool) -> Outcome:
     found = read_rules(folder)
     with connect(database) as connection:
         publications.accept(connection, despite_publication)
-        outcome = apply_rules(connection, found, prune=prune)
-    _report(outcome, "Applied contexts", "This is gone")
+        return apply_rules(connection, found, prune=prune, only_check=only_check)
 
 
 def _report(outcome: Outcome, applied: str, lost: str) -> None:

@@ -77,8 +77,9 @@ async def look(transaction: Transaction, before: Inventory) -> Inventory:
     if not await transaction.value(release.IS_INSTALLED):
         return Inventory(is_installed=False, snapshot=snapshot, server=server)
     installed = Installed(*(await transaction.fetch(release.installed_query()))[0])
+    now = Inventory(installed=installed, snapshot=snapshot, server=server, allows_advisory_locks=allows_locks)
     if not installed.is_ours:
-        return Inventory("", True, installed, before.spaces, before.attached, snapshot, server, allows_locks)
+        return replace(now, spaces=before.spaces, attached=before.attached)
     spaces, is_in_step = {}, before.snapshot and before.can_be_followed
     for space, condition, has_changes, indexes in await transaction.fetch(_SPACES, before.snapshot or snapshot):
         old = before.spaces.get(space) if is_in_step and not has_changes else None
@@ -89,4 +90,4 @@ async def look(transaction: Transaction, before: Inventory) -> Inventory:
     attached: dict[str, list[AttachedColumn]] = {}
     for column in starmap(AttachedColumn, await transaction.fetch(_ATTACHED)):
         attached.setdefault(column.table, []).append(column)
-    return Inventory("", True, installed, spaces, attached, snapshot, server, allows_locks)
+    return replace(now, spaces=spaces, attached=attached)

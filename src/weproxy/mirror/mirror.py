@@ -95,9 +95,8 @@ class Mirror:
 
     space: int
     base: Base
-    versions: Mapping[
-        str, int
-    ]  # numbers by token, from the newest to the base's. Older snapshots and replicas see those.
+    # Numbers by token, from the newest to the base's. Older snapshots and replicas see the earlier ones.
+    versions: Mapping[str, int]
     changes: Mapping[str, Change] = field(default_factory=dict)
     settled: Sequence[Layer] = ()  # at most one, with the vectors of the changes up to `settled_number`
     settled_number: int = 0

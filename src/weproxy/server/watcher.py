@@ -64,7 +64,10 @@ class Watcher:
             if inventory is self._kept_up or not (inventory.installed and inventory.can_be_followed):
                 continue
             try:
-                await self._tidy() if inventory.installed.fits_server else await self._reinstall()
+                if inventory.installed.fits_server:
+                    await self._tidy()
+                else:
+                    await self._reinstall()
             except (psycopg.Error, UserError) as error:
                 if self._upkeep_fault != (fault := str(error).strip()):
                     log.warning("cannot keep up the schema weproxy", reason=fault)
