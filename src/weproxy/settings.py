@@ -52,6 +52,7 @@ class Settings(BaseModel):
     rules: Path | None = None
     take_over: frozenset[FunctionName] = frozenset()
     shadow: Annotated[float, Field(gt=0, le=1)] | None = None
+    always_accelerate: bool = False
     cache: Path = Field(default_factory=lambda: platformdirs.user_cache_path("weproxy") / "mirrors")
 
     listen: Address = "127.0.0.1:6543"

@@ -87,7 +87,7 @@ class Executor:
         return codec_of(self._session.settings)
 
     def start_execution(self) -> ExecutionContext:
-        self.execution = ExecutionContext(self._exchange, self._threads)
+        self.execution = ExecutionContext(self._exchange, self._threads, self._shared.settings())
         return self.execution
 
     @contextmanager

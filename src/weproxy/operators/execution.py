@@ -10,6 +10,7 @@ from weproxy.errors import StatementError
 from weproxy.index.crew import Crew, SearchCancelled, search_threads
 from weproxy.operators.backend import Backend, Request
 from weproxy.protocol.messages import Row
+from weproxy.settings import Settings
 
 _Result = TypeVar("_Result")
 
@@ -21,7 +22,8 @@ _detached: set[asyncio.Future[None]] = set()  # the loop itself keeps no task al
 class ExecutionContext:
     """Postgres would drop a cancel request while the proxy searches, and its timer runs only during a query."""
 
-    def __init__(self, backend: Backend, threads: Callable[[], int]) -> None:
+    def __init__(self, backend: Backend, threads: Callable[[], int], settings: Settings) -> None:
+        self.settings = settings
         self.crew = Crew(threads)
         self.started = time.monotonic()
         self.fetches = 0  # under way

@@ -78,6 +78,7 @@ class SearchRequest:
     always_listed: int | None = 0  # changed and odd rows; None if they are too many to search first
     odd_in_pool: int | None = None  # None until it has been fetched
     ranks_by_angle: bool = True
+    is_forced: bool = False  # by the setting always_accelerate
 
     @property
     def estimated_share(self) -> float:
@@ -131,7 +132,7 @@ def decide(demand: SearchRequest, tuning: Tuning, facts: Facts) -> Decision:
         return Decision(options[0], options[1:])
     if not options:
         return Decision(alone, reason="it would take too many candidates")
-    if options[0].seconds > MARGIN * alone.seconds:
+    if options[0].seconds > MARGIN * alone.seconds and not demand.is_forced:
         is_narrow = demand.estimate.rows < demand.rows / 4
         return Decision(alone, options, "Postgres is faster" + ", as few rows pass its filters" * is_narrow)
     return Decision(options[0], [*options[1:], alone])

@@ -136,7 +136,7 @@ class Accelerator:
             follower = self._mirrors.follower(column.space)
             if (mirror := follower.mirror) is None:
                 objections.append(unready(follower))
-            elif not sighting.is_nested:
+            elif not sighting.is_nested and not self._execution.settings.always_accelerate:
                 width = mirror.base.width
                 if nearest.is_small(mirror.everything.size, width, sent_size(width, column.is_half)):
                     objections.append("Postgres is faster, as the table is small")

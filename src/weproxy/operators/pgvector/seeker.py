@@ -222,6 +222,7 @@ class Seeker:
             outlook.pool,
             always_listed=None if self._also is None else len(self._also | self._view.suspects),
             ranks_by_angle=found.traced.metric is Metric.COSINE or longest <= _SAME_LENGTH * shortest,
+            is_forced=self._execution.settings.always_accelerate,
         )
         has_other_bounds = len(self._thresholds) < len(found.thresholds)
         shares: dict[Strategy, float | None] = dict.fromkeys([Strategy.SEARCH_FIRST, Strategy.FILTER_FIRST], 1)

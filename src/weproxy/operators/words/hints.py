@@ -151,7 +151,9 @@ class Hinter:
     def _is_trifle(self, batch: Batch) -> bool:
         """A plan that is asked for by name runs whatever it costs."""
         contexts = filter(None, map(self._bound.session_state.contexts.get, batch.contexts))
-        is_pinned = any(tuning.plan for tuning in (batch.tuning, *(context.tuning for context in contexts)))
+        is_pinned = self._execution.settings.always_accelerate or any(
+            tuning.plan for tuning in (batch.tuning, *(context.tuning for context in contexts))
+        )
         return batch.digest is not None and not is_pinned and plans.is_small_set(batch.members)
 
     @property
