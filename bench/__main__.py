@@ -27,7 +27,7 @@ from bench import (
     storms,
     writes,
 )
-from tests import rig
+from tests.support import rig
 from weproxy.demo import downloads
 
 THROUGH_THE_PROXY = {"client", "analogies", "relay", "crowd", "latency", "soak", "hnsw"}

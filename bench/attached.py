@@ -9,8 +9,8 @@ import psycopg
 from pgvector.psycopg import register_vector
 
 from bench.measure import duration, in_turns, recall, report, report_speedup, time_at
-from tests import rig
-from tests.items import accelerated_count, attach, copy_rows
+from tests.support import rig
+from tests.support.items import accelerated_count, attach, copy_rows
 
 QUERIES = 1500  # held out of the table
 SEARCH = "SELECT id FROM {table} {filter} ORDER BY embedding <=> %(q)b LIMIT 10"

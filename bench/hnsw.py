@@ -5,7 +5,7 @@ import psycopg
 from threadpoolctl import threadpool_limits
 
 from bench.measure import duration, in_turns, recall, report, report_speedup, seconds, time_at, trained, units_of
-from tests import rig
+from tests.support import rig
 from weproxy.index.crew import Crew
 from weproxy.index.exact import ExactIndex
 

@@ -7,7 +7,7 @@ import time
 import psycopg
 
 from bench.measure import report, seconds
-from tests import rig
+from tests.support import rig
 from weproxy.demo import downloads
 
 # A child's peak memory includes what its parent had when it forked, so a small process starts it.

@@ -15,7 +15,7 @@ import psycopg
 
 from bench.client import fill
 from bench.measure import duration, report
-from tests import rig
+from tests.support import rig
 
 _ROUNDS, _SECONDS = 5, 4
 _CROWD = 1000

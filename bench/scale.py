@@ -11,7 +11,7 @@ import numpy as np
 import psycopg
 
 from bench.measure import duration, recall, report, seconds, units_of
-from tests import rig
+from tests.support import rig
 
 ROWS, K, QUERIES, BATCH = 3_000_000, 5, 500, 100
 CLASSIC = ("--subvectors", 12, "--centroids", 1024)

@@ -14,8 +14,8 @@ import numpy as np
 import psycopg
 
 from bench.measure import report, units_of
-from tests import rig
-from tests.helpers import Client, RawClient
+from tests.support import rig
+from tests.support.helpers import Client, RawClient
 from weproxy.protocol import messages
 
 SECONDS = int(os.environ.get("WEPROXY_SOAK_SECONDS", 600))

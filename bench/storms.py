@@ -4,7 +4,7 @@ from psycopg.conninfo import make_conninfo
 
 from bench.attached import new_database
 from bench.measure import report
-from tests import forks, storm
+from tests.support import forks, storm
 
 FORKS = 150  # failovers, crashes and clones, in turns
 

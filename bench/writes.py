@@ -6,7 +6,7 @@ import numpy as np
 
 from bench.attached import TABLE, connect, new_database
 from bench.measure import duration, in_turns, report
-from tests.items import attach
+from tests.support.items import attach
 
 SINGLES, SINGLE_ROUNDS = 50, 60
 BULK, ROUNDS = 20_000, 7

@@ -6,15 +6,15 @@ import numpy as np
 import psycopg
 import pytest
 
-from tests import rig
+from tests.support import rig
 from weproxy.demo import downloads, samples
 from weproxy.formats import open_vectors
 from weproxy.postgres.upstream import connect
 from weproxy.schema import spaces
 
-pytest.register_assert_rewrite("tests.helpers")
+pytest.register_assert_rewrite("tests.support.helpers")
 
-from tests.helpers import Client  # noqa: E402
+from tests.support.helpers import Client  # noqa: E402
 
 WORDS = 20_000
 _numbers = itertools.count()

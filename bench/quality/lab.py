@@ -12,7 +12,7 @@ from safetensors import safe_open
 
 from bench.measure import units_of
 from bench.sentences import WORDNET
-from tests import rig
+from tests.support import rig
 
 BERT = "google-bert/bert-base-uncased"
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from bench.measure import report, units_of
-from tests import rig
-from tests.helpers import Client
+from tests.support import rig
+from tests.support.helpers import Client
 from weproxy.context import adaptations
 from weproxy.postgres.upstream import connect
 

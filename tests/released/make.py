@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 from psycopg.types.json import Jsonb
 
-from tests import rig
-from tests.helpers import Client
-from tests.items import create_items
+from tests.support import rig
+from tests.support.helpers import Client
+from tests.support.items import create_items
 from weproxy.demo import downloads
 from weproxy.formats import open_vectors
 

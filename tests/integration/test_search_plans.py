@@ -1,0 +1,221 @@
+"""With the planner's real costs: what it leaves alone, recall by rule, rights, and shadow mode."""
+
+import numpy as np
+import pytest
+from psycopg.conninfo import make_conninfo
+
+from tests.support import rig
+from tests.support.items import TOP_10, Searcher, accelerated, attach, open_shop, reasons, text_of
+from weproxy.context.applying import apply_rules
+from weproxy.context.rules import read_rules
+from weproxy.errors import UserError
+from weproxy.index.approximate import quietly
+from weproxy.operators.pgvector.experience import Habit
+from weproxy.planner.facts import Facts
+from weproxy.planner.nearest import Decision, Estimate, Option, SearchRequest, Strategy, decide, first_share
+from weproxy.planner.tuning import Tuning
+from weproxy.postgres.upstream import connect
+from weproxy.schema import indexes
+
+FILTERED = "SELECT id FROM items WHERE category < %s ORDER BY embedding <=> %s::vector LIMIT 10"
+HELD_OUT = 300
+
+
+@pytest.fixture(scope="module")
+def shop(new_database, real_vectors, tmp_path_factory):
+    with open_shop(new_database(), real_vectors, -HELD_OUT, tmp_path_factory.mktemp("cache"), patch="") as running:
+        yield running
+
+
+@pytest.fixture
+def client(shop):
+    with Searcher(shop.url) as connection:
+        yield connection
+
+
+@pytest.fixture
+def query(real_vectors):
+    return [text_of(real_vectors[1][-1])]
+
+
+@pytest.fixture
+def top_10(shop, query):
+    with Searcher(shop.database) as direct:
+        return direct.column(TOP_10, query)
+
+
+SCAN = {"scan_cost": 60_000, "is_parallel": True}
+
+
+@pytest.mark.parametrize(
+    ("questions", "width", "estimate", "expected"),
+    [
+        (1, 300, Estimate(170_000, **SCAN), Strategy.SEARCH_FIRST),
+        (1, 300, Estimate(34_000), Strategy.SEARCH_FIRST),
+        (1, 300, Estimate(3400), Strategy.POSTGRES),
+        (1, 300, Estimate(340), Strategy.POSTGRES),
+        (1, 300, Estimate(3400, **SCAN), Strategy.SEARCH_FIRST),  # Postgres has no index for the filter
+        (1, 1536, Estimate(3400), Strategy.FILTER_FIRST),  # each vector is stored out of line
+        (1000, 300, Estimate(3400), Strategy.FILTER_FIRST),
+        (1000, 300, Estimate(20), Strategy.POSTGRES),
+        (1, 300, Estimate(170_000, own_index="hnsw"), Strategy.POSTGRES),
+    ],
+)
+def test_the_planner(questions, width, estimate, expected):
+    demand = SearchRequest(questions, 10, 343_000, width, 4 * width, estimate, estimate)
+    shares = {Strategy.SEARCH_FIRST: first_share(demand, Tuning(), Facts("")), Strategy.FILTER_FIRST: None}
+    demand = SearchRequest(**vars(demand) | {"shares": shares})
+    assert decide(demand, Tuning(), Facts("")).option.strategy is expected
+
+
+def test_a_filter_that_kept_passing_goes_unchecked_and_is_still_exact_when_few_rows_pass(client, query):
+    sql = "SELECT id FROM items WHERE (meta->>'year' < %s::text) ORDER BY embedding <=> %s::vector LIMIT 10"
+
+    def has_missed():  # a slow statement or a spot check may come between
+        for _ in range(20):
+            client.served(sql, ["2029", *query])
+        before, rows = client.unhinted, client.rows(sql, ["2001", *query])
+        assert rows == client.plain(sql, ["2001", *query])
+        return client.unhinted > before
+
+    rig.wait_until(has_missed)
+
+
+def test_a_filter_that_can_fail_is_always_tried_first(client, query):
+    """Postgres reads only the rows below the key's bound, and never divides by zero."""
+    sql = "SELECT id FROM items WHERE 1 / (id - 19000) < 2 AND id < 15000 ORDER BY embedding <=> %s::vector LIMIT 10"
+    for _ in range(40):
+        client.served(sql, query)
+    near_the_bad_row = client.column("SELECT embedding FROM items WHERE id = 19000")
+    with client.connection.transaction():
+        client.execute("SET LOCAL enable_seqscan = off")
+        for _ in range(2):
+            assert client.rows(sql, near_the_bad_row) == client.plain(sql, near_the_bad_row)
+
+
+def test_a_habit_needs_a_longer_streak_the_more_a_miss_would_cost():
+    def decision(postgres_seconds, depth=100):
+        return Decision(Option(Strategy.SEARCH_FIRST, 0.005, depth), [Option(Strategy.POSTGRES, postgres_seconds)])
+
+    habit = Habit(None, decision(0.05), streak=50)
+    assert [habit.is_trusted() for _ in range(32)].count(False) == 2
+    assert not Habit(None, decision(5), streak=40).is_trusted()
+    assert habit.continued(None, decision(0.05, depth=150)).streak == 51
+    assert habit.continued(None, decision(0.05, depth=300)).streak == 1
+    habit.note_seconds(0.05)
+    assert not habit.is_trusted()
+
+
+def test_a_narrow_filter_is_left_alone_and_a_wide_one_of_the_same_shape_is_not(client, query):
+    sql = "SELECT id FROM items WHERE id < %s::int ORDER BY embedding <=> %s::vector LIMIT 10"
+    with accelerated(client.url, 0):
+        for limit in range(50, 55):
+            assert len(client.rows(sql, [limit, *query])) == 10
+    assert "Postgres is faster, as few rows pass its filters" in str(reasons(client.url))
+    rig.wait_until(
+        lambda: client.rows(sql, [19_000, *query]) and ": accelerated" in [*reasons(client.url).values()][-1]
+    )
+    client.same(sql, [19_000, *query])
+
+
+def test_a_small_table_and_an_own_index_are_left_alone(shop, client, query):
+    client.execute("CREATE TABLE few AS SELECT * FROM items WHERE id < 300; ALTER TABLE few ADD PRIMARY KEY (id)")
+    attach(shop.database, "few.embedding")
+    rig.wait_until(lambda: "the table is small" in client.verdict(TOP_10.replace("items", "few"), query))
+    with client.connection.transaction(force_rollback=True):
+        client.execute("CREATE INDEX theirs ON items USING ivfflat (embedding vector_cosine_ops) WITH (lists = 30)")
+        sql = TOP_10.replace("10", "11")
+        assert "own index theirs serves it" in client.verdict(sql, query)
+        client.execute("SET LOCAL enable_indexscan = off")
+        client.same(sql, query)
+
+
+def test_recall_by_rule(shop, client, real_vectors, tmp_path):
+    def apply(text):
+        (tmp_path / "rules.toml").write_text(text)
+        apply_rules(connection, read_rules(tmp_path), prune=True)
+
+    queries = [[text_of(vector)] for vector in real_vectors[1][-HELD_OUT:]]
+    with connect(shop.database) as connection:
+        indexes.build(connection, "items.embedding", "ivfadc", {}, None, quietly)
+        rig.wait_until(lambda: shop.events("index ready"), 100)
+        assert "exact search" in client.verdict(TOP_10, queries[0])
+        exact = [client.fast(TOP_10, query) for query in queries]
+        for wrong, complaint in (
+            ('space = "items.embedding"\nlanguage = "german"', "is for words"),
+            ('columns = ["items.meta"]', "space: it is required"),
+        ):
+            with pytest.raises(UserError, match=complaint):
+                apply(f"[context.near]\n{wrong}")
+        apply('[context.near]\ncolumns = ["items.embedding"]\nrecall = 0.8\nplan = "ivfadc"')
+        try:
+            assert "ivfadc search" in client.verdict(TOP_10, queries[0])
+            with accelerated(client.url, HELD_OUT):
+                found = [client.fast(TOP_10, query) for query in queries]
+            assert (
+                0.79 <= np.mean([len(set(some) & set(true)) for some, true in zip(found, exact, strict=True)]) / 10 < 1
+            )
+            assert "exact search" in client.verdict(TOP_10.replace("<=>", "<->"), queries[0])
+            assert "has no words" in client.error("SELECT knn('dog', 1, context => 'near')").message_primary
+            with client.connection.transaction(force_rollback=True):
+                client.execute("CREATE INDEX ON items USING ivfflat (embedding vector_cosine_ops) WITH (lists = 300)")
+                assert {len(client.served(FILTERED, [2, *query])) for query in queries[:50]} == {10}
+                client.execute("SET LOCAL enable_indexscan = off")
+                assert [client.served(TOP_10, query) for query in queries[:50]] == exact[:50]
+        finally:
+            apply("")
+
+
+@pytest.mark.parametrize(
+    ("grant", "is_served"),
+    [
+        ("GRANT SELECT (id, category, embedding) ON items TO reader", True),
+        ("GRANT SELECT (category, embedding) ON items TO reader", False),
+        (
+            "GRANT SELECT ON items TO reader; CREATE POLICY p ON items USING (category = 3);"
+            "ALTER TABLE items ENABLE ROW LEVEL SECURITY",
+            False,
+        ),
+    ],
+)
+def test_rights(shop, client, query, grant, is_served):
+    sql = "SELECT category, embedding <=> %s FROM items ORDER BY 2 LIMIT 10"
+    hints = "SELECT string_agg(current_setting('weproxy.shortlists_' || n, true), '') FROM generate_series(0, 63) n"
+    client.execute(f"UPDATE items SET embedding = NULL WHERE id = 1; {grant}")
+    try:
+        with Searcher(make_conninfo(shop.url, user="reader")) as reader, reader.connection.transaction():
+            if is_served:
+                reader.await_mirror(sql, query)
+            assert ("may not read" in reader.verdict(sql, query)) is not is_served
+            assert reader.rows(sql, query) == reader.plain(sql, query)
+            assert bool(reader.value(hints)) is is_served
+            assert bool(reader.rows("TABLE weproxy.readable_changes")) is is_served
+            if is_served:
+                assert reader.error(sql.replace("category", "meta"), query).sqlstate == "42501"
+    finally:
+        client.execute(
+            "REVOKE ALL ON items FROM reader; DROP POLICY IF EXISTS p ON items;"
+            "ALTER TABLE items DISABLE ROW LEVEL SECURITY"
+        )
+        client.await_mirror(sql, query)
+
+
+DROPS_THE_BEST = """
+from weproxy.operators.pgvector import shortlists
+search = shortlists.Lister._shortlist
+shortlists.Lister._shortlist = lambda self, keys, *rest: search(self, keys[1:], *rest)
+"""
+
+
+@pytest.mark.parametrize(("patch", "differences"), [("", 0), (DROPS_THE_BEST, 2)], ids=["sound", "broken"])
+def test_shadow_mode(shop, query, top_10, tmp_path, patch, differences):
+    with rig.proxy(shop.database, tmp_path, patch=patch, shadow=1) as proxy, Searcher(proxy.url) as client:
+        assert "shadow mode; it would do an exact search" in client.verdict(TOP_10, query)
+        with accelerated(proxy.url, 0):
+            assert client.column(TOP_10, query) == client.column(client.literal(TOP_10, query)) == top_10
+            client.execute(f"CREATE TEMP TABLE kept (id int); INSERT INTO kept {client.literal(TOP_10, query)}")
+        assert client.column("TABLE kept") == top_10
+        report = client.rows("SHOW weproxy.shadow")
+        assert np.sum([row[2:6] for row in report], axis=0).tolist() == [2, differences, differences, differences]
+        assert all(speedup > 0 for *_, speedup in report)
+        assert len(proxy.events("shadow mode found a difference")) == differences

@@ -1,0 +1,110 @@
+"""A table of real vectors with an attached column, and a client that knows how its searches were served."""
+
+import json
+from contextlib import contextmanager
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from tests.support import rig
+from tests.support.helpers import Client
+from weproxy.postgres.upstream import connect
+from weproxy.postgres.vectors import encode_vector
+from weproxy.schema import attaching
+
+# Test tables are small, so the planner would rightly leave most of their searches to Postgres.
+EAGER = "from weproxy.planner import nearest; nearest.MARGIN = 1e6"
+TOP_10 = "SELECT id FROM items ORDER BY embedding <=> %s::vector LIMIT 10"
+
+
+def text_of(vector):
+    return f"[{','.join(f'{number:.9g}' for number in vector.tolist())}]"
+
+
+def find_pgvector(url):
+    """Put it on the search path, as applications have it."""
+    with connect(url) as connection:
+        connection.execute(f'ALTER DATABASE {conninfo_to_dict(url)["dbname"]} SET search_path = public, "Ext"')
+    return url
+
+
+def copy_rows(connection, table, rows):
+    """Each is (id, category, meta, vector)."""
+    with connection.cursor().copy(f"COPY {table} (id, category, meta, embedding) FROM STDIN (FORMAT binary)") as copy:
+        copy.set_types(["int8", "int4", "jsonb", "bytea"])
+        for *row, vector in rows:
+            copy.write_row([*row, encode_vector(vector, is_half=False)])
+
+
+def create_items(url, words, vectors):
+    with connect(url) as connection:
+        connection.execute(f"""
+            CREATE TABLE items (id bigint PRIMARY KEY, category int, meta jsonb, embedding vector({vectors.shape[1]}));
+            CREATE TABLE categories AS
+            SELECT n AS id, 'c' || n AS name, n % 2 = 0 AS is_open FROM generate_series(0, 8) n
+        """)
+        metas = (
+            {"word": word, "lang": "de" if row % 3 else "en", "year": 2000 + row % 30, "tags": ["a", "b"][: row % 3]}
+            for row, word in enumerate(words)
+        )
+        copy_rows(connection, "items", ((row, row % 10, meta, vectors[row]) for row, meta in enumerate(metas)))
+        connection.execute("ANALYZE")
+
+
+def attach(url, column="items.embedding", key=None):
+    with connect(url) as connection:
+        return attaching.attach(connection, column, key)
+
+
+@contextmanager
+def open_shop(url, real_vectors, rows, cache, patch=EAGER, preparation="SELECT"):
+    """A proxy before a database whose table `items` is attached. `database` is the way around the proxy."""
+    create_items(find_pgvector(url), *(some[:rows] for some in real_vectors))
+    with connect(url) as connection:
+        connection.execute(preparation)
+    attach(url)
+    with rig.proxy(url, cache, patch=patch) as running:
+        running.database = url
+        yield running
+        assert "Traceback" not in (log := running.log.read_text()), log[log.index("Traceback") :][:3000]
+
+
+def accelerated_count(url):
+    with psycopg.connect(url, autocommit=True) as connection:
+        return {name: value for name, value, _ in connection.execute("SHOW weproxy.stats")}["accelerated_statements"]
+
+
+@contextmanager
+def accelerated(url, statements=1):
+    before = accelerated_count(url)
+    yield
+    assert accelerated_count(url) - before == statements, json.dumps(reasons(url), indent=1)
+
+
+def reasons(url):
+    with psycopg.connect(url, autocommit=True) as connection:
+        rows = sorted(connection.execute("SHOW weproxy.statements"), key=lambda row: row[-2])
+        return {row[0]: row[-1] for row in rows[-3:]}
+
+
+class Searcher(Client):
+    def __init__(self, url, **options):
+        super().__init__(url, **options)
+        self.url = url
+
+    def served(self, sql, parameters=None, **options):
+        """The rows of a statement that must be answered from shortlists alone."""
+        with accelerated(self.url):
+            return self.fast(sql, parameters, **options)
+
+    def same(self, sql, parameters=None, **options):
+        """And they must be those that Postgres gives alone."""
+        rows = self.served(sql, parameters, **options)
+        assert repr(rows) == repr(self.plain(sql, parameters))  # NaN is not equal to itself
+        return rows
+
+    def verdict(self, sql, parameters=None):
+        return "\n".join(line for line in self.plan(sql, parameters) if ":   " not in line)
+
+    def await_mirror(self, sql, parameters=None):
+        rig.wait_until(lambda: ": accelerated: " in self.verdict(sql, parameters))

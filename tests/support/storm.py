@@ -1,0 +1,201 @@
+"""Writers of every kind, and readers that compare accelerated searches with plain ones in the same snapshot."""
+
+import os
+import random
+import signal
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import numpy as np
+import psycopg
+
+from tests.support import rig
+from tests.support.helpers import Client
+from tests.support.items import EAGER, accelerated_count, attach, copy_rows, create_items, text_of
+from weproxy.demo.cluster import free_port
+
+SEARCHES = [
+    "SELECT id, embedding <=> $1 FROM items ORDER BY 2, id LIMIT 10",
+    "SELECT id, embedding <-> $1 FROM items WHERE category < 4 ORDER BY 2, id LIMIT 5 OFFSET 2",
+    "SELECT id, 1 - (embedding <=> $1) FROM items WHERE category = 3 AND id % 5 = 0 ORDER BY 2 DESC, id LIMIT 5",
+    """SELECT i.id, embedding <#> $1 FROM items i JOIN categories c ON c.id = category WHERE is_open
+       ORDER BY 2, i.id LIMIT 5""",
+    "SELECT id, embedding <=> $1 FROM items WHERE embedding <=> $1 < 0.35 ORDER BY 2, id",
+]
+# The proxy cannot see into a function, and a STABLE one shares the snapshot of the statement.
+PLAIN = """CREATE FUNCTION plain_{}(vector) RETURNS text STABLE LANGUAGE sql
+           AS $$ SELECT ARRAY(SELECT s FROM ({}) s)::text $$"""
+BOTH = "SELECT ARRAY(SELECT s FROM ({}) s)::text, plain_{}($1)"
+HOT_ROWS = 60  # queries and writes gather around so many vectors, so that the writes matter
+PAUSE = 0.01
+
+
+def prepare(url, words, vectors):
+    create_items(url, words, vectors)
+    with Client(url) as connection:
+        connection.execute("CREATE TABLE original AS TABLE items")
+        for number, search in enumerate(SEARCHES):
+            connection.execute(PLAIN.format(number, search))
+    attach(url)
+
+
+class Storm:
+    def __init__(self, vectors, cache):
+        self.counts, self.differences = Counter(), []
+        self._vectors, self._cache = vectors, cache
+        self._stop, self._jobs = threading.Event(), []
+
+    def run(self, url, superuser, comparisons, restarts, rare_writes):
+        """The proxy is killed `restarts` times, and each of the rare writes is made about `rare_writes` times.
+
+        `superuser` is needed to write as logical replication does.
+        """
+        proxied = psycopg.conninfo.make_conninfo(url, port=(port := free_port()))
+        rarely = partial(self._write_rarely, superuser, comparisons / rare_writes)
+        with self.raging([proxied] * 2, [url, proxied], rarely):
+            for _ in range(restarts + 1):
+                with self.proxy(url, port) as proxy:
+                    self.await_more("compared", comparisons / (restarts + 1))
+                    self.count_accelerated(proxy)
+                    for process in (proxy.process.pid, *proxy.workers):
+                        os.kill(process, signal.SIGKILL)
+
+    @contextmanager
+    def raging(self, readers, writers, *others):
+        """A thread for each URL, and for each of the other jobs."""
+        steps = [*((self._read, url) for url in readers), *((self._write, url) for url in writers)]
+        with ThreadPoolExecutor(len(steps) + len(others)) as pool:
+            self._jobs = [pool.submit(self._repeat, *step, seed) for seed, step in enumerate(steps)]
+            self._jobs += map(pool.submit, others)
+            try:
+                yield
+            finally:
+                self._stop.set()
+            for job in self._jobs:
+                job.result()
+
+    @contextmanager
+    def proxy(self, url, port, **settings):
+        with rig.proxy(url, self._cache, "--listen", f"127.0.0.1:{port}", patch=EAGER, **settings) as proxy:
+            yield proxy
+            assert "Traceback" not in proxy.log.read_text(), proxy.log.read_text()
+
+    def await_more(self, what, count):
+        goal = self.counts[what] + count
+        while self.counts[what] < goal:
+            assert not any(job.done() and (job.result() or True) for job in self._jobs)
+            time.sleep(0.02)
+
+    def count_accelerated(self, proxy):
+        self.counts["accelerated"] += int(accelerated_count(proxy.url))
+
+    def _repeat(self, step, url, seed):
+        """Each connection is short, so that all workers get their turn."""
+        chance = random.Random(seed)
+        while not self._stop.is_set():
+            with suppress(psycopg.OperationalError), Client(url) as client:  # servers die, and writers deadlock
+                try:
+                    for _ in range(20):
+                        step(client, chance)
+                finally:
+                    self.counts["unhinted"] += client.unhinted
+            time.sleep(0.05)
+
+    def _read(self, client, chance):
+        match chance.choice(["alone"] * 6 + ["own writes", "old snapshot"]):
+            case "alone":
+                self._compare(client, chance)
+            case "own writes":
+                with client.connection.transaction(force_rollback=True):
+                    self._change(client, chance)
+                    self._compare(client, chance)
+            case "old snapshot":
+                with client.connection.transaction():
+                    client.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+                    for _ in range(chance.choice([1, 3, 20])):
+                        self._compare(client, chance)
+
+    def _compare(self, client, chance):
+        number = chance.randrange(len(SEARCHES))
+        sql = BOTH.format(SEARCHES[number], number).replace("%", "%%").replace("$1", "%(q)s")
+        ((ours, theirs),) = client.rows(sql, {"q": text_of(self._near(chance))})
+        self.counts["compared"] += 1
+        if ours != theirs:
+            self.differences.append((SEARCHES[number], ours, theirs))
+
+    def _write(self, client, chance):
+        with client.connection.transaction(force_rollback=chance.random() < 0.2):
+            self._change(client, chance)
+            if chance.random() < 0.2:
+                with client.connection.transaction(force_rollback=chance.random() < 0.5):
+                    self._change(client, chance)
+            time.sleep(1.5 if chance.random() < 0.003 else 0)
+        self.counts["written"] += 1
+        time.sleep(PAUSE)
+
+    def _change(self, client, chance):
+        values = {
+            "id": chance.randrange(HOT_ROWS) if chance.random() < 0.5 else -chance.randrange(1, 300),
+            "new": -chance.randrange(1, 300),
+            "category": chance.randrange(10),
+            "v": chance.choices([text_of(self._near(chance)), None, text_of(0 * self._vectors[0])], [60, 1, 1])[0],
+        }
+        kind, sql = chance.choice([*WRITES.items()])
+        client.execute("SET LOCAL lock_timeout = '200ms'")
+        with suppress(psycopg.errors.UniqueViolation), client.connection.transaction():
+            if kind == "copy":
+                client.execute("DELETE FROM items WHERE id BETWEEN %(new)s - 5 AND %(new)s", values)
+                copy_rows(
+                    client.connection, "items", [(values["new"] - n, n, {}, self._near(chance)) for n in range(5)]
+                )
+            else:
+                client.execute(sql, values)
+            self.counts[kind] += 1
+
+    def _write_rarely(self, superuser, interval):
+        """These cost the proxy its mirror for a moment."""
+        chance, done = random.Random(4), 0
+        with Client(superuser) as admin:
+            while not self._stop.wait(0.02):
+                if self.counts["compared"] > (done + 0.5) * interval / len(RARE_WRITES):
+                    kind, sql = [*RARE_WRITES.items()][done % len(RARE_WRITES)]
+                    with suppress(psycopg.errors.DeadlockDetected):
+                        admin.execute(
+                            admin.literal(sql, {"id": chance.randrange(HOT_ROWS), "v": text_of(self._near(chance))})
+                        )
+                        self.counts[kind], done = self.counts[kind] + 1, done + 1
+
+    def _near(self, chance):
+        one, other = self._vectors[chance.randrange(HOT_ROWS)], self._vectors[chance.randrange(len(self._vectors))]
+        return one + np.float32(0.3) * other
+
+
+WRITES = {
+    "insert": "INSERT INTO items VALUES (%(new)s, %(category)s, '{}', %(v)s)",
+    "upsert": """INSERT INTO items VALUES (%(id)s, %(category)s, '{}', %(v)s)
+                 ON CONFLICT (id) DO UPDATE SET embedding = excluded.embedding""",
+    "merge": """MERGE INTO items USING (SELECT %(id)s AS id) given ON items.id = given.id
+                WHEN MATCHED THEN DELETE WHEN NOT MATCHED THEN INSERT VALUES (given.id, 3, '{}', %(v)s::vector)""",
+    "vector": "UPDATE items SET embedding = %(v)s WHERE id = %(id)s",
+    "filter": "UPDATE items SET category = %(category)s WHERE id = %(id)s",
+    "key": "UPDATE items SET id = %(new)s WHERE id = %(id)s",
+    "delete": "DELETE FROM items WHERE id = %(id)s",
+    "joined table": "UPDATE categories SET is_open = NOT is_open WHERE id = %(category)s",
+    "copy": "",
+}
+RARE_WRITES = {
+    "replica": "SET LOCAL session_replication_role = replica; UPDATE items SET embedding = %(v)s WHERE id = %(id)s",
+    "truncate": "TRUNCATE items; INSERT INTO items SELECT * FROM original WHERE id <> %(id)s",
+    "triggers off": """
+        DO $$ DECLARE name text := (SELECT weproxy.logger(s.name) || '_row' FROM weproxy.spaces s); BEGIN
+          EXECUTE 'ALTER TABLE items DISABLE TRIGGER ' || name;
+          UPDATE items SET embedding = %(v)s WHERE id = %(id)s;
+          EXECUTE 'ALTER TABLE items ENABLE ALWAYS TRIGGER ' || name;
+        END $$""",
+    "rewrite": "ALTER TABLE items ALTER embedding TYPE vector USING CASE id WHEN %(id)s THEN %(v)s ELSE embedding END",
+    "trim": "SELECT weproxy.trim_changes(id, 0) FROM weproxy.spaces",
+}
