@@ -12,7 +12,7 @@ from weproxy.formats import open_vectors
 from weproxy.postgres.upstream import connect
 from weproxy.schema import spaces
 
-pytest.register_assert_rewrite("tests.support.helpers")
+pytest.register_assert_rewrite("tests.support.helpers", "tests.support.vector_files")
 
 from tests.support.helpers import Client  # noqa: E402
 

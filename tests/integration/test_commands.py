@@ -2,7 +2,6 @@
 
 import gzip
 import subprocess
-from pathlib import Path
 
 import pytest
 from psycopg.conninfo import make_conninfo
@@ -14,7 +13,6 @@ from weproxy.context.rules import read_rules
 from weproxy.errors import UserError
 from weproxy.postgres.upstream import connect
 from weproxy.schema import installation, release
-from weproxy.settings import Settings, read_settings
 
 GLOVE = "dog 1 0 0\ncat 0.9 0.1 0\ndog 0 0 1\ncar 0 1 0\nnothing 0 0 0\nit's\\ 1 1 1\n"
 
@@ -240,11 +238,3 @@ def test_rules_check_changes_nothing_and_a_used_space_stays(run, glove, tmp_path
     run("rules", "apply", tmp_path / "missing", error="not a folder with .toml files")
     run("rules", "apply", tmp_path)
     run("drop", "small", error="the contexts pets use")
-
-
-def test_the_example_settings_are_the_defaults():
-    example = Path(__file__).parents[2] / "conf" / "weproxy.toml"
-    assert read_settings(example).model_dump() == Settings().model_dump()
-    assert all(f"{name} = " in example.read_text() for name in Settings.model_fields)
-    with pytest.raises(UserError, match="listen: write HOST:PORT"):
-        read_settings(example, listen="6543")

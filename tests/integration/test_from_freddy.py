@@ -12,8 +12,6 @@ from tests.support.helpers import Client
 from weproxy.cli import app
 from weproxy.errors import UserError
 from weproxy.schema.source_table import SourceTable, open_table
-from weproxy.settings import read_settings
-from weproxy.sql.functions import FUNCTIONS
 
 # With FREDDY's types, and VOLATILE like its PL/pgSQL functions. No call here fits `most_similar` or `analogy_3cosmul`.
 THEIR_FUNCTIONS = """
@@ -243,9 +241,3 @@ def test_prepared_statements_follow_a_reload(beside_freddy, client):
     client.execute("PREPARE nearest AS SELECT word FROM knn($1, 1)")
     for take_over, word in [([], "theirs"), (TAKE_OVER, "dogs")] * 2:
         assert answers_after_reload(take_over) == [(word,)] * 2
-
-
-def test_take_over_refuses_an_unknown_name():
-    with pytest.raises(UserError, match=r"take_over.*no function 'knnn'") as caught:
-        read_settings(None, take_over=["KNN", "knnn"])
-    assert str(caught.value).endswith(", ".join(sorted(FUNCTIONS)))

@@ -11,7 +11,7 @@ from psycopg.conninfo import make_conninfo
 from tests.support import forking, rig
 from tests.support.helpers import Client, assert_same
 from tests.support.rig import wait_until
-from tests.unit.test_kernels import units
+from tests.support.vectors import units
 from weproxy.context.applying import apply_rules
 from weproxy.context.rules import read_rules
 from weproxy.errors import UserError

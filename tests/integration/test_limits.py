@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from tests.support import rig
+from tests.support.grammar import nested
 from tests.support.helpers import Client, RawClient, dial, read_to_end, refusal, startup_packet
 from tests.support.rig import wait_until
 from weproxy.executor.reading import LONGEST_READ
@@ -143,3 +144,10 @@ def test_a_huge_parameter_is_not_held(private):
         bind = Bind(b"", b"", [1], [bytes(200 * MB)], [])
         replies = raw.talk(Parse(b"", b"SELECT length($1::bytea)", []), bind, messages.execute(b""), SYNC)
         assert ("D", [b"%d" % (200 * MB)]) in replies
+
+
+def test_postgres_gets_a_statement_past_a_limit_untouched(client):
+    sql = f"SELECT current_query(), weproxy.cosine_similarity('dog', {nested('(@)', 200, repr('dog'))})"
+    assert client.rows(sql) == [(sql, 1.0)]
+    assert client.error("SELECT embed('dog') FROM " + nested("(SELECT FROM @) s", 20_000, "fruit")).sqlstate == "42601"
+    assert client.fast("SELECT analogy('man', 'king', 'woman')") == [("queen",)]

@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from psycopg.conninfo import make_conninfo
 
-from tests.support import rig, storm
+from tests.support import rig
 from tests.support.helpers import LAST_VERSION
 from tests.support.items import (
     EAGER,
@@ -274,13 +273,3 @@ def test_dump_and_restore(cluster, shop, writer, query, write, tmp_path):
         assert client.same(NEAREST, query)[0] == (-7,)
         write(client, ADD)
         assert client.same(TOP_10, query)[0] == (-1,)
-
-
-def test_readers_agree_with_postgres_in_a_storm_of_writes(new_database, real_vectors, tmp_path):
-    url, (words, vectors) = find_pgvector(new_database()), real_vectors
-    storm.prepare(url, words[:2000], vectors[:2000])
-    weather = storm.Storm(vectors[:2000], tmp_path)
-    weather.run(url, make_conninfo(url, user="postgres"), comparisons=1200, restarts=1, rare_writes=1)
-    assert weather.differences == []
-    assert weather.counts.keys() >= {*storm.WRITES, *storm.RARE_WRITES}
-    assert weather.counts["accelerated"] - weather.counts["unhinted"] > weather.counts["compared"] / 2

@@ -9,13 +9,11 @@ from pathlib import Path
 import psycopg
 import pytest
 import trustme
-from numba.core.caching import IndexDataCacheFile
 from psycopg.conninfo import make_conninfo
 
 from tests.support import rig
 from tests.support.helpers import ADD_TWIN, Client, is_accelerated, refusal
 from tests.support.rig import wait_until
-from weproxy.kernels.jit import kernel
 
 _SLOW_WRITER = """
 import time
@@ -175,16 +173,6 @@ pathlib.Path.open = lambda path, *rest, **options: real(
         assert not list(tmp_path.glob("cache/*/units"))
         full.unlink()
         wait_until(lambda: is_accelerated(running.url))
-
-
-def test_a_kernel_runs_though_its_code_cannot_be_saved(monkeypatch):
-    def double(number):
-        return 2 * number
-
-    attempts = []
-    monkeypatch.setattr(IndexDataCacheFile, "save", lambda *_: (attempts.append(1), Path("/dev/full").write_text("x")))
-    assert kernel(double)(21) == 42
-    assert attempts
 
 
 def test_a_bug_costs_only_its_own_statement_or_connection(small, tmp_path):

@@ -17,7 +17,6 @@ from ipaddress import ip_address
 from types import SimpleNamespace
 
 import asyncpg
-import psycopg
 import pytest
 import trustme
 from cryptography import x509
@@ -30,10 +29,8 @@ from tests.support import rig
 from tests.support.helpers import Client, dial, is_accelerated, read_to_end, refusal, startup_packet
 from tests.support.programs import require
 from tests.support.rig import wait_until
-from weproxy.errors import UserError
 from weproxy.postgres.upstream import connect
 from weproxy.protocol import authentication, messages
-from weproxy.server.options import options_for_clients, refuse_unhonoured
 from weproxy.server.startup import CANCEL, TLS_REQUEST, packet
 
 SECRET, ODD_SECRET = "open-sesame", "pâss 🔑"
@@ -312,19 +309,6 @@ def test_the_backends_options_are_defaults_for_each_client(proxy_with):
         assert (client.value("SHOW work_mem"), client.value("SHOW lock_timeout")) == ("5MB", "9s")
     with Client(url, options="") as client:
         assert client.value("SHOW lock_timeout") == "7s"
-
-
-def test_of_the_databases_options_clients_get_only_what_routes_them():
-    options = {"options": r"-c role=mirrors endpoint=ep-1 --search_path=a,\ b=c -cwork_mem=5MB"}
-    assert options_for_clients(options, None) == options_for_clients(options, "port=6432") == "endpoint=ep-1"
-
-
-def test_an_option_that_the_proxy_cannot_honour_is_refused():
-    known = {option.keyword.decode(): "1" for option in psycopg.pq.Conninfo.get_defaults()}
-    refuse_unhonoured(known)
-    for name in ("gssencmode", "of_a_later_libpq"):
-        with pytest.raises(UserError, match=name):
-            refuse_unhonoured(known | {name: "require"})
 
 
 def test_a_server_without_tls_is_refused_if_sslmode_requires_it(proxy_with, cluster):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.unit.test_kernels import clustered, normal, units
+from tests.support.vectors import clustered, normal, units
 from weproxy.index.approximate import Effort, quietly
 from weproxy.index.crew import Crew
 from weproxy.index.exact import ExactIndex

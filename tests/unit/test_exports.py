@@ -6,7 +6,7 @@ import io
 import numpy as np
 import pytest
 
-from tests.unit.test_formats import load, refusal, saved  # noqa: F401  (a fixture)
+from tests.support.vector_files import load, refusal
 from weproxy.formats import Tally
 
 WORDS = ["the", ",", '"', "1984", "New York", "Apollo 11", "café", "3.14", "word", "a;b", 'say "hi"', "0"]
@@ -29,7 +29,7 @@ SHAPES = {
 
 
 @pytest.fixture
-def text(saved):  # noqa: F811
+def text(saved):
     return lambda content: saved(content.encode())
 
 

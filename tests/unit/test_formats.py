@@ -9,13 +9,12 @@ import pickle
 import tarfile
 import tracemalloc
 import zipfile
-from dataclasses import dataclass
-from itertools import count
 
 import msgpack
 import numpy as np
 import pytest
 
+from tests.support.vector_files import Loaded, load, refusal
 from weproxy.errors import UserError
 from weproxy.formats import Tally, open_vectors
 from weproxy.formats.decimals import parse_rows
@@ -27,48 +26,6 @@ WORDS = ["king", "café", "1984"]
 VECTORS = [[0.5, -1.25, 2.0], [0.125, 3.0, -0.75], [-4.5, 0.25, 1.5]]
 GLOVE = "king 0.5 -1.25 2.0\ncafé 0.125 3.0 -0.75\n1984 -4.5 0.25 1.5\n".encode()
 WORD2VEC = b"3 3\n" + GLOVE
-
-
-@dataclass
-class Loaded:
-    words: list
-    vectors: list
-    positions: list
-    oddities: dict
-    unit: str
-
-
-def load(path, **options):
-    with open_vectors(path, **options) as file:
-        batches = list(file.batches())
-    assert all(batch.vectors.shape == (len(batch.words), file.dimensions) for batch in batches)
-    assert all(batch.vectors.dtype == np.float32 for batch in batches)
-    return Loaded(
-        [word for batch in batches for word in batch.words],
-        [vector for batch in batches for vector in batch.vectors.tolist()],
-        [position for batch in batches for position in batch.positions],
-        file.oddities,
-        file.unit,
-    )
-
-
-def refusal(path, **options):
-    with pytest.raises(UserError) as raised:
-        load(path, **options)
-    assert str(raised.value).startswith(str(path))
-    return str(raised.value)
-
-
-@pytest.fixture
-def saved(tmp_path):
-    numbers = count()
-
-    def save(content):
-        path = tmp_path / f"file{next(numbers)}"
-        path.write_bytes(content)
-        return path
-
-    return save
 
 
 def binary(words=WORDS, vectors=VECTORS, end=b"\n"):

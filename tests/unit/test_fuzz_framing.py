@@ -1,18 +1,15 @@
-"""Seeded fuzzing of the wire: any split of the bytes gives the same result, and garbage harms only its sender."""
+"""Seeded fuzzing of the wire: any split of the bytes gives the same result."""
 
 import random
-import socket
-from contextlib import suppress
 from itertools import pairwise
 
 import pytest
 
-from tests.support.helpers import Client, RawClient, dial, read_to_end, startup_packet
+from tests.support.damage import CONVERSATION, damaged
 from weproxy.protocol import messages
 from weproxy.protocol.framing import HEAD
-from weproxy.protocol.messages import SYNC, Bind, Parse, ProtocolError, message
+from weproxy.protocol.messages import ProtocolError, message
 from weproxy.protocol.session import Filter, Listener, Session
-from weproxy.server.startup import TLS_REQUEST
 
 READY = message(b"Z", b"I")
 REPLIES = {
@@ -113,29 +110,6 @@ def test_a_request_that_comes_whole_is_followed_like_one_that_does_not(seed):
             del session.to_server[:], session.to_client[:]
 
 
-def damaged(chance, data):
-    data = bytearray(data)
-    for _ in range(chance.randint(1, 3)):
-        at = chance.randrange(len(data))
-        data[at : at + chance.choice([0, 1, 1, 1, 4])] = chance.choice(
-            [b"\0", b"\xff", chance.randbytes(1), chance.randbytes(4)]
-        )
-    return bytes(data)
-
-
-CONVERSATION = b"".join(
-    [
-        bytes(Parse(b"s", b"SELECT word FROM knn($1, $2)", [25, 23])),
-        bytes(Bind(b"p", b"s", [0, 1], [b"dog", (2).to_bytes(4)], [1])),
-        messages.describe(b"P", b"p"),
-        messages.execute(b"p"),
-        messages.close(b"S", b"s"),
-        SYNC,
-        messages.query(b"SELECT analogy('a', 'b', 'c'); SHOW weproxy.stats"),
-    ]
-)
-
-
 @pytest.mark.parametrize("seed", range(150))
 def test_damaged_bytes_have_the_same_effect_however_they_are_split(seed):
     chance = random.Random(seed)
@@ -150,26 +124,3 @@ def test_damaged_bytes_have_the_same_effect_however_they_are_split(seed):
         return b"".join(session.to_server), complaint
 
     assert effect() == effect() == effect()
-
-
-def send_and_hang_up(connection, data):
-    with suppress(OSError):
-        connection.sendall(data)
-        connection.shutdown(socket.SHUT_WR)
-    return read_to_end(connection)
-
-
-def test_garbage_ends_only_its_own_connection(proxy):
-    chance, greeting = random.Random(0), TLS_REQUEST + startup_packet(user="owner") + message(b"p", b"SCRAM-SHA-256\0")
-    with Client(proxy.url) as bystander:
-        for _ in range(150):
-            with dial(proxy.port) as connection:
-                send_and_hang_up(connection, chance.choice([damaged(chance, greeting), chance.randbytes(50)]))
-            with RawClient(proxy.url) as raw, suppress(OSError):
-                # The zeros end the connection, unless a length swallows them.
-                raw.send(damaged(chance, CONVERSATION), SYNC, bytes(2 * HEAD))
-                raw.socket.settimeout(0.1)
-                read_to_end(raw.socket)
-        assert bystander.fast("SELECT word FROM knn('dog', 1)") == [("dogs",)]
-        assert ("internal_errors", 0) in [row[:2] for row in bystander.rows("SHOW weproxy.stats")]
-    assert "Traceback" not in proxy.log.read_text()

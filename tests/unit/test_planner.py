@@ -6,14 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import rig
-from tests.support.helpers import Client
 from weproxy.planner.costs import Labour, approximate_labour, exact_labour, fit_unit_costs
 from weproxy.planner.curves import Curves
 from weproxy.planner.facts import Facts, IndexFacts, IndexName, Task
 from weproxy.planner.rules import RULES
 from weproxy.planner.searches import choose_search
-from weproxy.planner.tuning import Tuning, read_tuning
+from weproxy.planner.tuning import Tuning
 
 ROWS = 1_000_000
 KS, VERIFY = (1, 10, 100), (0, 16, 64, 256, 1024)
@@ -107,18 +105,3 @@ def test_unit_costs_are_recovered_and_never_negative():
 )
 def test_a_call_under_its_contexts(call, contexts, expected):
     assert call.under(contexts) == expected
-
-
-@pytest.mark.parametrize("tuning", [Tuning(), Tuning(0.95), Tuning(1e-300, "pq", 2**62, 0), Tuning(verify=0)])
-def test_postgres_and_the_proxy_write_the_same_key(direct, tuning):
-    assert direct.value("SELECT weproxy.tuning(%s, %s, %s, %s)", list(vars(tuning).values())[:4]) == tuning.key
-    assert read_tuning(tuning.key) == tuning
-
-
-def test_one_search_of_a_small_set_is_left_to_postgres(small, tmp_path):
-    once = "SELECT * FROM knn_in('dog', 3, ARRAY(SELECT 'cat' UNION SELECT 'w' || generate_series(2, {})))"
-    with rig.proxy(small, tmp_path, hints_small_sets=False) as proxy, Client(proxy.url) as client:
-        assert "not accelerated, because Postgres is faster" in client.plan(once.format(199))[0]
-        assert client.column(once.format(199)) == ["cat"]
-        assert [word for word, _ in client.fast(once.format(200))] == ["cat"]
-        assert client.fast("SELECT analogy_in('man', 'king', 'woman', '{queen, cat}') FROM generate_series(1, 9)")

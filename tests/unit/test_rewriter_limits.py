@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.grammar import nested
 from weproxy.errors import StatementError
 from weproxy.operators.words.binding import Examined, bind, examine
 from weproxy.sql import capacity
@@ -19,11 +20,6 @@ from weproxy.sql.statement import read_statements
 CATALOG = Catalog({'"t"': Relation({"a": "films", "b": None})}, frozenset(), frozenset(), frozenset("a"))
 MOST_PARAMETERS = 65_535
 SMALL_STACK = 2 << 20  # a quarter of what Linux usually gives a thread
-
-
-def nested(pattern, times, innermost="a"):
-    before, after = pattern.split("@")
-    return before * times + innermost + after * times
 
 
 def listed(pattern, times, separator=", "):
@@ -179,10 +175,3 @@ def test_a_text_with_too_many_tokens_is_given_up_at_the_limit(monkeypatch):
     monkeypatch.setattr("weproxy.sql.statement.MOST_TOKENS_IN_ALL", 10)
     with pytest.raises(TooLong):
         read_statements("SELECT 1; " * 4 + "'never closed")
-
-
-def test_postgres_gets_a_statement_past_a_limit_untouched(client):
-    sql = f"SELECT current_query(), weproxy.cosine_similarity('dog', {nested('(@)', 200, repr('dog'))})"
-    assert client.rows(sql) == [(sql, 1.0)]
-    assert client.error("SELECT embed('dog') FROM " + nested("(SELECT FROM @) s", 20_000, "fruit")).sqlstate == "42601"
-    assert client.fast("SELECT analogy('man', 'king', 'woman')") == [("queen",)]

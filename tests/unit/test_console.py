@@ -1,0 +1,40 @@
+"""The console's measure of precision, and how it writes its settings into a statement."""
+
+import pytest
+
+from weproxy.console.comparing import precision
+from weproxy.console.running import Heading, Result, tuned_text
+from weproxy.console.tuning import RunSettings
+
+
+def test_precision_counts_scores_but_not_their_last_digits():
+    columns = [Heading("title", False, False), Heading("score", True, True)]
+    truth = Result(columns, [["a", "0.5"], ["a", "0.4"], ["a", "0.3"], ["b", None], ["b", "NaN"]])
+    found = Result(columns, [["a", "0.29999998"], ["a", "0.5000001"], ["a", "0.2"], ["b", None], ["b", "0"]])
+    assert precision(found, truth) == 3 / 5
+
+
+def test_probes_alone_leave_a_call_its_recall():
+    tuned = tuned_text("SELECT knn('a', 1, recall => 0.95,probes=>9)", RunSettings(probes=4))
+    assert tuned == "SELECT knn('a', 1, recall => 0.95, probes => 4)"
+
+
+@pytest.mark.parametrize(
+    ("sql", "expected"),
+    [
+        (
+            "SELECT knn('a', 1), cosine_similarity('a', 'b')",
+            "SELECT knn('a', 1, recall => 0.9), cosine_similarity('a', 'b')",
+        ),
+        ("SELECT knn(plan=>'pq',q => 'a', k => 1,verify=>2)", "SELECT knn(q => 'a', k => 1, recall => 0.9)"),
+        ("SELECT knn(plan=>'pq',verify=>2,q => 'a', k => 1)", "SELECT knn(q => 'a', k => 1, recall => 0.9)"),
+        (
+            "SELECT 'knn(1, 2)'; -- é\nSELECT analogy(a, b, c);",
+            "SELECT 'knn(1, 2)'; -- é\nSELECT analogy_3cosmul(a, b, c, recall => 0.9);",
+        ),
+        ("SELECT knn_in_pq('a', 1, '{}'), own.knn('a')", "SELECT knn_in_pq('a', 1, '{}', recall => 0.9), own.knn('a')"),
+        ("SELECT knn('a", None),
+    ],
+)
+def test_settings_go_into_the_calls_that_take_them(sql, expected):
+    assert tuned_text(sql, RunSettings(recall=0.9, analogy="3cosmul")) == (expected or sql)

@@ -1,0 +1,34 @@
+"""Reading the word pairs that two spaces are aligned by."""
+
+import pytest
+
+from weproxy.context.dictionary import read_dictionary
+from weproxy.errors import UserError
+
+
+@pytest.mark.parametrize(
+    ("name", "saved"),
+    [
+        ("pairs.txt", b"Hund dog\nK\xc3\xa4se  cheese"),
+        ("pairs.tsv", b"\xef\xbb\xbfHund\tdog\t\r\n\r\nK\xc3\xa4se\t cheese\r\n"),
+        ("pairs.CSV", b'"Hund","dog"\rK\xc3\xa4se, cheese\r,\r'),
+    ],
+)
+def test_a_dictionary_as_people_save_it(tmp_path, name, saved):
+    (tmp_path / name).write_bytes(saved)
+    assert read_dictionary(tmp_path / name) == [["Hund", "dog"], ["Käse", "cheese"]]
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [(b"a b\nc;d", "line 2 is not two words"), (b"", "it has 0 pairs"), ("Käse x".encode("utf-16"), "not UTF-8")],
+)
+def test_a_bad_dictionary(tmp_path, saved, message):
+    (tmp_path / "pairs.txt").write_bytes(saved)
+    with pytest.raises(UserError, match=message):
+        read_dictionary(tmp_path / "pairs.txt")
+
+
+def test_quotes_in_a_dictionary_go_only_if_they_are_around_both_words(tmp_path):
+    (file := tmp_path / "pairs.txt").write_text('"hund"\t"dog"\n"\t"\nzoll\t1"\n')
+    assert read_dictionary(file) == [["hund", "dog"], ['"', '"'], ["zoll", '1"']]
