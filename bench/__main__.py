@@ -78,7 +78,7 @@ def main(parts):
             quality.run(cluster, Path(folder), parts, words, vectors)
         if parts & THROUGH_THE_PROXY:
             rig.weproxy("load", downloads.word_vectors(), "--space", "english", "--database", cluster.url(), check=True)
-            with rig.proxy(cluster.url(), folder, hints_small_sets=False) as proxy:
+            with rig.proxy(cluster.url(), folder) as proxy:
                 if "client" in parts:
                     client.run(cluster.url(), proxy.url, words, vectors)
                 if "analogies" in parts:

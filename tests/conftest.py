@@ -1,6 +1,7 @@
 """One Postgres and one proxy for all tests, with the commonest of the real vectors and the demo's tables."""
 
 import itertools
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import psycopg
@@ -75,12 +76,14 @@ def database(new_database, real_vectors, load):
 
 @pytest.fixture(scope="session")
 def proxy(database, tmp_path_factory):
+    """It serves small sets too, which the planner would rightly leave to Postgres."""
     rules = tmp_path_factory.mktemp("rules")
     (rules / "samples.toml").write_text((samples.rules_folder() / "samples.toml").read_text())
     (rules / "other.toml").write_text('[context.narrow]\nspace = "other"\ncolumns = ["fruit.colour"]\n')
-    with rig.proxy(database, tmp_path_factory.mktemp("cache"), "--rules", rules) as running:
+    with _checked_proxy(
+        database, tmp_path_factory.mktemp("cache"), "--rules", rules, always_accelerate=True
+    ) as running:
         yield running
-        assert "Traceback" not in running.log.read_text()
 
 
 @pytest.fixture
@@ -115,8 +118,21 @@ def small(new_database, load_small):
 
 
 @pytest.fixture(scope="module")
-def private(small, tmp_path_factory):
-    with rig.proxy(small, tmp_path_factory.mktemp("cache")) as running:
-        running.database = small
+def private(small, start_proxy):
+    return start_proxy(small, always_accelerate=True)
+
+
+@pytest.fixture(scope="module")
+def start_proxy(tmp_path_factory):
+    """Starts proxies that last for the module, each with a new cache. Takes the other arguments of `rig.proxy`."""
+    with ExitStack() as stack:
+        yield lambda url, *options, **settings: stack.enter_context(
+            _checked_proxy(url, tmp_path_factory.mktemp("cache"), *options, **settings)
+        )
+
+
+@contextmanager
+def _checked_proxy(*arguments, **settings):
+    with rig.proxy(*arguments, **settings) as running:
         yield running
-        assert "Traceback" not in running.log.read_text()
+        running.assert_no_traceback()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from tests.support import forking, rig
+from tests.support import forking
 from tests.support.helpers import Client, assert_same
 from weproxy.context import adaptations
 from weproxy.context.applying import apply_rules
@@ -41,7 +41,7 @@ HIGH, LOW = "good, happy, love, wonderful, nice, joy", "bad, sad, hate, terrible
 
 
 @pytest.fixture(scope="module")
-def shop(new_database, real_vectors, load, tmp_path_factory):
+def shop(new_database, real_vectors, load, start_proxy, tmp_path_factory):
     (words, vectors), url = real_vectors, new_database()
     load(url, "english", words, vectors, ["reader"])
     senses = {
@@ -55,10 +55,9 @@ def shop(new_database, real_vectors, load, tmp_path_factory):
     with connect(url) as connection:
         samples.create_tables(connection)
         connection.execute("CREATE TABLE firms AS SELECT unnest('{Apple, Sony, Dell}'::text[]) AS name")
-    with rig.proxy(url, tmp_path_factory.mktemp("cache")) as running:
-        running.database, running.rules = url, tmp_path_factory.mktemp("rules")
-        yield running
-        assert "Traceback" not in running.log.read_text()
+    running = start_proxy(url, always_accelerate=True)
+    running.rules = tmp_path_factory.mktemp("rules")
+    return running
 
 
 @pytest.fixture

@@ -4,12 +4,13 @@ import re
 import subprocess
 import threading
 import uuid
+from functools import partial
 
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from tests.support import forking, rig
-from tests.support.items import EAGER, Searcher, attach, create_items, find_pgvector, open_shop, text_of
+from tests.support import forking, injections, rig
+from tests.support.items import Searcher, attach, create_items, find_pgvector, open_shop, text_of
 from tests.support.programs import skip_if_pgvector_lacks
 from weproxy.errors import UserError
 from weproxy.postgres.upstream import connect
@@ -26,13 +27,10 @@ PARTITIONED = """
 
 
 @pytest.fixture(scope="module")
-def shop(new_database, real_vectors, tmp_path_factory):
+def shop(new_database, real_vectors, start_proxy):
     url, (words, vectors) = find_pgvector(new_database()), real_vectors
     create_items(url, words[:1000], vectors[:1000])
-    with rig.proxy(url, tmp_path_factory.mktemp("cache"), patch=EAGER) as running:
-        running.database = url
-        yield running
-        assert "Traceback" not in running.log.read_text()
+    return start_proxy(url, always_accelerate=True)
 
 
 @pytest.fixture
@@ -310,8 +308,8 @@ def test_searches_work_where_functions_are_closed_by_default(new_database, real_
 def test_a_mirror_that_is_being_copied_gives_way_to_a_strong_lock(new_database, real_vectors, tmp_path):
     create_items(url := find_pgvector(new_database()), *(some[:20_000] for some in real_vectors))
     attach(url)
-    slow = "import time\nfrom weproxy.mirror.files import BaseWriter\nBaseWriter.add = lambda *_: time.sleep(1)"
-    with rig.proxy(url, tmp_path, patch=slow, is_awaited=False), Searcher(url) as writer:
+    slow = partial(injections.stall_copies, seconds=1)
+    with rig.proxy(url, tmp_path, inject=[slow], is_awaited=False), Searcher(url) as writer:
         rig.wait_until(lambda: writer.rows("SELECT FROM pg_locks WHERE relation = 'items'::regclass"))
         writer.execute("SET lock_timeout = '5s'; TRUNCATE items")
         assert writer.rows("TABLE items") == []

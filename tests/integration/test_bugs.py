@@ -1,48 +1,30 @@
 """A bug in whatever the proxy does only for speed costs time, and never a statement."""
 
+from functools import partial
+
 import psycopg
 import pytest
 
-from tests.support import rig
+from tests.support import injections, rig
 from tests.support.helpers import Client
-from tests.support.items import EAGER, attach, create_items, find_pgvector
+from tests.support.items import attach, create_items, find_pgvector
 
-# The place that is named in a file fails. The caches would hide it from a second statement of the same shape.
-BREAKABLE = """
-import asyncio, pathlib, pkgutil
-from weproxy.operators.words import binding
-binding._LONGEST_CACHED = 0
-
-def make_breakable(place):
-    owner, _, name = place.rpartition(".")
-    real = getattr(owner := pkgutil.resolve_name(f"weproxy.{{owner}}"), name)
-
-    def breakable(*arguments, **options):
-        broken, _, fault = pathlib.Path("{switch}").read_text().partition(" ")
-        if broken == place:
-            raise {{"bug": ZeroDivisionError, "cancelled": asyncio.CancelledError}}[fault]
-        return real(*arguments, **options)
-
-    setattr(owner, name, breakable)
-
-list(map(make_breakable, {places}))
-"""
 BARE, QUALIFIED = "SELECT word FROM knn(%s, 2)", "SELECT word FROM weproxy.knn(%s, 2)"
 PGVECTOR = f"SELECT id FROM items WHERE meta->>'word' <> %s ORDER BY embedding <=> '{[1] * 300}' LIMIT 3"
 PLAIN = "SELECT count(*) FROM (SELECT %s) groups (word)"
 PLACES = {
-    "executor.reading.read_statements": [QUALIFIED, PGVECTOR, PLAIN],
-    "executor.reading.examine": [QUALIFIED, PLAIN],
-    "executor.reading.has_distance": [PGVECTOR],
-    "operators.bound.read_catalog": [QUALIFIED, PGVECTOR],
-    "operators.words.binding._stages": [BARE],
-    "operators.words.binding.write_probes": [BARE],
-    "operators.words.hints.Hinter.__init__": [BARE],
-    "operators.words.hints.probe": [BARE],
-    "operators.words.answers.Search.answer": [BARE],
-    "operators.pgvector.accelerator.Accelerator.__init__": [PGVECTOR],
-    "operators.pgvector.seeker.Seeker.delivery": [PGVECTOR],
-    "planner.plans.Plan.summarize": [BARE, PGVECTOR],
+    "reading statements": [QUALIFIED, PGVECTOR, PLAIN],
+    "examining a query": [QUALIFIED, PLAIN],
+    "spotting a distance": [PGVECTOR],
+    "reading the catalog": [QUALIFIED, PGVECTOR],
+    "staging calls": [BARE],
+    "writing probes": [BARE],
+    "starting a hint": [BARE],
+    "probing": [BARE],
+    "searching words": [BARE],
+    "starting a pgvector search": [PGVECTOR],
+    "delivering shortlists": [PGVECTOR],
+    "summarizing a plan": [BARE, PGVECTOR],
 }
 
 
@@ -51,8 +33,8 @@ def breakable(small, real_vectors, tmp_path_factory):
     create_items(find_pgvector(small), *(some[:1000] for some in real_vectors))
     attach(small)
     (switch := tmp_path_factory.mktemp("switch") / "place").write_text("")
-    patch = EAGER + BREAKABLE.format(switch=switch, places=[*PLACES])
-    with rig.proxy(small, tmp_path_factory.mktemp("cache"), patch=patch) as running:
+    inject = [partial(injections.break_on_demand, switch)]
+    with rig.proxy(small, tmp_path_factory.mktemp("cache"), inject=inject, always_accelerate=True) as running:
         running.switch = switch
         yield running
 
@@ -72,10 +54,10 @@ def outcomes(client, sql):
 
 
 @pytest.mark.parametrize(
-    ("place", "fault"), [*((place, "bug") for place in PLACES), ("operators.words.hints.probe", "cancelled")]
+    ("place", "fault"), [*((place, "bug") for place in injections.BREAKABLE), ("probing", "cancelled")]
 )
 def test_a_statement_gives_its_rows_all_the_same(breakable, small, place, fault):
-    breakable.switch.write_text(f"{place} {fault}")
+    breakable.switch.write_text(f"{place}: {fault}")
     for sql in PLACES[place]:
         logged = breakable.log.read_text().count("Traceback")
         with Client(breakable.url) as client, Client(small) as direct:

@@ -179,12 +179,10 @@ def test_loading_needs_the_right_to_read_the_table(owner, run_load, url):
 
 
 @pytest.fixture(scope="module")
-def beside_freddy(small, tmp_path_factory):
+def beside_freddy(small, start_proxy):
     with Client(small) as client:
         client.execute(THEIR_FUNCTIONS)
-    with rig.proxy(small, tmp_path_factory.mktemp("cache"), take_over=TAKE_OVER) as running:
-        yield running
-        assert "Traceback" not in running.log.read_text()
+    return start_proxy(small, take_over=TAKE_OVER, always_accelerate=True)
 
 
 @pytest.fixture
@@ -232,7 +230,7 @@ def test_their_volatile_function_is_still_not_run_ahead(client, argument):
 def test_prepared_statements_follow_a_reload(beside_freddy, client):
     def answers_after_reload(take_over):
         seen = len(beside_freddy.events("reloaded"))
-        beside_freddy.configure(take_over=take_over)
+        beside_freddy.configure(take_over=take_over, always_accelerate=True)
         beside_freddy.process.send_signal(signal.SIGHUP)
         rig.wait_until(lambda: beside_freddy.events("reloaded")[seen:])
         by_protocol = client.fast("SELECT word FROM knn(%s, 1)", ["dog"], prepare=True)

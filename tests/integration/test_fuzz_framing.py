@@ -31,4 +31,4 @@ def test_garbage_ends_only_its_own_connection(proxy):
                 read_to_end(raw.socket)
         assert bystander.fast("SELECT word FROM knn('dog', 1)") == [("dogs",)]
         assert ("internal_errors", 0) in [row[:2] for row in bystander.rows("SHOW weproxy.stats")]
-    assert "Traceback" not in proxy.log.read_text()
+    proxy.assert_no_traceback()

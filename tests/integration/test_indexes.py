@@ -3,12 +3,13 @@
 import re
 import shutil
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from tests.support import forking, rig
+from tests.support import forking, injections, rig
 from tests.support.helpers import Client, assert_same
 from tests.support.rig import wait_until
 from tests.support.vectors import units
@@ -59,10 +60,8 @@ def url(new_database, real_vectors, load, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def proxy(url, tmp_path_factory):
-    with rig.proxy(url, tmp_path_factory.mktemp("cache")) as running:
-        yield running
-        assert "Traceback" not in running.log.read_text()
+def proxy(url, start_proxy):
+    return start_proxy(url)
 
 
 @pytest.fixture(scope="module")
@@ -262,26 +261,14 @@ def test_a_new_proxy_needs_no_training_nor_to_own_the_schema(url, client, tmp_pa
         assert searched(reader, "ivfadc", sql) == client.fast(sql) != client.plain(sql)
 
 
-_HELD_ENCODING = """
-import pathlib, time
-from weproxy.index.signed import BitsIndex
-encode = BitsIndex.encode
-def held(*arguments):
-    while pathlib.Path({gate!r}).exists():
-        time.sleep(0.01)
-    return encode(*arguments)
-BitsIndex.encode = held
-"""
-
-
 @pytest.fixture(scope="module")
 def living(small, tmp_path_factory):
     """A proxy on a small space whose indexes come and go. It encodes bits only while `gate` does not exist."""
     cache, gate = tmp_path_factory.mktemp("cache"), tmp_path_factory.mktemp("gate") / "closed"
-    with rig.proxy(small, cache, patch=_HELD_ENCODING.format(gate=str(gate))) as running:
-        running.cache, running.gate = cache, gate
+    with rig.proxy(small, cache, inject=[partial(injections.hold_the_encoding_of_bits, while_exists=gate)]) as running:
+        running.gate = gate
         yield running
-        assert "Traceback" not in running.log.read_text()
+        running.assert_no_traceback()
 
 
 def command(url, *arguments):

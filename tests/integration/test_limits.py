@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from tests.support import rig
 from tests.support.grammar import nested
 from tests.support.helpers import Client, RawClient, dial, read_to_end, refusal, startup_packet
 from tests.support.rig import wait_until
@@ -18,10 +17,8 @@ MB = 1 << 20
 
 
 @pytest.fixture(scope="module")
-def strict(small, tmp_path_factory):
-    with rig.proxy(small, tmp_path_factory.mktemp("cache"), workers=2, max_clients=3, login_timeout=1) as running:
-        yield running
-        assert "Traceback" not in running.log.read_text()
+def strict(small, start_proxy):
+    return start_proxy(small, workers=2, max_clients=3, login_timeout=1)
 
 
 def test_max_clients_counts_all_workers_and_spares_cancel_requests(strict):

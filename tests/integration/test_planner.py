@@ -15,7 +15,7 @@ def test_postgres_and_the_proxy_write_the_same_key(direct, tuning):
 
 def test_one_search_of_a_small_set_is_left_to_postgres(small, tmp_path):
     once = "SELECT * FROM knn_in('dog', 3, ARRAY(SELECT 'cat' UNION SELECT 'w' || generate_series(2, {})))"
-    with rig.proxy(small, tmp_path, hints_small_sets=False) as proxy, Client(proxy.url) as client:
+    with rig.proxy(small, tmp_path) as proxy, Client(proxy.url) as client:
         assert "not accelerated, because Postgres is faster" in client.plan(once.format(199))[0]
         assert client.column(once.format(199)) == ["cat"]
         assert [word for word, _ in client.fast(once.format(200))] == ["cat"]

@@ -9,7 +9,6 @@ import pytest
 from tests.support import rig
 from tests.support.helpers import LAST_VERSION
 from tests.support.items import (
-    EAGER,
     TOP_10,
     Searcher,
     accelerated,
@@ -246,7 +245,7 @@ def test_a_lagging_replica(cluster, shop, client, writer, query, write, tmp_path
     with (
         rig.standby(cluster) as replica,
         Searcher(replica.url()) as admin,
-        rig.proxy(shop.database, tmp_path, patch=EAGER, backend=f"port={replica.port}") as proxy,
+        rig.proxy(shop.database, tmp_path, always_accelerate=True, backend=f"port={replica.port}") as proxy,
     ):
         current = writer.value("SELECT pg_current_wal_lsn()")
         wait_until(lambda: admin.value("SELECT pg_last_wal_replay_lsn() >= %s", [current]))
@@ -269,7 +268,7 @@ def test_dump_and_restore(cluster, shop, writer, query, write, tmp_path):
     restore = [cluster.programs / "psql", "-XvON_ERROR_STOP=1", cluster.url("restored_items")]
     subprocess.run(restore, input=dump, capture_output=True, check=True)
     restored = find_pgvector(cluster.url("restored_items", "owner"))
-    with rig.proxy(restored, tmp_path, patch=EAGER) as proxy, Searcher(proxy.url) as client:
+    with rig.proxy(restored, tmp_path, always_accelerate=True) as proxy, Searcher(proxy.url) as client:
         assert client.same(NEAREST, query)[0] == (-7,)
         write(client, ADD)
         assert client.same(TOP_10, query)[0] == (-1,)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from tests.support import rig
+from tests.support import injections, rig
 from tests.support.items import TOP_10, Searcher, accelerated, attach, open_shop, reasons, text_of
 from weproxy.context.applying import apply_rules
 from weproxy.context.rules import read_rules
@@ -19,7 +19,9 @@ HELD_OUT = 300
 
 @pytest.fixture(scope="module")
 def shop(new_database, real_vectors, tmp_path_factory):
-    with open_shop(new_database(), real_vectors, -HELD_OUT, tmp_path_factory.mktemp("cache"), patch="") as running:
+    with open_shop(
+        new_database(), real_vectors, -HELD_OUT, tmp_path_factory.mktemp("cache"), always_accelerate=False
+    ) as running:
         yield running
 
 
@@ -159,16 +161,11 @@ def test_rights(shop, client, query, grant, is_served):
         client.await_mirror(sql, query)
 
 
-DROPS_THE_BEST = """
-from weproxy.operators.pgvector import shortlists
-search = shortlists.Lister._shortlist
-shortlists.Lister._shortlist = lambda self, keys, *rest: search(self, keys[1:], *rest)
-"""
-
-
-@pytest.mark.parametrize(("patch", "differences"), [("", 0), (DROPS_THE_BEST, 2)], ids=["sound", "broken"])
-def test_shadow_mode(shop, query, top_10, tmp_path, patch, differences):
-    with rig.proxy(shop.database, tmp_path, patch=patch, shadow=1) as proxy, Searcher(proxy.url) as client:
+@pytest.mark.parametrize(
+    ("inject", "differences"), [([], 0), ([injections.drop_the_best_of_each_shortlist], 2)], ids=["sound", "broken"]
+)
+def test_shadow_mode(shop, query, top_10, tmp_path, inject, differences):
+    with rig.proxy(shop.database, tmp_path, inject=inject, shadow=1) as proxy, Searcher(proxy.url) as client:
         assert "shadow mode; it would do an exact search" in client.verdict(TOP_10, query)
         with accelerated(proxy.url, 0):
             assert client.column(TOP_10, query) == client.column(client.literal(TOP_10, query)) == top_10

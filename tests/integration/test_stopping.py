@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import rig
+from tests.support import injections, rig
 from tests.support.helpers import Client, RawClient
 from tests.support.rig import wait_until
 from weproxy.protocol import messages
 
-# Left alone, each would run for longer than a test may, the search once it is patched.
+# Left alone, each would run for longer than a test may, the search once it is prolonged.
 SEARCH = (
     "SELECT count(analogy_3cosmul(word, 'king', n)) FROM weproxy.space_english, unnest('{a,b,c,d,e,f,g,h,i}'::text[]) n"
 )
@@ -22,30 +22,15 @@ PHASES = {
     SEARCH: "query LIKE '%%weproxy.survey%%' AND wait_event = 'ClientRead'",
     PROBE: "query LIKE '%%weproxy.probe%%' AND wait_event IS NULL",
 }
-_ENDLESS_SEARCH_AND_SLOW_CANCEL = """
-import asyncio
-from weproxy.operators.words.answers import Search
-from weproxy.server.connector import Connector
-answer, cancel = Search.answer, Connector.cancel
-Search.answer = lambda self, asked: [answer(self, asked) for _ in range(10_000 if asked[1:] else 1)][0]
-
-async def slow_cancel(*arguments):
-    await asyncio.sleep(0.3)
-    await cancel(*arguments)
-
-Connector.cancel = slow_cancel
-"""
 each_phase = pytest.mark.parametrize("sql", PHASES, ids=["search", "probe"])
 
 
 @pytest.fixture(scope="module")
-def pair(database, proxy, tmp_path_factory):
+def pair(database, start_proxy):
     """With two workers, a cancel request reaches the one that does not have the client."""
-    with rig.proxy(
-        database, tmp_path_factory.mktemp("cache"), "--workers", "2", patch=_ENDLESS_SEARCH_AND_SLOW_CANCEL
-    ) as running:
-        yield running
-        assert "Traceback" not in running.log.read_text()
+    return start_proxy(
+        database, "--workers", "2", inject=[injections.prolong_batches, injections.delay_cancel_requests]
+    )
 
 
 def await_phase(direct, pid, sql):
@@ -170,7 +155,7 @@ def test_a_cancel_request_spares_a_search_that_waits_its_turn(proxy, direct):
 
 
 def test_a_wait_for_a_mirror_is_stopped_too(small, tmp_path):
-    stuck = "import time\nfrom weproxy.mirror.files import BaseWriter\nBaseWriter.finish = lambda *_: time.sleep(600)"
-    with rig.proxy(small, tmp_path, is_awaited=False, patch=stuck) as running, Client(running.url) as client:
+    inject = [injections.never_finish_a_mirror]
+    with rig.proxy(small, tmp_path, is_awaited=False, inject=inject) as running, Client(running.url) as client:
         client.execute("SET statement_timeout = '300ms'")
         assert client.error("SELECT * FROM knn('dog', 1)").sqlstate == "57014"

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from tests.support import rig
 from tests.support.helpers import HINTS, Client
 from weproxy.context import adaptations
 from weproxy.context.applying import apply_rules
@@ -33,7 +32,7 @@ FILMS = {
 
 
 @pytest.fixture(scope="module")
-def cinema(new_database, real_vectors, load, tmp_path_factory):
+def cinema(new_database, real_vectors, load, start_proxy, tmp_path_factory):
     load(url := new_database(), "english", *real_vectors, ["reader"])
     (rules := tmp_path_factory.mktemp("rules")).joinpath("rules.toml").write_text(RULES)
     with connect(url) as connection:
@@ -45,9 +44,7 @@ def cinema(new_database, real_vectors, load, tmp_path_factory):
         adaptations.add(connection, "impute", "films", {})
         for context in ("films", "cased"):
             adaptations.add(connection, "retrofit", context, {"strength": 0.4})
-    with rig.proxy(url, tmp_path_factory.mktemp("cache")) as running:
-        yield running
-        assert "Traceback" not in running.log.read_text()
+    return start_proxy(url, always_accelerate=True)
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from tests.support import rig
 def console(database, cache, *options, **settings):
     with rig.proxy(database, cache, *options, **{"console": "127.0.0.1:0"} | settings) as running:
         (served,) = running.events("serving the console")
-        running.console, running.database = served["url"], database
+        running.console = served["url"]
         yield running
-        assert "Traceback" not in (log := running.log.read_text()), log
+        running.assert_no_traceback()
 
 
 class Visitor:

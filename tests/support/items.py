@@ -12,8 +12,6 @@ from weproxy.postgres.upstream import connect
 from weproxy.postgres.vectors import encode_vector
 from weproxy.schema import attaching
 
-# Test tables are small, so the planner would rightly leave most of their searches to Postgres.
-EAGER = "from weproxy.planner import nearest; nearest.MARGIN = 1e6"
 TOP_10 = "SELECT id FROM items ORDER BY embedding <=> %s::vector LIMIT 10"
 
 
@@ -57,16 +55,15 @@ def attach(url, column="items.embedding", key=None):
 
 
 @contextmanager
-def open_shop(url, real_vectors, rows, cache, patch=EAGER, preparation="SELECT"):
-    """A proxy before a database whose table `items` is attached. `database` is the way around the proxy."""
+def open_shop(url, real_vectors, rows, cache, preparation="SELECT", always_accelerate=True):
+    """A proxy before a database whose table `items` is attached. The planner would leave so few rows to Postgres."""
     create_items(find_pgvector(url), *(some[:rows] for some in real_vectors))
     with connect(url) as connection:
         connection.execute(preparation)
     attach(url)
-    with rig.proxy(url, cache, patch=patch) as running:
-        running.database = url
+    with rig.proxy(url, cache, always_accelerate=always_accelerate) as running:
         yield running
-        assert "Traceback" not in (log := running.log.read_text()), log[log.index("Traceback") :][:3000]
+        running.assert_no_traceback()
 
 
 def accelerated_count(url):

@@ -15,18 +15,13 @@ from pathlib import Path
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
+from tests.support import injections
 from weproxy.demo import downloads
 from weproxy.demo.cluster import Cluster, free_port
 from weproxy.postgres.upstream import connect
 
 WEPROXY = Path(sys.executable).with_name("weproxy")
 PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
-
-# Most tests of hints have small sets, which the planner would rightly leave to Postgres.
-_HINTS_FOR_SMALL_SETS = """
-import gc; gc.disable()  # as weproxy.starting does next
-from weproxy.planner import plans; plans.LEAST_WORTH_A_HINT = 0
-"""
 
 
 def wait_until(condition, seconds=30):
@@ -142,9 +137,11 @@ def pgbouncer(cluster, url, **settings):
 
 @dataclass
 class RunningProxy:
-    process: subprocess.Popen
+    database: str  # the way around the proxy
+    cache: Path
     log: Path
     config: Path
+    process: subprocess.Popen | None = None
     url: str = ""
     port: int = 0
 
@@ -160,6 +157,10 @@ class RunningProxy:
 
     def await_ready(self):
         assert "is ready" in self.process.stdout.readline(), self.log.read_text()
+
+    def assert_no_traceback(self):
+        log = self.log.read_text()
+        assert "Traceback" not in log, log[log.index("Traceback") :][:3000]
 
     @property
     def workers(self):
@@ -177,21 +178,21 @@ class RunningProxy:
 
 
 @contextmanager
-def proxy(database, cache, *options, is_awaited=True, patch="", hints_small_sets=True, **settings):
+def proxy(database, cache, *options, is_awaited=True, inject=(), **settings):
     """`weproxy serve` on a free port. Its url has the same login as `database`.
 
-    `patch` is Python that each of its processes runs first, to bring about what a test cannot from outside.
+    `settings` go into its configuration file. `inject` lists functions of `injections` for its processes to run first.
     """
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
-        running = RunningProxy(None, Path(log.name), Path(folder, "weproxy.toml"))
+        running = RunningProxy(database, cache, Path(log.name), Path(folder, "weproxy.toml"))
         running.configure(**settings)
-        Path(folder, "sitecustomize.py").write_text(f"{_HINTS_FOR_SMALL_SETS * hints_small_sets}{patch}")
-        variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))}
+        variables = os.environ | (injections.environment_for(inject) if inject else {})
         command = [WEPROXY, "serve", "--config", running.config, "--cache", cache, *options]
         command += ["--database", database] + ["--listen", "127.0.0.1:0"] * ("--listen" not in options)
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=variables) as running.process:
             try:
                 wait_until(lambda: running.events("listening") or running.process.poll() is not None)
+                assert not inject or running.events(injections.APPLIED), running.log.read_text()
                 if is_awaited:
                     running.await_ready()
                 (address,), login = running.events("listening"), conninfo_to_dict(database)
@@ -201,6 +202,8 @@ def proxy(database, cache, *options, is_awaited=True, patch="", hints_small_sets
             finally:
                 for number in (signal.SIGTERM, signal.SIGINT):  # the second spares the wait for open transactions
                     running.process.send_signal(number)
+                failures = running.events(injections.FAILED)
+                assert not failures, failures[0]["reason"]
 
 
 def weproxy(*arguments, **options):

@@ -15,7 +15,7 @@ import psycopg
 
 from tests.support import rig
 from tests.support.helpers import Client
-from tests.support.items import EAGER, accelerated_count, attach, copy_rows, create_items, text_of
+from tests.support.items import accelerated_count, attach, copy_rows, create_items, text_of
 from weproxy.demo.cluster import free_port
 
 SEARCHES = [
@@ -80,9 +80,9 @@ class Storm:
 
     @contextmanager
     def proxy(self, url, port, **settings):
-        with rig.proxy(url, self._cache, "--listen", f"127.0.0.1:{port}", patch=EAGER, **settings) as proxy:
+        with rig.proxy(url, self._cache, "--listen", f"127.0.0.1:{port}", always_accelerate=True, **settings) as proxy:
             yield proxy
-            assert "Traceback" not in proxy.log.read_text(), proxy.log.read_text()
+            proxy.assert_no_traceback()
 
     def await_more(self, what, count):
         goal = self.counts[what] + count

@@ -8,7 +8,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from tests.support import forking, rig
 from tests.support.helpers import Client
-from tests.support.items import EAGER, TOP_10, Searcher, attach, create_items, find_pgvector, open_shop, text_of
+from tests.support.items import TOP_10, Searcher, attach, create_items, find_pgvector, open_shop, text_of
 from tests.support.rig import run_program, wait_until
 
 SMALL = "CREATE TABLE items (id int PRIMARY KEY, embedding vector(2)); INSERT INTO items VALUES (1, '[1,2]')"
@@ -121,7 +121,7 @@ def test_a_restore_without_privileges(restore, query, tmp_path):
     with Client(url) as owner:
         owner.execute("GRANT USAGE ON SCHEMA public TO reader; GRANT SELECT ON items TO reader")
     assert "owner's weproxy status" in forking.weproxy("status", "--database", as_role(url, "reader")).stderr
-    with rig.proxy(url, tmp_path, patch=EAGER) as proxy, Searcher(as_role(proxy.url, "reader")) as reader:
+    with rig.proxy(url, tmp_path, always_accelerate=True) as proxy, Searcher(as_role(proxy.url, "reader")) as reader:
         assert reader.same(TOP_10, query)
         assert reader.error("TABLE weproxy.changes").sqlstate == "42501"
         assert reader.error("SELECT weproxy.register('items', 'id', 'embedding', 1)").message_primary.endswith(
@@ -139,7 +139,7 @@ def test_each_command_works_after_a_restore_of_the_schema_alone(restore, command
 
 def test_a_restore_of_the_schema_alone_is_served_once_it_has_rows(restore, real_vectors, load_small, query, tmp_path):
     url = restore("--schema-only")
-    with rig.proxy(url, tmp_path, patch=EAGER) as proxy, Searcher(proxy.url) as client:
+    with rig.proxy(url, tmp_path, always_accelerate=True) as proxy, Searcher(proxy.url) as client:
         assert len(re.findall(" tracked", weproxy(url, "status"))) == 2
         client.execute(
             "INSERT INTO items (id, embedding) SELECT n, array_fill(n, '{300}') FROM generate_series(1, 50) n"
@@ -153,7 +153,7 @@ def test_a_restore_of_the_schema_alone_is_served_once_it_has_rows(restore, real_
 
 def test_the_schema_and_then_the_data(restore, query, tmp_path):
     url = restore("--data-only", into=restore("--schema-only"))
-    with rig.proxy(url, tmp_path, patch=EAGER) as proxy, Searcher(proxy.url) as client:
+    with rig.proxy(url, tmp_path, always_accelerate=True) as proxy, Searcher(proxy.url) as client:
         assert client.same(TOP_10, query)
         assert client.agreed("SELECT word FROM knn('dog', 1)") == [("dogs",)]
 

@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support import browsing, rig
 from tests.support.browsing import Visitor
 from tests.support.helpers import Client
-from tests.support.items import EAGER, attach, create_items, find_pgvector
+from tests.support.items import attach, create_items, find_pgvector
 from tests.support.programs import require
 from weproxy.context import adaptations
 from weproxy.demo import samples
@@ -39,7 +39,7 @@ def site(new_database, real_vectors, load, tmp_path_factory):
         connection.execute(f'CREATE TABLE "<b>odd</b>" AS SELECT $${MARKUP}$$ AS "<i>name</i>"')
         indexes.build(connection, samples.SPACE, "ivfadc", {}, None, quietly)
     options = "--rules", samples.rules_folder()
-    with browsing.console(url, tmp_path_factory.mktemp("cache"), *options, patch=EAGER) as running:
+    with browsing.console(url, tmp_path_factory.mktemp("cache"), *options, always_accelerate=True) as running:
         with connect(url) as connection:
             adaptations.add(connection, "senses", "fruit", {})
         yield running

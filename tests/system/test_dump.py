@@ -105,10 +105,9 @@ def restored(request, original, tmp_path_factory):
     rig.run_program(cluster, *restorer, "--dbname", cluster.url(name), given=original.dumps[kind])
     if cache_kind == "old cache":
         shutil.copytree(original.cache, cache, dirs_exist_ok=True)
-    with rig.proxy(cluster.url(name, "owner"), cache) as proxy:
-        proxy.database = cluster.url(name, "owner")
+    with rig.proxy(cluster.url(name, "owner"), cache, always_accelerate=True) as proxy:
         yield proxy
-        assert "Traceback" not in proxy.log.read_text()
+        proxy.assert_no_traceback()
 
 
 def test_searches_give_the_same_rows_from_hints(original, restored):

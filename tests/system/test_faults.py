@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import socket
+from functools import partial
 from pathlib import Path
 
 import psycopg
@@ -11,27 +12,9 @@ import pytest
 import trustme
 from psycopg.conninfo import make_conninfo
 
-from tests.support import rig
+from tests.support import injections, rig
 from tests.support.helpers import ADD_TWIN, Client, is_accelerated, refusal
 from tests.support.rig import wait_until
-
-_SLOW_WRITER = """
-import time
-from weproxy.mirror.files import BaseWriter
-BaseWriter.finish = lambda *_: time.sleep(600)
-"""
-_BUGS = """
-from weproxy.operators import bound
-from weproxy.operators.words.hints import Hinter
-from weproxy.executor.interceptor import Interceptor
-
-def failing(real, trigger):
-    return lambda *arguments: 1 / 0 if trigger(*arguments) else real(*arguments)
-
-bound.bind = failing(bound.bind, lambda query, *_: "in_rewriter" in query.shape)
-Hinter.run = failing(Hinter.run, lambda hinter: "in_search" in hinter._bound.statement.text)
-Interceptor.ignores = failing(Interceptor.ignores, lambda _, data: b"in_relay" in data)
-"""
 
 
 def test_postgres_is_down_at_the_start_and_restarts_later(load_small, tmp_path):
@@ -111,7 +94,7 @@ def test_a_users_own_function_stays_theirs_while_the_proxy_cannot_look(cluster, 
 
 
 def test_a_proxy_is_killed_while_it_writes_a_mirror(small, tmp_path):
-    with rig.proxy(small, tmp_path, is_awaited=False, patch=_SLOW_WRITER) as running:
+    with rig.proxy(small, tmp_path, is_awaited=False, inject=[injections.never_finish_a_mirror]) as running:
         wait_until(lambda: list(tmp_path.glob("*.draft/units")))
         (worker,) = running.workers
         running.process.kill()
@@ -161,13 +144,8 @@ def test_cache_files_are_damaged_while_in_use(small, tmp_path):
 def test_the_disk_is_full_for_a_while(small, tmp_path):
     full = tmp_path / "full"
     full.touch()
-    patch = f"""
-import os, pathlib
-real = pathlib.Path.open
-pathlib.Path.open = lambda path, *rest, **options: real(
-    pathlib.Path("/dev/full") if path.name == "codes" and os.path.exists("{full}") else path, *rest, **options)
-"""
-    with rig.proxy(small, tmp_path / "cache", patch=patch) as running, Client(running.url) as client:
+    inject = [partial(injections.fill_the_disk, while_exists=full)]
+    with rig.proxy(small, tmp_path / "cache", inject=inject) as running, Client(running.url) as client:
         assert not is_accelerated(running.url)
         assert client.plan("SELECT * FROM knn('dog', 1)")[0].endswith("No space left on device")
         assert not list(tmp_path.glob("cache/*/units"))
@@ -177,7 +155,7 @@ pathlib.Path.open = lambda path, *rest, **options: real(
 
 def test_a_bug_costs_only_its_own_statement_or_connection(small, tmp_path):
     with (
-        rig.proxy(small, tmp_path, patch=_BUGS) as running,
+        rig.proxy(small, tmp_path, inject=[injections.plant_bugs]) as running,
         Client(running.url) as client,
         Client(running.url) as other,
     ):

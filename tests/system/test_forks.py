@@ -7,7 +7,7 @@ from psycopg.conninfo import make_conninfo
 
 from tests.support import forks, rig
 from tests.support.helpers import ADD_TWIN, LAST_VERSION, Client
-from tests.support.items import EAGER, TOP_10, Searcher, attach, create_items, open_shop, text_of
+from tests.support.items import TOP_10, Searcher, attach, create_items, open_shop, text_of
 from tests.support.rig import wait_until
 
 NEAREST_WORD = "SELECT word FROM knn(%s, 1)"
@@ -84,7 +84,7 @@ def assert_only_the_new_history(proxy, url, query):
 def test_a_mirror_goes_back_to_where_the_history_forked(fill, query, tmp_path, kind):
     with closing(forks.Servers()) as servers:
         fill(servers.url)
-        with rig.proxy(servers.url, tmp_path, patch=EAGER) as proxy:
+        with rig.proxy(servers.url, tmp_path, always_accelerate=True) as proxy:
             with Client(servers.url) as admin:
                 admin.execute("CHECKPOINT")
             getattr(servers, kind)(lambda: write_what_will_be_lost(servers.url, query))
@@ -99,7 +99,7 @@ def test_clients_of_a_promoted_replica_while_the_mirrors_have_lost_their_primary
         fill(primary.url())
         with (
             rig.standby(primary) as replica,
-            rig.proxy(primary.url(), tmp_path, patch=EAGER, backend=f"port={replica.port}") as proxy,
+            rig.proxy(primary.url(), tmp_path, always_accelerate=True, backend=f"port={replica.port}") as proxy,
         ):
             with Searcher(proxy.url) as client:
                 client.await_mirror(TOP_10, query)
@@ -118,7 +118,7 @@ def test_a_branch_that_shares_the_cache(fill, query, tmp_path):
             write(branch.url(), -1, query, "zzlost")
             with rig.proxy(branch.url(), tmp_path):
                 pass
-        with rig.proxy(main.url(), tmp_path, patch=EAGER) as proxy:
+        with rig.proxy(main.url(), tmp_path, always_accelerate=True) as proxy:
             assert_only_the_new_history(proxy, main.url(), query)
 
 

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 import pytest
 import trustme
 
-from tests.support import rig
+from tests.support import injections, rig
 from tests.support.helpers import Client, dial, read_to_end, startup_packet
-from tests.support.items import EAGER, attach
+from tests.support.items import attach
 from tests.support.programs import require
 from tests.support.rig import wait_until
 from weproxy.protocol import messages
@@ -21,19 +21,7 @@ from weproxy.protocol.messages import FLUSH, SYNC, TERMINATE, Bind, Parse, messa
 from weproxy.server.startup import TLS_REQUEST
 
 # The proxy must find the client gone while it is still at work.
-SLOW_SEARCHES = """
-import asyncio
-from weproxy.operators.words.hints import Hinter
-from weproxy.server import parting
-run = Hinter.run
-
-async def slow_run(self):
-    await asyncio.sleep(600 if "endless" in self._bound.statement.text else 0.25)
-    return await run(self)
-
-Hinter.run = slow_run
-parting._GRACE_SECONDS = 0.2
-"""
+SLOW_SEARCHES = [injections.delay_hints, injections.shorten_the_grace_after_a_hang_up]
 SCHEMA = """
     CREATE TABLE notes (pid int DEFAULT pg_backend_pid(), body text);
     CREATE TABLE groups (extra int) INHERITS (notes);
@@ -116,7 +104,7 @@ def server(certificate, load_small):
 @pytest.fixture(scope="module")
 def ports(server, certificate, tmp_path_factory):
     """Postgres's, and those of proxies that reach it with and without TLS."""
-    options = {"patch": EAGER + SLOW_SEARCHES, "tls_certificate": certificate}
+    options = {"inject": SLOW_SEARCHES, "always_accelerate": True, "tls_certificate": certificate}
     with (
         rig.proxy(server.url(), tmp_path_factory.mktemp("cache"), backend="sslmode=disable", **options) as plain,
         rig.proxy(server.url(), tmp_path_factory.mktemp("cache"), backend="sslmode=require", **options) as secured,
@@ -180,7 +168,7 @@ def test_a_written_search_runs_through_a_pooler_too(server, admin, tmp_path):
     require(rig.PGBOUNCER, "PgBouncer")
     with (
         rig.pgbouncer(server, server.url(), auth_type="trust") as pooled,
-        rig.proxy(server.url(), tmp_path, backend=pooled, patch=SLOW_SEARCHES) as running,
+        rig.proxy(server.url(), tmp_path, backend=pooled, inject=SLOW_SEARCHES) as running,
     ):
         for number, ending in enumerate((TERMINATE, b"")):
             with logged_in(running.port) as (connection, _):

@@ -27,6 +27,7 @@ from psycopg.conninfo import make_conninfo
 
 from tests.support import rig
 from tests.support.helpers import Client, dial, is_accelerated, read_to_end, refusal, startup_packet
+from tests.support.injections import REMOTE, REMOTE_APPEARS_AS, make_a_peer_remote
 from tests.support.programs import require
 from tests.support.rig import wait_until
 from weproxy.postgres.upstream import connect
@@ -34,13 +35,6 @@ from weproxy.protocol import authentication, messages
 from weproxy.server.startup import CANCEL, TLS_REQUEST, packet
 
 SECRET, ODD_SECRET = "open-sesame", "pâss 🔑"
-REMOTE = "127.0.0.2"
-MAKE_IT_REMOTE = f"""
-from ipaddress import ip_address
-from weproxy.peers import Peer
-real = Peer.of
-Peer.of = lambda s: Peer(ip_address("192.0.2.7")) if "{REMOTE}" in str((s.getsockname(), s.getpeername())) else real(s)
-"""
 RULES = """
     local     all by_peer        peer map=anyone
     local     all all            scram-sha-256
@@ -91,7 +85,7 @@ def server(files, load_small):
 @pytest.fixture(scope="module")
 def reloadable(server, files, tmp_path_factory):
     options = {"socket_folder": tmp_path_factory.mktemp("s"), "log_level": "debug"}
-    with rig.proxy(server.url(), tmp_path_factory.mktemp("cache"), patch=MAKE_IT_REMOTE, **options) as running:
+    with rig.proxy(server.url(), tmp_path_factory.mktemp("cache"), inject=[make_a_peer_remote], **options) as running:
         running.options = options
         yield running
         log = running.log.read_text()
@@ -451,13 +445,13 @@ def test_a_password_does_not_go_on_to_another_machine_in_the_clear(proxy_with):
 def test_clients_on_other_machines(server, files, tmp_path):
     options = server.url(), tmp_path, "--listen", f"{REMOTE}:0"
     tls = {"tls_certificate": files.proxy}
-    with rig.proxy(*options, patch=MAKE_IT_REMOTE, address_in_application_name=True, **tls) as running:
+    with rig.proxy(*options, inject=[make_a_peer_remote], address_in_application_name=True, **tls) as running:
         url = make_conninfo(running.url, password=SECRET, user="by_scram")
         assert "requires TLS" in refusal(url, sslmode="disable")
         assert "set trust_clients" in refusal(url, user="by_trust")
         with Client(url, application_name="shop") as client:
-            assert client.value("SHOW application_name") == "shop [192.0.2.7]"
-    with rig.proxy(*options, patch=MAKE_IT_REMOTE, allowed_networks=["192.0.2.0/24"]) as running:
+            assert client.value("SHOW application_name") == f"shop [{REMOTE_APPEARS_AS}]"
+    with rig.proxy(*options, inject=[make_a_peer_remote], allowed_networks=["192.0.2.0/24"]) as running:
         url = make_conninfo(running.url, password=SECRET, user="by_scram")
         assert is_accelerated(url)
         assert "TLS between you and weproxy" in refusal(url, user="in_clear")

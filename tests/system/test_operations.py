@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from psycopg.conninfo import make_conninfo
 from psycopg.rows import dict_row
 
-from tests.support import rig
+from tests.support import injections, rig
 from tests.support.helpers import Client, is_accelerated, refusal
 from tests.support.programs import require
 from tests.support.rig import wait_until
@@ -36,7 +36,7 @@ def pair(small, cache):
     """A proxy with two workers, which take connections in turn."""
     with rig.proxy(small, cache, "--workers", "2", "--metrics", "127.0.0.1:0") as running:
         yield running
-        assert "Traceback" not in running.log.read_text()
+        running.assert_no_traceback()
 
 
 def get(proxy, path):
@@ -207,8 +207,8 @@ def test_a_drain_waits_for_a_slow_reader_to_get_its_reply(small, cache, tmp_path
 
 
 def test_a_stuck_worker_shows_in_the_health_check_and_does_not_prevent_a_stop(small, cache):
-    impatient = "from weproxy.server import worker_pool\nworker_pool._ANSWER_SECONDS = 1"
-    with rig.proxy(small, cache, workers=2, metrics="127.0.0.1:0", patch=impatient) as running:
+    inject = [injections.shorten_the_wait_for_workers]
+    with rig.proxy(small, cache, workers=2, metrics="127.0.0.1:0", inject=inject) as running:
         os.kill(running.workers[0], signal.SIGSTOP)
         assert get(running, "/health") == (503, '{"status": "a worker is missing"}')
         assert metric(running, "weproxy_workers") == [1]

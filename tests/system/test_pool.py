@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.support import rig
+from tests.support import injections, rig
 from tests.support.helpers import Client
-from tests.support.items import EAGER, Searcher, attach, create_items, find_pgvector, text_of
+from tests.support.items import Searcher, attach, create_items, find_pgvector, text_of
 from tests.support.rig import wait_until
 from weproxy.postgres.upstream import connect
 from weproxy.schema import attaching
@@ -17,7 +17,6 @@ from weproxy.schema import attaching
 TABLES = 200
 OURS = "FROM pg_stat_activity WHERE application_name = 'weproxy' AND datname = current_database()"
 SEARCH = "SELECT id FROM {} ORDER BY embedding <=> %s LIMIT 1"
-STALLED_COPY = "import time\nfrom weproxy.mirror.files import BaseWriter\nBaseWriter.add = lambda *_: time.sleep(99)"
 
 
 @contextmanager
@@ -51,7 +50,7 @@ def test_many_tables_and_workers_share_a_few_connections(new_database, real_vect
     query = [text_of(real_vectors[1][500, :16])]
     with (
         counted_connections(url) as counts,
-        rig.proxy(url, tmp_path, patch=EAGER, workers=4) as proxy,
+        rig.proxy(url, tmp_path, always_accelerate=True, workers=4) as proxy,
         Searcher(proxy.url) as client,
     ):
 
@@ -63,7 +62,7 @@ def test_many_tables_and_workers_share_a_few_connections(new_database, real_vect
             client.execute(f"INSERT INTO t{number} VALUES (-1, 0, NULL, %s)", query)
         wait_until(lambda: sizes() == [(101, None)] * 4 * TABLES, 120)
         assert client.same(SEARCH.format(f"t{TABLES - 1}"), query) == [(-1,)]
-        assert "Traceback" not in proxy.log.read_text()
+        proxy.assert_no_traceback()
     assert 1 < max(counts) <= 8
 
 
@@ -73,7 +72,9 @@ def test_copies_leave_room_for_updates_and_a_dead_worker_keeps_no_connection(new
         pass
     query, copying = [text_of(real_vectors[1][500, :16])], f"SELECT pid {OURS} AND query LIKE 'FETCH%'"
     with (
-        rig.proxy(url, tmp_path, patch=f"{EAGER}\n{STALLED_COPY}", max_own_connections=3) as proxy,
+        rig.proxy(
+            url, tmp_path, inject=[injections.stall_copies], always_accelerate=True, max_own_connections=3
+        ) as proxy,
         Searcher(proxy.url) as client,
         Client(url) as direct,
     ):

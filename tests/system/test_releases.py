@@ -8,7 +8,7 @@ from psycopg.conninfo import make_conninfo
 from tests.released.make import HERE, answer
 from tests.support import forking, rig
 from tests.support.helpers import Client
-from tests.support.items import EAGER, TOP_10, Searcher, open_shop, text_of
+from tests.support.items import TOP_10, Searcher, open_shop, text_of
 from tests.support.rig import wait_until
 from weproxy.postgres.upstream import connect
 from weproxy.schema import installation, release
@@ -106,7 +106,7 @@ def test_a_new_column_takes_nothing_from_a_dropped_one(restore):
 
 
 def test_its_attached_column_and_indexes_serve_without_a_new_build(restore, tmp_path):
-    with rig.proxy(restore(4), tmp_path, patch=EAGER) as proxy, Searcher(proxy.url) as client:
+    with rig.proxy(restore(4), tmp_path, always_accelerate=True) as proxy, Searcher(proxy.url) as client:
         assert {event["index"] for event in proxy.events("index ready")} == {"ivfadc", "bits"}
         assert "ivfadc" in client.plan("SELECT * FROM knn('dog', 1, plan => 'ivfadc')")[0]
         client.execute("INSERT INTO items (id, embedding) VALUES (-1, %s)", query := [str([1] * 24)])

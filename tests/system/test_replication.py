@@ -22,7 +22,7 @@ def replicating(load, tmp_path_factory):
                 return result.stdout.decode()
 
             yield proxy, run
-            assert "Traceback" not in proxy.log.read_text()
+            proxy.assert_no_traceback()
 
 
 def test_a_base_backup_with_its_streamed_log_is_whole(replicating, tmp_path):

@@ -79,7 +79,7 @@ def pooled(request, cluster, new_database, load_small, tmp_path_factory):
             database = url if request.param == "behind" else bouncer
             entrance = (running := stack.enter_context(rig.proxy(database, cache, backend=bouncer))).url
         yield entrance
-        assert "Traceback" not in running.log.read_text()
+        running.assert_no_traceback()
 
 
 def pool_client(url):

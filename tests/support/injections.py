@@ -1,0 +1,193 @@
+"""Faults that a test cannot bring about from outside: `rig.proxy(..., inject=[stall_copies])`.
+
+Each process of that proxy calls the listed functions at start-up. `functools.partial` gives them arguments. Only this
+module names the internals that they replace. If one is gone, the process exits and the rig fails the test.
+"""
+
+import asyncio
+import json
+import os
+import pickle
+import pkgutil
+import sys
+import time
+from ipaddress import ip_address
+from operator import attrgetter
+from pathlib import Path
+
+APPLIED, FAILED = "injections applied", "an injection failed"  # events in the proxy's log
+REMOTE, REMOTE_APPEARS_AS = "127.0.0.2", "192.0.2.7"
+BREAKABLE = {
+    "reading statements": "executor.reading.read_statements",
+    "examining a query": "executor.reading.examine",
+    "spotting a distance": "executor.reading.has_distance",
+    "reading the catalog": "operators.bound.read_catalog",
+    "staging calls": "operators.words.binding._stages",
+    "writing probes": "operators.words.binding.write_probes",
+    "starting a hint": "operators.words.hints.Hinter.__init__",
+    "probing": "operators.words.hints.probe",
+    "searching words": "operators.words.answers.Search.answer",
+    "starting a pgvector search": "operators.pgvector.accelerator.Accelerator.__init__",
+    "delivering shortlists": "operators.pgvector.seeker.Seeker.delivery",
+    "summarizing a plan": "planner.plans.Plan.summarize",
+}
+_VARIABLE = "WEPROXY_TEST_INJECTIONS"
+
+
+def stall_copies(seconds=600):
+    """Each batch of a table's rows takes so long to reach its mirror."""
+    replace("mirror.files.BaseWriter.add", lambda *_: time.sleep(seconds))
+
+
+def never_finish_a_mirror():
+    replace("mirror.files.BaseWriter.finish", lambda *_: time.sleep(600))
+
+
+def fill_the_disk(while_exists):
+    def open_full(path, *rest, **options):
+        return real(Path("/dev/full") if path.name == "codes" and while_exists.exists() else path, *rest, **options)
+
+    real, Path.open = Path.open, open_full
+
+
+def hold_the_encoding_of_bits(while_exists):
+    def held(*arguments):
+        while while_exists.exists():
+            time.sleep(0.01)
+        return encode(*arguments)
+
+    encode = replace("index.signed.BitsIndex.encode", held)
+
+
+def delay_hints():
+    """By a moment, or for good if the statement has the word `endless`."""
+
+    async def delayed(hinter):
+        await asyncio.sleep(600 if "endless" in _statement_of(hinter) else 0.25)
+        return await run(hinter)
+
+    run = replace("operators.words.hints.Hinter.run", delayed)
+
+
+def prolong_batches():
+    """A search for more than one word keeps the kernels busy for longer than a test may take."""
+
+    def repeated(search, asked):
+        for _ in range(10_000 if asked[1:] else 1):
+            result = answer(search, asked)
+        return result
+
+    answer = replace("operators.words.answers.Search.answer", repeated)
+
+
+def delay_cancel_requests():
+    async def delayed(*arguments):
+        await asyncio.sleep(0.3)
+        await cancel(*arguments)
+
+    cancel = replace("server.connector.Connector.cancel", delayed)
+
+
+def shorten_the_grace_after_a_hang_up():
+    replace("server.parting._GRACE_SECONDS", 0.2)
+
+
+def shorten_the_wait_for_workers():
+    replace("server.worker_pool._ANSWER_SECONDS", 1)
+
+
+def make_a_peer_remote():
+    """A connection with REMOTE at either end seems to lead to another machine."""
+
+    def peer_of(connection):
+        is_remote = REMOTE in str((connection.getsockname(), connection.getpeername()))
+        return peer(ip_address(REMOTE_APPEARS_AS)) if is_remote else real(connection)
+
+    peer, real = _find("peers.Peer"), replace("peers.Peer.of", peer_of)
+
+
+def drop_the_best_of_each_shortlist():
+    shortlist = replace(
+        "operators.pgvector.shortlists.Lister._shortlist", lambda self, keys, *rest: shortlist(self, keys[1:], *rest)
+    )
+
+
+def plant_bugs():
+    """A statement with the word `in_rewriter`, `in_search` or `in_relay` meets a ZeroDivisionError there."""
+
+    def plant(name, is_triggered):
+        real = replace(name, lambda *arguments: 1 / 0 if is_triggered(*arguments) else real(*arguments))
+
+    plant("operators.bound.bind", lambda query, *_: "in_rewriter" in _read(query, "shape"))
+    plant("operators.words.hints.Hinter.run", lambda hinter: "in_search" in _statement_of(hinter))
+    plant("executor.interceptor.Interceptor.ignores", lambda _, data: b"in_relay" in data)
+
+
+def break_on_demand(switch):
+    """While the file `switch` holds `PLACE: bug` or `PLACE: cancelled`, that place of BREAKABLE raises."""
+
+    def make_breakable(place, name):
+        def breakable(*arguments, **options):
+            broken, _, fault = switch.read_text().partition(": ")
+            if broken == place:
+                raise {"bug": ZeroDivisionError, "cancelled": asyncio.CancelledError}[fault]
+            return real(*arguments, **options)
+
+        real = replace(name, breakable)
+
+    replace("operators.words.binding._LONGEST_CACHED", 0)  # a cached binding would skip the broken place
+    for place, name in BREAKABLE.items():
+        make_breakable(place, name)
+
+
+def replace(name, value):
+    """Set an attribute that exists, by its dotted name below `weproxy`. Returns the old value."""
+    old = _find(name)
+    owner, _, attribute = name.rpartition(".")
+    setattr(_find(owner), attribute, value)
+    return old
+
+
+def environment_for(injections):
+    """The variables that make a process, and those that it starts, apply these functions."""
+    here = Path(__file__).parent
+    path = [str(here / "startup"), os.environ.get("PYTHONPATH"), str(here.parents[1])]
+    return {_VARIABLE: pickle.dumps(injections).hex(), "PYTHONPATH": os.pathsep.join(filter(None, path))}
+
+
+def apply_from_environment():
+    try:
+        for injection in pickle.loads(bytes.fromhex(os.environ[_VARIABLE])):
+            injection()
+    except Exception as error:  # Python would report it and start all the same
+        _fail(repr(error))
+    _log(APPLIED)
+
+
+def _statement_of(hinter):
+    return _read(hinter, "_bound.statement.text")
+
+
+def _find(name):
+    try:
+        return pkgutil.resolve_name(f"weproxy.{name}")
+    except AttributeError:
+        _fail(f"weproxy.{name} does not exist")
+
+
+def _read(instance, attribute):
+    try:
+        return attrgetter(attribute)(instance)
+    except AttributeError:
+        _fail(f"{type(instance).__name__}.{attribute} does not exist")
+
+
+def _fail(reason):
+    """An exception would not do, as the proxy survives those by design."""
+    _log(FAILED, reason=f"{reason}; update tests/support/injections.py")
+    os._exit(1)
+
+
+def _log(event, **fields):
+    sys.stderr.write(json.dumps({"event": event, **fields}) + "\n")
+    sys.stderr.flush()
