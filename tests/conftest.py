@@ -4,8 +4,8 @@ import itertools
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
-import psycopg
 import pytest
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from tests.support import rig
 from weproxy.demo import downloads, samples
@@ -42,6 +42,20 @@ def new_database(cluster):
         return cluster.url(name, "owner")
 
     return create
+
+
+@pytest.fixture
+def copy_database(cluster):
+    """Makes copies that one test may change. Takes the owner's URL of a database that is not in use."""
+
+    def copy(url):
+        name = f"db{next(_numbers)}"
+        admin.execute(f"CREATE DATABASE {name} OWNER owner TEMPLATE {conninfo_to_dict(url)['dbname']}")
+        copies.callback(admin.execute, f"DROP DATABASE {name} (FORCE)")
+        return cluster.url(name, "owner")
+
+    with connect(cluster.url()) as admin, ExitStack() as copies:
+        yield copy
 
 
 @pytest.fixture(scope="session")
@@ -101,7 +115,7 @@ def direct(database, proxy):
 
 @pytest.fixture
 def as_role(proxy):
-    return lambda role: Client(psycopg.conninfo.make_conninfo(proxy.url, user=role))
+    return lambda role: Client(make_conninfo(proxy.url, user=role))
 
 
 @pytest.fixture(scope="session")
@@ -125,6 +139,16 @@ def private(small, start_proxy):
 @pytest.fixture(scope="module")
 def start_proxy(tmp_path_factory):
     """Starts proxies that last for the module, each with a new cache. Takes the other arguments of `rig.proxy`."""
+    yield from _proxy_starter(tmp_path_factory)
+
+
+@pytest.fixture
+def start_own_proxy(tmp_path_factory):
+    """Like `start_proxy`, for one test."""
+    yield from _proxy_starter(tmp_path_factory)
+
+
+def _proxy_starter(tmp_path_factory):
     with ExitStack() as stack:
         yield lambda url, *options, **settings: stack.enter_context(
             _checked_proxy(url, tmp_path_factory.mktemp("cache"), *options, **settings)

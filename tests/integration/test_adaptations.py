@@ -179,7 +179,14 @@ def test_retrofitting_follows_foreign_keys_and_junction_tables(client, adapt, ap
     assert client.agreed(sql) == [("ocean",)] * 3
 
 
-def test_a_role_gets_adapted_vectors_only_if_it_may_read_what_went_into_them(shop, client, adapt):
+@pytest.fixture
+def restored_rights(client):
+    yield
+    client.execute("""REVOKE ALL ON movies FROM reader; DROP POLICY IF EXISTS everything ON movies;
+                      ALTER TABLE movies DISABLE ROW LEVEL SECURITY""")
+
+
+def test_a_role_gets_adapted_vectors_only_if_it_may_read_what_went_into_them(shop, client, adapt, restored_rights):
     client.execute("GRANT SELECT (title) ON movies TO reader")
     sql = "SELECT * FROM knn_in('horror', 5, (SELECT title FROM movies))"
     plain = client.agreed(sql)

@@ -23,7 +23,7 @@ GOODS = {
 
 
 @pytest.fixture(scope="module")
-def url(new_database, real_vectors, load):
+def original(new_database, real_vectors, load):
     (words, vectors), url = real_vectors, new_database()
     noise = np.random.default_rng(0).standard_normal(vectors.shape, np.float32) * vectors.std()
     load(url, "blurred", words, vectors + 2 * noise)
@@ -39,6 +39,12 @@ def url(new_database, real_vectors, load):
                        FROM unnest(%s::text[]) WITH ORDINALITY AS n (name, i)"""
             connection.execute(query, [kind, names.split()])
     return url
+
+
+@pytest.fixture
+def url(original, copy_database):
+    """Tests add tables, rules and grants, and each of these changes the advice."""
+    return copy_database(original)
 
 
 def advice_on(url, column):

@@ -36,6 +36,23 @@ def save_other(real_vectors, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def unaligned(small, save_other, tmp_path_factory):
+    """A database with two spaces, and a column in each."""
+    with Client(small) as owner:
+        owner.execute("CREATE TABLE words (other text, small text); GRANT SELECT ON words TO reader")
+        owner.execute("INSERT INTO words VALUES ('rex', 'dog'), ('red cars', 'car'), ('tax', 'tax')")
+    (rules := tmp_path_factory.mktemp("rules")).joinpath("rules.toml").write_text(RULES)
+    for command in (["load", save_other(0), "--space", "other"], ["rules", "apply", rules]):
+        forking.weproxy(*command, "--database", small, check=True)
+    return small
+
+
+@pytest.fixture
+def private(unaligned, copy_database, start_own_proxy):
+    return start_own_proxy(copy_database(unaligned), always_accelerate=True)
+
+
+@pytest.fixture
 def run(private, tmp_path_factory):
     rules = tmp_path_factory.mktemp("rules")
 
@@ -56,11 +73,20 @@ def client(private):
         yield connection
 
 
-def test_spaces_that_are_not_aligned_do_not_mix(run, client, save_other):
-    run("load", save_other(0), "--space", "other")
-    client.execute("CREATE TABLE words (other text, small text); GRANT SELECT ON words TO reader")
-    client.execute("INSERT INTO words VALUES ('rex', 'dog'), ('red cars', 'car'), ('tax', 'tax')")
-    run("rules", "apply", RULES)
+@pytest.fixture
+def united(run):
+    """The spaces are aligned, and the context `both` lists them."""
+    run("adapt", "align", "other", "--to", "small")
+    run("rules", "apply", RULES + UNION)
+
+
+@pytest.fixture
+def adapted(run, united):
+    run("adapt", "axis", "mood", "--high", "good,happy,love", "--low", "bad,sad,hate", "--space", "other")
+    run("adapt", "impute", "other")
+
+
+def test_spaces_that_are_not_aligned_do_not_mix(run, client):
     assert "weproxy adapt align small --to other" in client.error(MIXED).message_hint
     assert client.error("SELECT knn_in(embed('dog'), 1, (SELECT other FROM words))").message_hint.endswith("--to small")
     run("rules", "check", RULES + UNION, error="run: weproxy adapt align other --to small")
@@ -83,8 +109,7 @@ def test_aligned_spaces_mix_with_hints_and_without(run, client):
     client.agreed("SELECT word FROM words, knn_in(embed(other), 2, (SELECT small FROM words)) ORDER BY other, 1")
 
 
-def test_a_context_reads_the_first_space_that_knows_a_word(run, client, real_vectors):
-    run("rules", "apply", RULES + UNION)
+def test_a_context_reads_the_first_space_that_knows_a_word(united, client, real_vectors):
     only_in_other = next(
         word for word in real_vectors[0][5000:] if word in ("puppy", "kitten", "tiger", "wolf", "lion")
     )
@@ -98,7 +123,7 @@ def test_a_context_reads_the_first_space_that_knows_a_word(run, client, real_vec
     assert client.value("SELECT words FROM weproxy.contexts WHERE name = 'both'") == 6000
 
 
-def test_two_trainings_that_disagree_make_it_less_certain(client):
+def test_two_trainings_that_disagree_make_it_less_certain(united, client):
     assert 0.01 < client.value("SELECT disagreement FROM weproxy.contexts WHERE name = 'both'") < 0.1
     sql = "SELECT weproxy.certainty(0.5, 10, 'both')"
     with client.connection.transaction(force_rollback=True):
@@ -107,7 +132,7 @@ def test_two_trainings_that_disagree_make_it_less_certain(client):
         assert client.value(sql) > doubtful + 0.005
 
 
-def test_a_derived_space_has_the_readers_that_all_of_its_sources_have(private, run, client):
+def test_a_derived_space_has_the_readers_that_all_of_its_sources_have(united, private, run, client):
     both = "SELECT word FROM knn('dog', 1, context => 'both')"
     with Client(make_conninfo(private.url, user="reader")) as reader:
         assert "ON weproxy.space_other, weproxy.space_small TO reader, and" in reader.error(both).message_primary
@@ -122,15 +147,13 @@ def test_a_derived_space_has_the_readers_that_all_of_its_sources_have(private, r
         assert reader.error(both).sqlstate == "42501"
 
 
-def test_loading_a_space_again_renews_all_that_was_made_from_it(run, client, save_other):
-    run("adapt", "axis", "mood", "--high", "good,happy,love", "--low", "bad,sad,hate", "--space", "other")
-    run("adapt", "impute", "other")
+def test_loading_a_space_again_renews_all_that_was_made_from_it(adapted, run, client, save_other):
     run("load", save_other(1, width=150), "--space", "other")
     assert [similarity > 0.5 for (similarity,) in client.agreed(MIXED)] == [True] * 3
     assert client.value("SELECT axis_score('great', 'mood', context => 'other') > 0")
 
 
-def test_a_dump_keeps_it_all(cluster, private, client):
+def test_a_dump_keeps_it_all(adapted, cluster, private, client):
     dump = subprocess.run([cluster.programs / "pg_dump", private.database], capture_output=True, check=True).stdout
     with Client(cluster.url()) as admin:
         admin.execute("CREATE DATABASE realigned")
@@ -141,7 +164,7 @@ def test_a_dump_keeps_it_all(cluster, private, client):
         assert restored.rows(sql) == client.plain(sql)
 
 
-def test_nothing_goes_while_something_is_made_from_it(run, client):
+def test_nothing_goes_while_something_is_made_from_it(adapted, run, client):
     run("adapt", "undo", "align", "other@small", error="the space small+other@small would be lost")
     run("rules", "apply", "")
     run("drop", "other", error="the space other@small, the axis mood would be lost")

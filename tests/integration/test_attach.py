@@ -67,12 +67,14 @@ def test_a_dry_run_changes_nothing_its_sql_works_and_detach_leaves_no_trace(clus
     assert dump(cluster, url) == before
 
 
-def test_a_statement_prepared_before_the_first_attach(shop, client, query):
+def test_a_statement_prepared_before_the_first_attach(new_database, real_vectors, start_own_proxy, query):
+    create_items(url := find_pgvector(new_database()), *(some[:1000] for some in real_vectors))
     sql = "SELECT id FROM items ORDER BY embedding <=> %s LIMIT 3"
-    rows = client.rows(sql, query, prepare=True)
-    attach(shop.database)
-    client.await_mirror(sql, query)
-    assert client.served(sql, query, prepare=True) == rows
+    with Searcher(start_own_proxy(url, always_accelerate=True).url) as client:
+        rows = client.rows(sql, query, prepare=True)
+        attach(url)
+        client.await_mirror(sql, query)
+        assert client.served(sql, query, prepare=True) == rows
 
 
 @pytest.mark.parametrize(
@@ -112,12 +114,14 @@ def test_kinds_of_key_and_vector(shop, client, query, key, keys, kind, vectors):
     client.execute(f"CREATE TABLE things (id {key}, embedding {kind})")
     client.execute(f"INSERT INTO things SELECT {keys}, {vectors} FROM items")
     attach(shop.database, "things.embedding")
-    client.await_mirror(SEARCH.format("true", "<=>"), query)
+    # The proxy keeps a statement's estimates for some seconds, and those of another case's table would mislead it.
+    search = SEARCH.replace("things", f"things t{uuid.uuid4().hex}")
+    client.await_mirror(search.format("true", "<=>"), query)
     for write in ("SELECT", "UPDATE things SET embedding = %(q)s WHERE ctid < '(0,4)'"):
         client.execute(write, {"q": query[0]})
         for operator in ("<=>", "<->", "<#>"):
-            assert len(client.same(SEARCH.format("true", operator), query)) == 7
-            client.same(SEARCH.format("hashtext(id::text) %% 20 = 0", operator), query)
+            assert len(client.same(search.format("true", operator), query)) == 7
+            client.same(search.format("hashtext(id::text) %% 20 = 0", operator), query)
 
 
 def test_the_widest_vectors(shop, client):

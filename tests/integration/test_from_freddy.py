@@ -31,8 +31,9 @@ def packed(*numbers):
     return np.array(numbers, "<f4").tobytes()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def url(new_database):
+    """A new one, as the first space to be loaded becomes the default."""
     return new_database()
 
 
@@ -40,7 +41,6 @@ def url(new_database):
 def owner(url):
     """The owner's connection, with an empty table like FREDDY's."""
     with Client(url) as client:
-        client.execute("DROP TABLE IF EXISTS vecs CASCADE")
         client.execute("CREATE TABLE vecs (id serial PRIMARY KEY, word varchar(100), vector bytea)")
         yield client
 

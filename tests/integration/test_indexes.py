@@ -261,14 +261,19 @@ def test_a_new_proxy_needs_no_training_nor_to_own_the_schema(url, client, tmp_pa
         assert searched(reader, "ivfadc", sql) == client.fast(sql) != client.plain(sql)
 
 
-@pytest.fixture(scope="module")
-def living(small, tmp_path_factory):
+@pytest.fixture
+def small(small, copy_database):
+    """Each test gets it without indexes, rules or changes."""
+    return copy_database(small)
+
+
+@pytest.fixture
+def living(small, start_own_proxy, tmp_path):
     """A proxy on a small space whose indexes come and go. It encodes bits only while `gate` does not exist."""
-    cache, gate = tmp_path_factory.mktemp("cache"), tmp_path_factory.mktemp("gate") / "closed"
-    with rig.proxy(small, cache, inject=[partial(injections.hold_the_encoding_of_bits, while_exists=gate)]) as running:
-        running.gate = gate
-        yield running
-        running.assert_no_traceback()
+    gate = tmp_path / "closed"
+    running = start_own_proxy(small, inject=[partial(injections.hold_the_encoding_of_bits, while_exists=gate)])
+    running.gate = gate
+    return running
 
 
 def command(url, *arguments):

@@ -76,6 +76,14 @@ def visitor(site, cluster):
     return Visitor(site.console).signed_in(role="owner", password=cluster.password)
 
 
+@pytest.fixture
+def dropping_tables(site):
+    """With more tables, the page would list them folded."""
+    yield
+    with Client(site.database) as owner:
+        owner.execute("DROP TABLE IF EXISTS made, filled")
+
+
 def sign_in(page, role, password):
     page.get_by_label("Role").fill(role)
     page.get_by_label("Password").fill(password)
@@ -150,7 +158,7 @@ def test_cancelling(page, site):
         rig.wait_until(lambda: not watcher.value(SLEEPERS))
 
 
-def test_writes_must_be_allowed(page):
+def test_writes_must_be_allowed(dropping_tables, page):
     run(page, "CREATE TABLE made (n int)")
     expect(page.get_by_role("alert")).to_contain_text("read-only transaction")
     page.get_by_label("Allow writes").check()
@@ -292,7 +300,7 @@ def test_a_read_only_run_changes_nothing(visitor, sql):
     assert visitor.ask("run", sql="SELECT count(*) FROM fruit")["rows"] == [["45"]]
 
 
-def test_rows_are_capped_and_a_write_still_runs_to_its_end(visitor):
+def test_rows_are_capped_and_a_write_still_runs_to_its_end(dropping_tables, visitor):
     endless = visitor.ask("run", sql="SELECT generate_series(1, 1e12::bigint)")
     assert (len(endless["rows"]), endless["is_cut"], endless["error"]) == (1000, True, None)
     assert len(visitor.ask("run", sql="SELECT repeat('x', 3000000) FROM generate_series(1, 9)")["rows"]) == 2

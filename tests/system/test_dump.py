@@ -1,5 +1,6 @@
 """A dump taken through the proxy holds everything, and its restored copy is accelerated and followed like any other."""
 
+import itertools
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +48,7 @@ UNACCELERATED = [
     "SELECT * FROM cluster('{dog, cat, car, truck}', 2)",
 ]
 ADD = "INSERT INTO weproxy.space_wide VALUES (%s, weproxy.embed(%s))"
+_numbers = itertools.count()
 
 
 @dataclass
@@ -98,7 +100,11 @@ def another_cluster():
 def restored(request, original, tmp_path_factory):
     """A proxy for a restored copy."""
     kind, where, cache_kind = request.param
-    cluster, name, cache = request.getfixturevalue(where), f"restored_{kind}", tmp_path_factory.mktemp("cache")
+    cluster, name, cache = (
+        request.getfixturevalue(where),
+        f"restored_{next(_numbers)}",
+        tmp_path_factory.mktemp("cache"),
+    )
     with connect(cluster.url()) as admin:
         admin.execute(f"CREATE DATABASE {name} OWNER owner")
     restorer = ["psql", "-XvON_ERROR_STOP=1"] if kind == "plain" else ["pg_restore", "--exit-on-error"]

@@ -32,11 +32,9 @@ def cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def pair(small, cache):
+def pair(small, start_proxy):
     """A proxy with two workers, which take connections in turn."""
-    with rig.proxy(small, cache, "--workers", "2", "--metrics", "127.0.0.1:0") as running:
-        yield running
-        running.assert_no_traceback()
+    return start_proxy(small, "--workers", "2", "--metrics", "127.0.0.1:0")
 
 
 def get(proxy, path):
