@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench node-clients console-libraries
+.PHONY: demo test test-quick lint bench node-clients console-libraries
 
 demo: $(VENV)/.has-weproxy
 	@exec $(BIN)/weproxy demo $(ARGS)
 
 test: $(VENV)/.has-dev
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+test-quick: $(VENV)/.has-dev
+	$(BIN)/pytest --numprocesses 2 tests/integration tests/unit -m 'not slow' $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

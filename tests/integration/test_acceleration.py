@@ -162,6 +162,7 @@ def in_order(rows):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_random_statements_give_the_same_rows_with_and_without_hints(client, seed):
     chance = random.Random(seed)
@@ -188,6 +189,7 @@ def test_random_statements_give_the_same_rows_with_and_without_hints(client, see
     assert with_answers >= 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sql", DESIGN_EXAMPLES)
 def test_freddys_examples(client, sql):
     assert client.agreed(sql)

@@ -17,6 +17,8 @@ from weproxy.demo import samples
 from weproxy.errors import UserError
 from weproxy.postgres.upstream import connect
 
+pytestmark = pytest.mark.slow
+
 RULES = """
 [context.brands]
 columns = ["companies.name"]

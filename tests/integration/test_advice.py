@@ -15,6 +15,8 @@ from weproxy.demo import samples
 from weproxy.errors import UserError
 from weproxy.postgres.upstream import connect
 
+pytestmark = [pytest.mark.slow, pytest.mark.newest_postgres_only]
+
 GOODS = {
     "fruit": "banana pear peach cherry grape lemon strawberry pineapple mango melon",
     "tool": "hammer drill wrench knife shovel axe screwdriver scissors saw blade",

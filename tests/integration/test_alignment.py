@@ -9,6 +9,8 @@ from psycopg.conninfo import make_conninfo
 from tests.support import forking, rig
 from tests.support.helpers import Client
 
+pytestmark = pytest.mark.slow
+
 RULES = """
 [context.other]
 columns = ["words.other"]

@@ -7,6 +7,8 @@ import pytest
 from tests.support import forking, rig
 from tests.support.helpers import Client
 
+pytestmark = pytest.mark.slow
+
 PETS = """
 [context.pets]
 space = "small"

@@ -16,6 +16,8 @@ from weproxy.errors import UserError
 from weproxy.postgres.upstream import connect
 from weproxy.schema import attaching
 
+pytestmark = pytest.mark.slow
+
 SEARCH = "SELECT id FROM things WHERE {} ORDER BY embedding {} %s, id LIMIT 7"
 PARTITIONED = """
     CREATE TABLE things (id int, part int, embedding vector(300), PRIMARY KEY (id, part)) PARTITION BY LIST (part);

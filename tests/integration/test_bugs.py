@@ -9,6 +9,8 @@ from tests.support import injections, rig
 from tests.support.helpers import Client
 from tests.support.items import attach, create_items, find_pgvector
 
+pytestmark = pytest.mark.newest_postgres_only
+
 BARE, QUALIFIED = "SELECT word FROM knn(%s, 2)", "SELECT word FROM weproxy.knn(%s, 2)"
 PGVECTOR = f"SELECT id FROM items WHERE meta->>'word' <> %s ORDER BY embedding <=> '{[1] * 300}' LIMIT 3"
 PLAIN = "SELECT count(*) FROM (SELECT %s) groups (word)"

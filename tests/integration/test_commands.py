@@ -14,6 +14,8 @@ from weproxy.errors import UserError
 from weproxy.postgres.upstream import connect
 from weproxy.schema import installation, release
 
+pytestmark = pytest.mark.slow
+
 GLOVE = "dog 1 0 0\ncat 0.9 0.1 0\ndog 0 0 1\ncar 0 1 0\nnothing 0 0 0\nit's\\ 1 1 1\n"
 
 

@@ -93,6 +93,7 @@ def with_write_in_flight(client, writer, sql, write):
         return running.result()
 
 
+@pytest.mark.slow
 def test_a_write_between_probe_and_statement_of_a_large_batch(client, writer):
     sql = f"SELECT * FROM knn_batch((SELECT word FROM {SPACE} WHERE position <= 700 OR word IN ('dog', 'tax')), 2)"
     before = client.fast(sql)
@@ -207,6 +208,7 @@ def test_a_lexicon_change(client, writer):
     writer.execute("DELETE FROM weproxy.lexicon")
 
 
+@pytest.mark.slow
 def test_readers_agree_with_postgres_under_a_busy_writer(client, writer, real_vectors):
     stop, chance = threading.Event(), random.Random(0)
 
@@ -239,6 +241,7 @@ def test_readers_agree_with_postgres_under_a_busy_writer(client, writer, real_ve
     assert len({tuple(rows) for rows in results}) > 30
 
 
+@pytest.mark.slow
 def test_a_mirror_survives_a_restart_and_damage(private, writer, tmp_path):
     def builds():
         with rig.proxy(private.database, tmp_path) as proxy, Client(proxy.url) as client:

@@ -13,6 +13,8 @@ from weproxy.cli import app
 from weproxy.errors import UserError
 from weproxy.schema.source_table import SourceTable, open_table
 
+pytestmark = pytest.mark.slow
+
 # With FREDDY's types, and VOLATILE like its PL/pgSQL functions. No call here fits `most_similar` or `analogy_3cosmul`.
 THEIR_FUNCTIONS = """
     CREATE FUNCTION knn(varchar, integer) RETURNS TABLE (word varchar, similarity real)

@@ -4,11 +4,15 @@ import random
 import socket
 from contextlib import suppress
 
+import pytest
+
 from tests.support.damage import CONVERSATION, damaged
 from tests.support.helpers import Client, RawClient, dial, read_to_end, startup_packet
 from weproxy.protocol.framing import HEAD
 from weproxy.protocol.messages import SYNC, message
 from weproxy.server.startup import TLS_REQUEST
+
+pytestmark = [pytest.mark.slow, pytest.mark.newest_postgres_only]
 
 
 def send_and_hang_up(connection, data):

@@ -10,6 +10,8 @@ from tests.support.grammar import SEEDS, generated, mutated
 from tests.support.helpers import assert_same
 from tests.support.parameters import values_of, with_parameters
 
+pytestmark = [pytest.mark.slow, pytest.mark.newest_postgres_only]
+
 PARAMETERS = ["dog", 2]
 
 

@@ -22,6 +22,8 @@ from weproxy.postgres.upstream import connect
 from weproxy.schema import indexes, installation
 from weproxy.sql.functions import FUNCTIONS
 
+pytestmark = [pytest.mark.slow, pytest.mark.newest_postgres_only]
+
 SPACE = "weproxy.space_english"
 RULES = """
 [context.loose]

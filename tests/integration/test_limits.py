@@ -13,6 +13,8 @@ from weproxy.protocol import messages
 from weproxy.protocol.messages import SYNC, Bind, Parse
 from weproxy.server.startup import packet
 
+pytestmark = [pytest.mark.slow, pytest.mark.newest_postgres_only]
+
 MB = 1 << 20
 
 

@@ -9,6 +9,8 @@ from psycopg.conninfo import make_conninfo
 from tests.support.helpers import Client
 from tests.support.items import attach, find_pgvector
 
+pytestmark = pytest.mark.slow
+
 FILL = "INSERT INTO items SELECT n, 0, array_fill(n, '{384}') FROM generate_series(%s::int, %s) n"
 LOG_BYTES = "SELECT sum(weproxy.entry_bytes(keys)) FROM weproxy.changes"
 

@@ -6,6 +6,8 @@ from tests.support import rig
 from tests.support.helpers import Client
 from weproxy.planner.tuning import Tuning, read_tuning
 
+pytestmark = pytest.mark.newest_postgres_only
+
 
 @pytest.mark.parametrize("tuning", [Tuning(), Tuning(0.95), Tuning(1e-300, "pq", 2**62, 0), Tuning(verify=0)])
 def test_postgres_and_the_proxy_write_the_same_key(direct, tuning):
@@ -13,6 +15,7 @@ def test_postgres_and_the_proxy_write_the_same_key(direct, tuning):
     assert read_tuning(tuning.key) == tuning
 
 
+@pytest.mark.slow
 def test_one_search_of_a_small_set_is_left_to_postgres(small, tmp_path):
     once = "SELECT * FROM knn_in('dog', 3, ARRAY(SELECT 'cat' UNION SELECT 'w' || generate_series(2, {})))"
     with rig.proxy(small, tmp_path) as proxy, Client(proxy.url) as client:

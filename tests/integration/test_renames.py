@@ -15,6 +15,8 @@ from weproxy.errors import UserError
 from weproxy.postgres.upstream import connect
 from weproxy.schema import installation
 
+pytestmark = pytest.mark.slow
+
 TABLES = """
     DROP SCHEMA IF EXISTS shop, moved CASCADE; CREATE SCHEMA shop; CREATE SCHEMA moved;
     CREATE TABLE shop.pets (junk, id, name, note, kind) AS VALUES (0, 1, 'Rex', 'Rex', 'a');

@@ -21,6 +21,8 @@ from tests.support.items import (
 from tests.support.programs import skip_if_pgvector_lacks
 from tests.support.rig import wait_until
 
+pytestmark = pytest.mark.slow
+
 NEAREST = "SELECT id FROM items WHERE id <> 0 ORDER BY embedding <=> %s::vector, id LIMIT 5"
 FILTERED = """SELECT i.id FROM items i JOIN categories c ON c.id = category WHERE c.name = 'c3' AND i.id %% {} = 3
               ORDER BY embedding <=> %s::vector, i.id LIMIT 5"""

@@ -13,6 +13,8 @@ from weproxy.index.approximate import quietly
 from weproxy.postgres.upstream import connect
 from weproxy.schema import indexes
 
+pytestmark = pytest.mark.slow
+
 FILTERED = "SELECT id FROM items WHERE category < %s ORDER BY embedding <=> %s::vector LIMIT 10"
 HELD_OUT = 300
 

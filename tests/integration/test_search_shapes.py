@@ -67,6 +67,7 @@ def test_a_shape(client, values, expected, sql, is_bound):
         assert client.same(sql, parameters) or "no such word" in sql
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_bound", [False, True], ids=["constants", "parameters"])
 def test_random_searches(client, real_vectors, is_bound):
     chance = random.Random(0)

@@ -13,6 +13,8 @@ from tests.support.helpers import Client, RawClient
 from tests.support.rig import wait_until
 from weproxy.protocol import messages
 
+pytestmark = pytest.mark.slow
+
 # Left alone, each would run for longer than a test may, the search once it is prolonged.
 SEARCH = (
     "SELECT count(analogy_3cosmul(word, 'king', n)) FROM weproxy.space_english, unnest('{a,b,c,d,e,f,g,h,i}'::text[]) n"

@@ -14,6 +14,8 @@ from weproxy.context.rules import read_rules
 from weproxy.postgres.upstream import connect
 from weproxy.schema import installation
 
+pytestmark = pytest.mark.slow
+
 RULES = """
 [context.films]
 columns = ["films.title"]

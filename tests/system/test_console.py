@@ -22,6 +22,8 @@ from weproxy.index.approximate import quietly
 from weproxy.postgres.upstream import connect
 from weproxy.schema import indexes
 
+pytestmark = pytest.mark.newest_postgres_only
+
 MARKUP = """<img/src="x"/onerror="document.title='ran'">"""  # without spaces, so that it can be a word
 SLEEPERS = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()"
 

@@ -16,6 +16,8 @@ from tests.support.browsing import Visitor
 from tests.support.helpers import Client
 from weproxy.demo import downloads
 
+pytestmark = pytest.mark.newest_postgres_only
+
 ROOT = Path(__file__).parents[2]
 
 

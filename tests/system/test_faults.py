@@ -16,6 +16,8 @@ from tests.support import injections, rig
 from tests.support.helpers import ADD_TWIN, Client, is_accelerated, refusal
 from tests.support.rig import wait_until
 
+pytestmark = pytest.mark.newest_postgres_only
+
 
 def test_postgres_is_down_at_the_start_and_restarts_later(load_small, tmp_path):
     (rules := tmp_path / "rules").mkdir()

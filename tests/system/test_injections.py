@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import injections, rig
 
+pytestmark = pytest.mark.newest_postgres_only
+
 
 @pytest.mark.parametrize("name", ["server.NO_SUCH_TIMER", "no_such_module.TIMER"])
 def test_a_missing_target_keeps_the_proxy_from_starting(new_database, tmp_path, name):

@@ -23,6 +23,8 @@ from tests.support.helpers import Client, is_accelerated, refusal
 from tests.support.programs import require
 from tests.support.rig import wait_until
 
+pytestmark = pytest.mark.newest_postgres_only
+
 CONF = Path(__file__).parents[2] / "conf"
 
 

@@ -14,6 +14,8 @@ from tests.support.rig import wait_until
 from weproxy.postgres.upstream import connect
 from weproxy.schema import attaching
 
+pytestmark = pytest.mark.newest_postgres_only
+
 TABLES = 200
 OURS = "FROM pg_stat_activity WHERE application_name = 'weproxy' AND datname = current_database()"
 SEARCH = "SELECT id FROM {} ORDER BY embedding <=> %s LIMIT 1"

@@ -216,6 +216,7 @@ def test_a_crew_shares_work_and_stops_when_cancelled():
     assert not done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("features", ["", "+avx,+avx2,+fma"])
 def test_on_older_cpus(features, tmp_path):
     if features and not binding.get_host_cpu_features().get("avx2"):

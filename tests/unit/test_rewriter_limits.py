@@ -59,6 +59,7 @@ def bound(sql):
 NESTS, CHAINS, INTRICATE = "more than 100 deep", "chains more than 5,000 tokens", "too intricate to parse"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     cases(
@@ -102,6 +103,7 @@ def test_there_is_no_reason_without_an_unread_call(sql):
     assert examine(shape_of(tokenize(sql))) == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sql",
     cases(
@@ -132,6 +134,7 @@ def test_a_large_statement_is_bound_and_probed(in_thread, sql):
     assert set(reasons) == {""}
 
 
+@pytest.mark.slow
 def test_a_call_for_each_row_of_a_long_insert_is_bound():
     text, _ = bound(f"INSERT INTO t VALUES {listed('(embed(${n}))', 10_000)}")
     assert text.count("weproxy.embed(") == 10_000
