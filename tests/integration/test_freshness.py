@@ -244,7 +244,7 @@ def test_readers_agree_with_postgres_under_a_busy_writer(client, writer, real_ve
 @pytest.mark.slow
 def test_a_mirror_survives_a_restart_and_damage(private, writer, tmp_path):
     def builds():
-        with rig.proxy(private.database, tmp_path) as proxy, Client(proxy.url) as client:
+        with rig.proxy(private.database, tmp_path, always_accelerate=True) as proxy, Client(proxy.url) as client:
             assert client.agreed(SEARCHES)
             return len(proxy.events("mirroring"))
 
