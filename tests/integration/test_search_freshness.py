@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.support import rig
+from tests.support import injections, rig
 from tests.support.helpers import LAST_VERSION
 from tests.support.items import (
     TOP_10,
@@ -49,7 +49,8 @@ UNLOGGED = {
 @pytest.fixture(scope="module")
 def shop(new_database, real_vectors, tmp_path_factory):
     copies = "CREATE TABLE original AS TABLE items; CREATE TABLE original_categories AS TABLE categories"
-    with open_shop(new_database(), real_vectors, 2000, tmp_path_factory.mktemp("cache"), preparation=copies) as running:
+    cache, inject = tmp_path_factory.mktemp("cache"), [injections.check_every_filter]
+    with open_shop(new_database(), real_vectors, 2000, cache, preparation=copies, inject=inject) as running:
         yield running
 
 

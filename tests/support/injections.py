@@ -106,6 +106,11 @@ def make_a_peer_remote():
     peer, real = _find("peers.Peer"), replace("peers.Peer.of", peer_of)
 
 
+def check_every_filter():
+    """A filter that has kept passing goes unchecked, even under always_accelerate, and may then cost the hint."""
+    replace("operators.pgvector.experience.Habit.is_trusted", lambda _: False)
+
+
 def drop_the_best_of_each_shortlist():
     shortlist = replace(
         "operators.pgvector.shortlists.Lister._shortlist", lambda self, keys, *rest: shortlist(self, keys[1:], *rest)

@@ -55,13 +55,13 @@ def attach(url, column="items.embedding", key=None):
 
 
 @contextmanager
-def open_shop(url, real_vectors, rows, cache, preparation="SELECT", always_accelerate=True):
+def open_shop(url, real_vectors, rows, cache, preparation="SELECT", always_accelerate=True, **options):
     """A proxy before a database whose table `items` is attached. The planner would leave so few rows to Postgres."""
     create_items(find_pgvector(url), *(some[:rows] for some in real_vectors))
     with connect(url) as connection:
         connection.execute(preparation)
     attach(url)
-    with rig.proxy(url, cache, always_accelerate=always_accelerate) as running:
+    with rig.proxy(url, cache, always_accelerate=always_accelerate, **options) as running:
         yield running
         running.assert_no_traceback()
 
