@@ -13,8 +13,8 @@ from threadpoolctl import threadpool_limits
 
 from bench.measure import in_turns, recall, report_speedup, seconds, time_at, trained, units_of
 from weproxy.index.approximate import Effort
-from weproxy.index.crew import Crew
 from weproxy.index.exact import ExactIndex
+from weproxy.index.threads import SearchThreads
 
 K = 10
 TARGETS = {"one query": {0.9: 1.4, 0.95: 1.4, 0.99: 1.1}, "batches of 1,000": {0.9: 1.0, 0.95: 1.1, 0.99: 1.1}}
@@ -36,7 +36,7 @@ def run(vectors):
     held_out = np.random.default_rng(1).choice(len(units), 2000, replace=False)
     (tuning, timed), rows = np.split(units[held_out], 2), np.delete(units, held_out, axis=0)
     exact = ExactIndex.of_vectors(rows)
-    tuning_truth, truth = (exact.search(queries, K, Crew()).rows for queries in (tuning, timed))
+    tuning_truth, truth = (exact.search(queries, K, SearchThreads()).rows for queries in (tuning, timed))
     contenders, curves = [_ours(exact), *_peers(rows)], {}
     with threadpool_limits(1):
         settings = {contender: _settings(contender, tuning, tuning_truth) for contender in contenders}
@@ -60,11 +60,11 @@ def run(vectors):
 
 
 def _ours(exact):
-    index, crew = trained("ivfadc", exact.coded.units), Crew()
+    index, threads = trained("ivfadc", exact.coded.units), SearchThreads()
 
     def tuned(probes, candidates):
         effort = Effort(probes, candidates)
-        return lambda queries: index.search(exact, queries, K, effort, crew).rows
+        return lambda queries: index.search(exact, queries, K, effort, threads).rows
 
     return Contender("weproxy ivfadc", tuned, index.most_probes)
 

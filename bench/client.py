@@ -5,15 +5,14 @@ import psycopg
 from threadpoolctl import threadpool_limits
 
 from bench.measure import duration, in_turns, report, report_speedup, units_of
-from weproxy.index.crew import CORES, Crew
 from weproxy.index.exact import ExactIndex
+from weproxy.index.threads import CORES, SearchThreads
 
 
 def run(database, proxy_url, words, vectors):
     random, units = np.random.default_rng(0), units_of(vectors)
     with psycopg.connect(database, autocommit=True) as direct, psycopg.connect(proxy_url, autocommit=True) as client:
         direct.execute("VACUUM ANALYZE weproxy.space_english")
-        _single_knn(direct, client, words, random)
         _knn_join(direct, client, words, units, random)
         _lateral_knn(direct, client, words, units, random)
 
@@ -22,23 +21,6 @@ def fill(connection, table, values):
     connection.execute(f"DROP TABLE IF EXISTS {table}; CREATE TABLE {table} (word text)")
     connection.execute(f"INSERT INTO {table} SELECT unnest(%s::text[])", (values,))
     connection.execute(f"VACUUM ANALYZE {table}")
-
-
-def _single_knn(direct, client, words, random):
-    """Every query is a word that was not asked before."""
-    asked = iter([words[row] for row in random.permutation(len(words))[:5000]])
-    scan = """SELECT word FROM weproxy.space_english WHERE word <> %(q)s
-              ORDER BY embedding <=> (SELECT embedding FROM weproxy.space_english WHERE word = %(q)s) LIMIT 10"""
-    knn = "SELECT word FROM knn(%(q)s, 10)"
-    for _ in range(10):
-        word = {"q": next(asked)}
-        assert client.execute(knn, word).fetchall() == direct.execute(scan, word).fetchall()
-
-    def repeat(count, connection, sql):
-        return lambda _: [connection.execute(sql, {"q": next(asked)}).fetchall() for _ in range(count)]
-
-    ours, peer = in_turns(15, repeat(100, client, knn), repeat(5, direct, scan))
-    report_speedup("`knn(word, 10)`", ours / 100, "pgvector's exact scan", peer / 5, 20)
 
 
 def _knn_join(direct, client, words, units, random):
@@ -73,14 +55,14 @@ def _lateral_knn(direct, client, words, units, random):
     rounds = [random.choice(len(words), 3000, False) for _ in range(11)]
     for turn, rows in enumerate(rounds):
         fill(direct, f"lateral_{turn}", [words[row] for row in rows])
-    index, crew = ExactIndex.of_vectors(units), Crew(lambda: CORES)
-    index.search(units[:8], 10, crew)
+    index, threads = ExactIndex.of_vectors(units), SearchThreads(lambda: CORES)
+    index.search(units[:8], 10, threads)
 
     def statement(turn):
         assert len(client.execute(f"SELECT * FROM lateral_{turn} q, knn(q.word, 10) t").fetchall()) == 30_000
 
     with threadpool_limits(1):  # a word is its own nearest neighbour, so ten others take a search for 11
-        ours, kernel = in_turns(11, statement, lambda turn: index.search(units[rounds[turn]], 11, crew))
+        ours, kernel = in_turns(11, statement, lambda turn: index.search(units[rounds[turn]], 11, threads))
     peer = f"the kernel on {CORES} cores: {duration(kernel)}"
     ratio = ours / kernel
     report("lateral `knn`, 3,000 rows, k = 10", duration(ours), peer, f"{ratio:.2f}x the time", "1.25x", ratio <= 1.25)

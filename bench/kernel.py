@@ -5,8 +5,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from bench.measure import in_turns, report_speedup, units_of
-from weproxy.index.crew import Crew
 from weproxy.index.exact import ExactIndex
+from weproxy.index.threads import SearchThreads
 
 
 def run(vectors):
@@ -21,9 +21,9 @@ def run(vectors):
 def _beside_faiss(label, units, random, single_target, batch_target):
     held_out = random.choice(len(units), 1000, replace=False)
     queries, rows = units[held_out], np.delete(units, held_out, axis=0)
-    ours, peer, crew = ExactIndex.of_vectors(rows), faiss.IndexFlatIP(rows.shape[1]), Crew()
+    ours, peer, threads = ExactIndex.of_vectors(rows), faiss.IndexFlatIP(rows.shape[1]), SearchThreads()
     peer.add(rows)
-    np.testing.assert_allclose(ours.search(queries, 10, crew).scores, peer.search(queries, 10)[0], atol=1e-5)
+    np.testing.assert_allclose(ours.search(queries, 10, threads).scores, peer.search(queries, 10)[0], atol=1e-5)
 
     def one_by_one(search):
         return lambda turn: [search(query[None]) for query in queries[20 * turn : 20 * turn + 20]]
@@ -35,7 +35,9 @@ def _beside_faiss(label, units, random, single_target, batch_target):
     if single_target is None:
         searches["numpy"] = plain
     for name, search in searches.items():
-        mine, theirs = in_turns(25, one_by_one(lambda some: ours.search(some, 10, crew)), one_by_one(search))
+        mine, theirs = in_turns(25, one_by_one(lambda some: ours.search(some, 10, threads)), one_by_one(search))
         report_speedup(f"top 10 of {label}, one query", mine / 20, name, theirs / 20, single_target)
-        mine, theirs = in_turns(3, lambda _: ours.search(queries, 10, crew), lambda _, search=search: search(queries))
+        mine, theirs = in_turns(
+            3, lambda _: ours.search(queries, 10, threads), lambda _, search=search: search(queries)
+        )
         report_speedup(f"top 10 of {label}, 1,000 queries", mine, name, theirs, batch_target)

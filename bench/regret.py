@@ -9,17 +9,17 @@ from bench.measure import in_turns, recall, report, seconds, trained, units_of
 from weproxy.index import timing
 from weproxy.index.approximate import Effort, quietly
 from weproxy.index.calibration import Split, calibrate
-from weproxy.index.crew import CORES, Crew
 from weproxy.index.exact import ExactIndex
 from weproxy.index.keyed import IndexScan, KeyedIndex
 from weproxy.index.kinds import KINDS
-from weproxy.planner.facts import Facts, IndexName, Task
+from weproxy.index.threads import CORES, SearchThreads
+from weproxy.planner.facts import Facts, IndexName, SearchTask
 from weproxy.planner.rules import RULES
-from weproxy.planner.searches import Way, choose_search, ways_of
+from weproxy.planner.searches import AccessPath, choose_search, paths_of
 from weproxy.planner.tuning import Tuning
 
 SIZES, SHARES = (20_000, 100_000, 342_912), (None, 0.5, 0.1, 0.04)
-KS, RECALLS, QUESTIONS = (1, 10, 100), (0.9, 0.95, 0.99), (1, 200)
+KS, RECALLS, BATCH_SIZES = (1, 10, 100), (0.9, 0.95, 0.99), (1, 200)
 SINGLES = 20  # queries timed in a row
 HOPELESS = 3  # times the fastest so far, past which an index's dearer settings are not tried
 
@@ -36,10 +36,10 @@ def run(vectors):
             for share in SHARES:
                 part = exact.subset(random.permutation(size)[: int(size * share)]) if share else exact
                 keyed = KeyedIndex([(part, None)])
-                truth = part.search(queries, max(KS) + 1, Crew(lambda: CORES))
-                for k, wanted, questions in product(KS, RECALLS, QUESTIONS):
-                    task, tuning = Task(questions, k, len(part), share), Tuning(wanted)
-                    chosen = choose_search(task, tuning, facts).way
+                truth = part.search(queries, max(KS) + 1, SearchThreads(lambda: CORES))
+                for k, wanted, count in product(KS, RECALLS, BATCH_SIZES):
+                    task, tuning = SearchTask(count, k, len(part), share), Tuning(wanted)
+                    chosen = choose_search(task, tuning, facts).path
                     cell = _Cell(keyed, indexes, task, queries)
                     regrets.append(cell.regret(chosen, tuning, facts))
                     margins += [cell.recall(chosen, truth) - wanted] if chosen.index else []
@@ -53,7 +53,9 @@ def run(vectors):
 
 
 def _facts(exact, indexes, split):
-    curves = {kind: calibrate(index, exact, split, Crew(lambda: CORES), quietly) for kind, index in indexes.items()}
+    curves = {
+        kind: calibrate(index, exact, split, SearchThreads(lambda: CORES), quietly) for kind, index in indexes.items()
+    }
     known = [timing.facts_of(IndexName(kind, kind), index, curves[kind], exact) for kind, index in indexes.items()]
     return Facts("bench", timing.exact_costs(exact), known)
 
@@ -64,35 +66,35 @@ class _Cell:
 
     def regret(self, chosen, tuning, facts):
         """A first timing of every plan finds the chosen one's three best rivals, and a second compares them."""
-        times = {Way(): self._seconds(Way())}
+        times = {AccessPath(): self._seconds(AccessPath())}
         for index in facts.indexes:
             if not any(rule(self._task, tuning, index) for rule in RULES):
-                for way in sorted(ways_of(self._task, tuning, index), key=lambda way: way.seconds):
-                    times[way] = self._seconds(way)
-                    if times[way] > HOPELESS * min(times.values()):
+                for path in sorted(paths_of(self._task, tuning, index), key=lambda path: path.seconds):
+                    times[path] = self._seconds(path)
+                    if times[path] > HOPELESS * min(times.values()):
                         break
-        rivals = [way for way in sorted(times, key=times.get) if way != chosen and (way.index or chosen.index)][:3]
-        own, *others = in_turns(5, *(lambda turn, way=way: self._run(way, turn) for way in [chosen, *rivals]))
+        rivals = [path for path in sorted(times, key=times.get) if path != chosen and (path.index or chosen.index)][:3]
+        own, *others = in_turns(5, *(lambda turn, path=path: self._run(path, turn) for path in [chosen, *rivals]))
         return own / min([own, *others])
 
-    def recall(self, way, truth):
+    def recall(self, path, truth):
         """Without the query's own row, which would be found for free."""
-        found, k = self._search(way, self._queries), self._task.k
+        found, k = self._search(path, self._queries), self._task.k
 
         def others(best):
             return [rows[scores < 0.99999][:k] for rows, scores in zip(best.rows, best.scores, strict=True)]
 
         return recall(others(found), others(truth))
 
-    def _seconds(self, way):
-        self._search(way, self._queries[:1])  # narrows the index to the set
-        return seconds(lambda: self._run(way, 5))
+    def _seconds(self, path):
+        self._search(path, self._queries[:1])  # narrows the index to the set
+        return seconds(lambda: self._run(path, 5))
 
-    def _run(self, way, turn):
-        count = self._task.questions
+    def _run(self, path, turn):
+        count = self._task.queries
         for start in range(turn * 200, turn * 200 + max(count, SINGLES), count):
-            self._search(way, self._queries[start : start + count])
+            self._search(path, self._queries[start : start + count])
 
-    def _search(self, way, queries):
-        shortcut = way.index and IndexScan(self._indexes[way.kind], Effort(way.probes, way.verify, way.is_batched))
-        return self._keyed.search(queries, self._task.depth, Crew(), shortcut)
+    def _search(self, path, queries):
+        scan = path.index and IndexScan(self._indexes[path.kind], Effort(path.probes, path.verify, path.is_batched))
+        return self._keyed.search(queries, self._task.depth, SearchThreads(), scan)

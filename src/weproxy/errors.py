@@ -1,7 +1,8 @@
-"""Failures that are the user's to mend, as opposed to bugs."""
+"""The exceptions that are no bugs."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from enum import Enum, auto
 
 
 class UserError(Exception):
@@ -28,6 +29,28 @@ class Refusal(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+class Scope(Enum):
+    """For which later executions of a statement a decision holds too, from the fewest to the most."""
+
+    EXECUTION = auto()  # none
+    VALUES = auto()  # those with the same constants and parameters, whatever the query vector
+    SESSION = auto()  # those on this connection, until its role or settings change
+    STATEMENT = auto()  # all
+
+
+class NotAccelerated(Exception):
+    """A search is left to Postgres. `reason` completes "not accelerated, because"; only `detail` may quote values."""
+
+    def __init__(self, reason: str, scope: Scope = Scope.EXECUTION, detail: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.scope, self.detail = reason, scope, detail
+
+
+def unsupported(reason: str) -> NotAccelerated:
+    """For a reason that lies in the statement's text."""
+    return NotAccelerated(reason, Scope.STATEMENT)
 
 
 def did_you_mean(given: str, known: Iterable[str]) -> str:

@@ -8,7 +8,7 @@ from weproxy.kernels.jit import Floats
 
 
 class Metric(Enum):
-    """Each with its pgvector operator. The kernels work with scores, where higher is nearer."""
+    """A member's value is its pgvector operator. The kernels work with scores, where higher is nearer."""
 
     COSINE = "<=>"  # scores q . v / |v|, which is the cosine for a unit query; zero rows are masked
     INNER_PRODUCT = "<#>"  # q . v
@@ -18,3 +18,8 @@ class Metric(Enum):
         if self is Metric.COSINE:
             return np.ones_like(lengths), np.where(lengths > 0, np.float32(0), np.float32(-np.inf))
         return lengths, np.zeros_like(lengths) if self is Metric.INNER_PRODUCT else -lengths * lengths / np.float32(2)
+
+
+OPERATORS = {metric.value: metric for metric in Metric}
+FUNCTIONS = {"cosine_distance": Metric.COSINE, "l2_distance": Metric.L2, "inner_product": Metric.INNER_PRODUCT}
+DISTANCES = frozenset({*OPERATORS, *FUNCTIONS})

@@ -11,7 +11,7 @@ import platformdirs
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, IPvAnyNetwork, ValidationError, model_validator
 
 from weproxy.errors import UserError, did_you_mean
-from weproxy.index.crew import CORES
+from weproxy.index.threads import CORES
 from weproxy.sql.functions import FUNCTIONS
 
 Model = TypeVar("Model", bound=BaseModel)

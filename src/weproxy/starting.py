@@ -9,7 +9,7 @@ def command() -> None:
 
 
 def _run(module: str) -> None:
-    """Imports leave next to no garbage, and looking for it would take half of a short command's time."""
+    """Import with the collector off: it would find next to nothing, and take half of a short command's time."""
     gc.disable()
     main = import_module(module).main
     gc.freeze()

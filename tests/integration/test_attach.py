@@ -261,7 +261,7 @@ def test_attaching_again_after_a_rename_keeps_the_context_and_the_index(new_data
             forking.weproxy(*command, "--database", url, check=True)
         owner.execute(f"ALTER TABLE things RENAME {rename}")
         attach(url, column)
-        assert owner.rows("""SELECT s.name, weproxy.shape(s) IS NOT NULL, c.name, i.name FROM weproxy.spaces s
+        assert owner.rows("""SELECT s.name, weproxy.signature(s) IS NOT NULL, c.name, i.name FROM weproxy.spaces s
                              LEFT JOIN weproxy.contexts c ON c.space = id LEFT JOIN weproxy.indexes i ON i.space = id
                           """) == [(column, True, "quick", "bits")]
 

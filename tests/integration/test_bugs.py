@@ -16,16 +16,17 @@ PGVECTOR = f"SELECT id FROM items WHERE meta->>'word' <> %s ORDER BY embedding <
 PLAIN = "SELECT count(*) FROM (SELECT %s) groups (word)"
 PLACES = {
     "reading statements": [QUALIFIED, PGVECTOR, PLAIN],
-    "examining a query": [QUALIFIED, PLAIN],
+    "parsing a query": [QUALIFIED, PLAIN],
     "spotting a distance": [PGVECTOR],
     "reading the catalog": [QUALIFIED, PGVECTOR],
     "staging calls": [BARE],
     "writing probes": [BARE],
     "starting a hint": [BARE],
-    "probing": [BARE],
+    "reading arguments": [BARE],
     "searching words": [BARE],
     "starting a pgvector search": [PGVECTOR],
-    "delivering shortlists": [PGVECTOR],
+    "writing a hint": [BARE, PGVECTOR],
+    "writing a stand-in": [BARE, PGVECTOR],
     "summarizing a plan": [BARE, PGVECTOR],
 }
 
@@ -56,7 +57,7 @@ def outcomes(client, sql):
 
 
 @pytest.mark.parametrize(
-    ("place", "fault"), [*((place, "bug") for place in injections.BREAKABLE), ("probing", "cancelled")]
+    ("place", "fault"), [*((place, "bug") for place in injections.BREAKABLE), ("reading arguments", "cancelled")]
 )
 def test_a_statement_gives_its_rows_all_the_same(breakable, small, place, fault):
     breakable.switch.write_text(f"{place}: {fault}")

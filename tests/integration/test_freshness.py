@@ -9,7 +9,7 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from tests.support import rig
-from tests.support.helpers import HINTS, Client, RawClient, assert_same
+from tests.support.helpers import Client, RawClient, assert_same
 from tests.support.rig import wait_until
 from weproxy.protocol import messages
 from weproxy.protocol.messages import SYNC, Bind, Parse
@@ -75,13 +75,16 @@ def test_a_transactions_own_write_and_its_rollback(private, client, write):
     assert client.fast(SEARCHES) == before
 
 
-def with_write_in_flight(client, writer, sql, write):
+def with_write_in_flight(client, writer, sql, write, rehearsals=0):
     """Postgres plans the statement after the probes, and takes its snapshot after that. A lock holds it there."""
     client.execute("""CREATE FUNCTION pg_temp.gate() RETURNS int IMMUTABLE LANGUAGE plpgsql
                       AS 'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN 1; END'""")
+    gated = f"SELECT * FROM ({sql}) s LIMIT 10000 * pg_temp.gate()"
+    for _ in range(rehearsals):  # Postgres plans a prepared statement anew the first five times
+        client.fast(gated)
     writer.execute("SELECT pg_advisory_lock(1)")
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(client.rows, f"SELECT * FROM ({sql}) s LIMIT 10000 * pg_temp.gate()")
+        running = pool.submit(client.rows, gated)
         waiting = "SELECT pid FROM pg_stat_activity WHERE wait_event = 'advisory' AND datname = current_database()"
         try:
             # Two readings, as within one the wait event is live and the query is from a copy made before it.
@@ -267,19 +270,10 @@ def test_the_proxys_own_connections_come_back(client, writer):
 ONE_WORD = "SELECT * FROM knn('dog', 3)"
 
 
-def with_write_after_the_hint(client, writer, write):
-    for _ in range(2):
-        client.fast(ONE_WORD)
-    with client.connection.transaction():
-        client.fast(ONE_WORD)
-        assert '"current_in":"' in client.value(HINTS), "it was surveyed, and not presumed"
-    return with_write_in_flight(client, writer, ONE_WORD, write)
-
-
 @pytest.mark.parametrize("write", ["a neighbour is renamed", "the query changes", "a far word comes near"])
-def test_a_write_after_a_presumption_was_confirmed(client, writer, write):
+def test_a_write_between_a_cached_plans_search_and_its_statement(client, writer, write):
     before = client.agreed(ONE_WORD)
-    rows = with_write_after_the_hint(client, writer, WRITES[write])
+    rows = with_write_in_flight(client, writer, ONE_WORD, WRITES[write], rehearsals=2)
     assert rows != before
     assert_same(rows, client.plain(ONE_WORD))
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.support import injections, rig
+from tests.support import rig
 from tests.support.helpers import LAST_VERSION
 from tests.support.items import (
     TOP_10,
@@ -49,8 +49,8 @@ UNLOGGED = {
 @pytest.fixture(scope="module")
 def shop(new_database, real_vectors, tmp_path_factory):
     copies = "CREATE TABLE original AS TABLE items; CREATE TABLE original_categories AS TABLE categories"
-    cache, inject = tmp_path_factory.mktemp("cache"), [injections.check_every_filter]
-    with open_shop(new_database(), real_vectors, 2000, cache, preparation=copies, inject=inject) as running:
+    cache = tmp_path_factory.mktemp("cache")
+    with open_shop(new_database(), real_vectors, 2000, cache, preparation=copies) as running:
         yield running
 
 
@@ -89,11 +89,12 @@ def write(client, query):
     return execute
 
 
-def with_write_in_flight(client, writer, sql, parameters, write):
+def with_write_in_flight(client, writer, sql, parameters, write, is_cached=False):
     """The write commits after the proxy has searched, and before the statement takes its snapshot."""
     writer.execute("BEGIN; LOCK original_categories")
     with ThreadPoolExecutor() as pool:
-        waits = f"SELECT s.* FROM ({sql}) s, (SELECT FROM original_categories LIMIT 1) gate"
+        column = "1" if is_cached else "random()"  # the plan cache takes nothing volatile
+        waits = f"SELECT s.* FROM ({sql}) s, (SELECT {column} FROM original_categories LIMIT 1) gate"
         result = pool.submit(client.rows, waits, parameters, prepare=False)
         wait_until(lambda: writer.value("SELECT count(*) FROM pg_locks WHERE NOT granted"))
         write()
@@ -111,12 +112,13 @@ def test_a_write_that_is_uncommitted_then_rolled_back_then_made_by_another(clien
     assert client.same(NEAREST, query) == changed
 
 
+@pytest.mark.parametrize("is_cached", [False, True])
 @pytest.mark.parametrize("sql", WRITES.values(), ids=WRITES)
-def test_a_write_between_search_and_statement(client, writer, query, write, sql):
+def test_a_write_between_search_and_statement(client, writer, query, write, sql, is_cached):
     search, before = client.literal(NEAREST, query), client.same(NEAREST, query)
-    with_write_in_flight(client, writer, search, None, lambda: None)  # so that Postgres has accepted this form
+    with_write_in_flight(client, writer, search, None, lambda: None, is_cached)  # so that Postgres knows this form
     with accelerated(client.url), client.only_hints():
-        rows = with_write_in_flight(client, writer, search, None, lambda: write(writer, sql))
+        rows = with_write_in_flight(client, writer, search, None, lambda: write(writer, sql), is_cached)
     assert before != rows == client.plain(NEAREST, query)
 
 
@@ -134,12 +136,14 @@ def test_the_filter_changes_between_search_and_statement(client, writer, query, 
     assert narrowed != rows == before
 
 
-def test_postgres_takes_over_when_the_shortlist_is_deleted_meanwhile(client, writer, query):
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_shortlist_that_is_deleted_meanwhile(client, writer, query, is_cached):
+    """A cached plan's statement is sent again. On the checked path, Postgres takes over."""
     search = client.literal(NEAREST, query)
-    with_write_in_flight(client, writer, search, None, lambda: None)
+    with_write_in_flight(client, writer, search, None, lambda: None, is_cached)
     delete = f"DELETE FROM items WHERE id IN ({search.replace('LIMIT 5', 'LIMIT 50')})"
-    rows = with_write_in_flight(client, writer, search, None, lambda: writer.execute(delete))
-    assert client.unhinted == 1
+    rows = with_write_in_flight(client, writer, search, None, lambda: writer.execute(delete), is_cached)
+    assert client.unhinted == (0 if is_cached else 1)
     assert rows == client.plain(search)
 
 

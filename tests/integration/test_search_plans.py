@@ -5,7 +5,8 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from tests.support import injections, rig
-from tests.support.items import TOP_10, Searcher, accelerated, attach, open_shop, reasons, text_of
+from tests.support.helpers import HINTS
+from tests.support.items import TOP_10, Searcher, accelerated, attach, open_shop, reasons, statistics, text_of
 from weproxy.context.applying import apply_rules
 from weproxy.context.rules import read_rules
 from weproxy.errors import UserError
@@ -44,20 +45,16 @@ def top_10(shop, query):
         return direct.column(TOP_10, query)
 
 
-def test_a_filter_that_kept_passing_goes_unchecked_and_is_still_exact_when_few_rows_pass(client, query):
+def test_a_cached_plan_whose_candidates_fail_a_new_filter_is_planned_again_without_a_scan(client, query):
     sql = "SELECT id FROM items WHERE (meta->>'year' < %s::text) ORDER BY embedding <=> %s::vector LIMIT 10"
-
-    def has_missed():  # a slow statement or a spot check may come between
-        for _ in range(20):
-            client.served(sql, ["2029", *query])
-        before, rows = client.unhinted, client.rows(sql, ["2001", *query])
-        assert rows == client.plain(sql, ["2001", *query])
-        return client.unhinted > before
-
-    rig.wait_until(has_missed)
+    for _ in range(3):
+        client.served(sql, ["2029", *query])
+    before = statistics(client.url)
+    client.same(sql, ["2003", *query])
+    assert statistics(client.url)["retried_statements"] > before["retried_statements"]
 
 
-def test_a_filter_that_can_fail_is_always_tried_first(client, query):
+def test_a_filter_that_fails_on_a_candidate_leaves_the_search_to_postgres(client, query):
     """Postgres reads only the rows below the key's bound, and never divides by zero."""
     sql = "SELECT id FROM items WHERE 1 / (id - 19000) < 2 AND id < 15000 ORDER BY embedding <=> %s::vector LIMIT 10"
     for _ in range(40):
@@ -143,7 +140,6 @@ def test_recall_by_rule(shop, client, real_vectors, tmp_path):
 )
 def test_rights(shop, client, query, grant, is_served):
     sql = "SELECT category, embedding <=> %s FROM items ORDER BY 2 LIMIT 10"
-    hints = "SELECT string_agg(current_setting('weproxy.shortlists_' || n, true), '') FROM generate_series(0, 63) n"
     client.execute(f"UPDATE items SET embedding = NULL WHERE id = 1; {grant}")
     try:
         with Searcher(make_conninfo(shop.url, user="reader")) as reader, reader.connection.transaction():
@@ -151,7 +147,7 @@ def test_rights(shop, client, query, grant, is_served):
                 reader.await_mirror(sql, query)
             assert ("may not read" in reader.verdict(sql, query)) is not is_served
             assert reader.rows(sql, query) == reader.plain(sql, query)
-            assert bool(reader.value(hints)) is is_served
+            assert bool(reader.value(HINTS)) is is_served
             assert bool(reader.rows("TABLE weproxy.readable_changes")) is is_served
             if is_served:
                 assert reader.error(sql.replace("category", "meta"), query).sqlstate == "42501"

@@ -9,7 +9,7 @@ import psycopg
 import pytest
 
 from tests.support.helpers import RawClient
-from tests.support.items import TOP_10, Searcher, accelerated, open_shop, text_of
+from tests.support.items import TOP_10, Searcher, accelerated, open_shop, statistics, text_of
 from tests.support.parameters import values_of, with_parameters
 from tests.support.programs import skip_if_pgvector_lacks
 from weproxy.protocol import messages
@@ -217,3 +217,11 @@ def test_serializable_transactions_pass_through(client, dog):
         assert "SERIALIZABLE" in client.verdict(TOP_10, dog)
         assert len(client.rows(TOP_10, dog)) == 10
         assert not client.rows("SELECT FROM pg_locks WHERE relation = 'weproxy.changes'::regclass")
+
+
+def test_a_filter_that_only_unscored_rows_pass_ends_the_search_for_more_candidates(client, dog):
+    sql = "SELECT id FROM items WHERE id::text LIKE '500_' ORDER BY embedding <=> %s, id LIMIT 20"
+    before = statistics(client.url)["internal_errors"]
+    for _ in range(3):
+        assert client.rows(sql, dog) == client.plain(sql, dog) != []
+    assert statistics(client.url)["internal_errors"] == before

@@ -21,7 +21,7 @@ SEARCH = (
 )
 PROBE = "SELECT * FROM knn((SELECT max(a::text) FROM generate_series(1, 1e5) a, generate_series(1, 1e5) b), 1)"
 PHASES = {
-    SEARCH: "query LIKE '%%weproxy.survey%%' AND wait_event = 'ClientRead'",
+    SEARCH: "query LIKE '%%weproxy.match_values%%' AND wait_event = 'ClientRead'",
     PROBE: "query LIKE '%%weproxy.probe%%' AND wait_event IS NULL",
 }
 each_phase = pytest.mark.parametrize("sql", PHASES, ids=["search", "probe"])

@@ -19,18 +19,20 @@ APPLIED, FAILED = "injections applied", "an injection failed"  # events in the p
 REMOTE, REMOTE_APPEARS_AS = "127.0.0.2", "192.0.2.7"
 BREAKABLE = {
     "reading statements": "executor.reading.read_statements",
-    "examining a query": "executor.reading.examine",
+    "parsing a query": "executor.reading.parse_query",
     "spotting a distance": "executor.reading.has_distance",
-    "reading the catalog": "operators.bound.read_catalog",
+    "reading the catalog": "operators.describing.read_catalog",
     "staging calls": "operators.words.binding._stages",
     "writing probes": "operators.words.binding.write_probes",
-    "starting a hint": "operators.words.hints.Hinter.__init__",
-    "probing": "operators.words.hints.probe",
-    "searching words": "operators.words.answers.Search.answer",
-    "starting a pgvector search": "operators.pgvector.accelerator.Accelerator.__init__",
-    "delivering shortlists": "operators.pgvector.seeker.Seeker.delivery",
+    "starting a hint": "operators.words.operator.WordOperator.__init__",
+    "reading arguments": "operators.words.operator.read_constants",
+    "searching words": "operators.words.answers.WordSearch.answer",
+    "starting a pgvector search": "operators.pgvector.operator.TopKOperator.__init__",
+    "writing a hint": "operators.hint.Hint.message",
+    "writing a stand-in": "executor.caching.write_stand_in",
     "summarizing a plan": "planner.plans.Plan.summarize",
 }
+CACHED_PLACES = ("searching words", "writing a hint", "summarizing a plan")
 _VARIABLE = "WEPROXY_TEST_INJECTIONS"
 
 
@@ -62,11 +64,11 @@ def hold_the_encoding_of_bits(while_exists):
 def delay_hints():
     """By a moment, or for good if the statement has the word `endless`."""
 
-    async def delayed(hinter):
-        await asyncio.sleep(600 if "endless" in _statement_of(hinter) else 0.25)
-        return await run(hinter)
+    async def delayed(operator, arguments):
+        await asyncio.sleep(600 if "endless" in _statement_of(operator) else 0.25)
+        return await run(operator, arguments)
 
-    run = replace("operators.words.hints.Hinter.run", delayed)
+    run = replace("operators.words.operator.WordOperator.run", delayed)
 
 
 def prolong_batches():
@@ -77,7 +79,7 @@ def prolong_batches():
             result = answer(search, asked)
         return result
 
-    answer = replace("operators.words.answers.Search.answer", repeated)
+    answer = replace("operators.words.answers.WordSearch.answer", repeated)
 
 
 def delay_cancel_requests():
@@ -89,7 +91,7 @@ def delay_cancel_requests():
 
 
 def shorten_the_grace_after_a_hang_up():
-    replace("server.parting._GRACE_SECONDS", 0.2)
+    replace("server.hang_up._GRACE_SECONDS", 0.2)
 
 
 def shorten_the_wait_for_workers():
@@ -106,14 +108,10 @@ def make_a_peer_remote():
     peer, real = _find("peers.Peer"), replace("peers.Peer.of", peer_of)
 
 
-def check_every_filter():
-    """A filter that has kept passing goes unchecked, even under always_accelerate, and may then cost the hint."""
-    replace("operators.pgvector.experience.Habit.is_trusted", lambda _: False)
-
-
 def drop_the_best_of_each_shortlist():
     shortlist = replace(
-        "operators.pgvector.shortlists.Lister._shortlist", lambda self, keys, *rest: shortlist(self, keys[1:], *rest)
+        "operators.pgvector.shortlists.Shortlister._shortlist",
+        lambda self, keys, scores, *rest: shortlist(self, keys[1:], scores[1:], *rest),
     )
 
 
@@ -123,8 +121,8 @@ def plant_bugs():
     def plant(name, is_triggered):
         real = replace(name, lambda *arguments: 1 / 0 if is_triggered(*arguments) else real(*arguments))
 
-    plant("operators.bound.bind", lambda query, *_: "in_rewriter" in _read(query, "shape"))
-    plant("operators.words.hints.Hinter.run", lambda hinter: "in_search" in _statement_of(hinter))
+    plant("operators.words.statement.bind", lambda query, *_: "in_rewriter" in _read(query, "shape"))
+    plant("operators.words.operator.WordOperator.run", lambda operator, _: "in_search" in _statement_of(operator))
     plant("executor.interceptor.Interceptor.ignores", lambda _, data: b"in_relay" in data)
 
 
@@ -139,6 +137,11 @@ def break_on_demand(switch):
             return real(*arguments, **options)
 
         real = replace(name, breakable)
+
+    def find_unless_broken(*arguments):  # a cached plan would skip most of the places
+        return find(*arguments) if switch.read_text().startswith(CACHED_PLACES) else ()
+
+    find = replace("executor.plan_cache.SessionPlans.find", find_unless_broken)
 
     replace("operators.words.binding._LONGEST_CACHED", 0)  # a cached binding would skip the broken place
     for place, name in BREAKABLE.items():
@@ -169,8 +172,8 @@ def apply_from_environment():
     _log(APPLIED)
 
 
-def _statement_of(hinter):
-    return _read(hinter, "_bound.statement.text")
+def _statement_of(operator):
+    return _read(operator, "_bound.statement.text")
 
 
 def _find(name):

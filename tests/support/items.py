@@ -66,9 +66,13 @@ def open_shop(url, real_vectors, rows, cache, preparation="SELECT", always_accel
         running.assert_no_traceback()
 
 
-def accelerated_count(url):
+def statistics(url):
     with psycopg.connect(url, autocommit=True) as connection:
-        return {name: value for name, value, _ in connection.execute("SHOW weproxy.stats")}["accelerated_statements"]
+        return {name: value for name, value, _ in connection.execute("SHOW weproxy.stats")}
+
+
+def accelerated_count(url):
+    return statistics(url)["accelerated_statements"]
 
 
 @contextmanager

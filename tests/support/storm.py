@@ -15,7 +15,7 @@ import psycopg
 
 from tests.support import rig
 from tests.support.helpers import Client
-from tests.support.items import accelerated_count, attach, copy_rows, create_items, text_of
+from tests.support.items import attach, copy_rows, create_items, statistics, text_of
 from weproxy.demo.cluster import free_port
 
 SEARCHES = [
@@ -31,7 +31,9 @@ PLAIN = """CREATE FUNCTION plain_{}(vector) RETURNS text STABLE LANGUAGE sql
            AS $$ SELECT ARRAY(SELECT s FROM ({}) s)::text $$"""
 BOTH = "SELECT ARRAY(SELECT s FROM ({}) s)::text, plain_{}($1)"
 HOT_ROWS = 60  # queries and writes gather around so many vectors, so that the writes matter
+QUERIES = 3000
 PAUSE = 0.01
+STEPS = 50  # on one connection
 
 
 def prepare(url, words, vectors):
@@ -48,6 +50,8 @@ class Storm:
         self.counts, self.differences = Counter(), []
         self._vectors, self._cache = vectors, cache
         self._stop, self._jobs = threading.Event(), []
+        chance = random.Random(0)
+        self._queries = [text_of(self._near(chance)) for _ in range(QUERIES)]
 
     def run(self, url, superuser, comparisons, restarts, rare_writes):
         """The proxy is killed `restarts` times, and each of the rare writes is made about `rare_writes` times.
@@ -91,7 +95,8 @@ class Storm:
             time.sleep(0.02)
 
     def count_accelerated(self, proxy):
-        self.counts["accelerated"] += int(accelerated_count(proxy.url))
+        counters = statistics(proxy.url)
+        self.counts.update({name: int(counters[f"{name}_statements"]) for name in ("accelerated", "cached", "retried")})
 
     def _repeat(self, step, url, seed):
         """Each connection is short, so that all workers get their turn."""
@@ -99,14 +104,14 @@ class Storm:
         while not self._stop.is_set():
             with suppress(psycopg.OperationalError), Client(url) as client:  # servers die, and writers deadlock
                 try:
-                    for _ in range(20):
+                    for _ in range(STEPS):
                         step(client, chance)
                 finally:
                     self.counts["unhinted"] += client.unhinted
             time.sleep(0.05)
 
     def _read(self, client, chance):
-        match chance.choice(["alone"] * 6 + ["own writes", "old snapshot"]):
+        match chance.choice(["alone"] * 6 + ["own writes", "old snapshot", "pipeline"]):
             case "alone":
                 self._compare(client, chance)
             case "own writes":
@@ -118,14 +123,28 @@ class Storm:
                     client.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
                     for _ in range(chance.choice([1, 3, 20])):
                         self._compare(client, chance)
+            case "pipeline":
+                with client.connection.pipeline():
+                    started = [self._start(client, chance) for _ in range(5)]
+                for comparison in started:
+                    self._finish(*comparison)
 
     def _compare(self, client, chance):
-        number = chance.randrange(len(SEARCHES))
+        self._finish(*self._start(client, chance))
+
+    def _start(self, client, chance):
+        number, form = chance.randrange(len(SEARCHES)), chance.choice(["prepared"] * 4 + ["unnamed", "literal"])
         sql = BOTH.format(SEARCHES[number], number).replace("%", "%%").replace("$1", "%(q)s")
-        ((ours, theirs),) = client.rows(sql, {"q": text_of(self._near(chance))})
+        parameters = {"q": chance.choice(self._queries)}
+        if form == "literal":
+            return SEARCHES[number], client.execute(client.literal(sql, parameters), prepare=False)
+        return SEARCHES[number], client.execute(sql, parameters, prepare=form == "prepared")
+
+    def _finish(self, search, cursor):
+        ((ours, theirs),) = cursor.fetchall()
         self.counts["compared"] += 1
         if ours != theirs:
-            self.differences.append((SEARCHES[number], ours, theirs))
+            self.differences.append((search, ours, theirs))
 
     def _write(self, client, chance):
         with client.connection.transaction(force_rollback=chance.random() < 0.2):

@@ -14,7 +14,7 @@ class Loaded:
     words: list
     vectors: list
     positions: list
-    oddities: dict
+    anomalies: dict
     unit: str
 
 
@@ -27,7 +27,7 @@ def load(path, **options):
         [word for batch in batches for word in batch.words],
         [vector for batch in batches for vector in batch.vectors.tolist()],
         [position for batch in batches for position in batch.positions],
-        file.oddities,
+        file.anomalies,
         file.unit,
     )
 

@@ -161,7 +161,7 @@ def test_the_schema_and_then_the_data(restore, query, tmp_path):
 def test_triggers_that_a_restore_turned_off_and_on_again(restore):
     with Client(url := restore()) as owner:
         owner.execute("ALTER TABLE items ENABLE TRIGGER USER; ALTER TABLE weproxy.space_small ENABLE TRIGGER USER")
-        assert owner.column("SELECT weproxy.shape(s) FROM weproxy.spaces s") == [None, None]
+        assert owner.column("SELECT weproxy.signature(s) FROM weproxy.spaces s") == [None, None]
     assert len(re.findall(" tracked", weproxy(url, "status"))) == 2
 
 
@@ -188,7 +188,8 @@ def test_no_missing_right_on_our_schema_fails_a_statement(new_database, real_vec
                 assert reader.value("SELECT knn(%s, 1)", ["dog"]) == "theirs"
             assert reader.rows(reader.literal(f"{TOP_10}; SELECT", query)) == expected[0]
             owner.execute(f"GRANT {right} TO PUBLIC")
-        assert reader.same(TOP_10, query) == expected[0]
+        with Searcher(reader.url) as newcomer:  # the old session keeps its verdict for a minute
+            assert newcomer.same(TOP_10, query) == expected[0]
         owner.execute("REVOKE USAGE ON SCHEMA weproxy FROM PUBLIC")
         assert "the role may not use it" in reader.verdict(TOP_10, query)
 

@@ -133,7 +133,7 @@ def test_a_released_schema_without_its_rows(cluster, restore, new_database):
 def test_a_running_proxy_finds_a_newer_schema(new_database, real_vectors, load_small, monkeypatch, tmp_path):
     load_small(url := new_database())
     query, scripts = [text_of(real_vectors[1][1500])], release.scripts
-    later = "DROP FUNCTION weproxy.describe, weproxy.survey_columns, weproxy.syntax_fault CASCADE"
+    later = "DROP FUNCTION weproxy.describe, weproxy.inspect, weproxy.syntax_fault CASCADE"
     with open_shop(url, real_vectors, 500, tmp_path) as proxy, Searcher(proxy.url) as client:
         rows = client.same(TOP_10, query, prepare=True)
         assert client.fast(WORD, ["dog"], prepare=True) == [("dogs",)]

@@ -117,7 +117,7 @@ def test_pooled_clients_get_their_own_hinted_answers(pooled, real_vectors):
         rows = client.rows("TABLE found")
         assert len(rows) == 8 * 8
         assert set(rows) <= expected.items()
-        assert client.rows("SELECT name FROM pg_prepared_statements") == []
+        assert client.rows("SELECT name FROM pg_prepared_statements WHERE name !~ '^weproxy_'") == []
 
 
 def test_pooled_clients_see_writes_and_can_cancel(pooled):

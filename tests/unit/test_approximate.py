@@ -5,10 +5,10 @@ import pytest
 
 from tests.support.vectors import clustered, normal, units
 from weproxy.index.approximate import Effort, quietly
-from weproxy.index.crew import Crew
 from weproxy.index.exact import ExactIndex
 from weproxy.index.keyed import IndexScan, KeyedIndex, keys_array
 from weproxy.index.kinds import KINDS
+from weproxy.index.threads import SearchThreads
 from weproxy.kernels import quantizing, shortlists
 
 FORMS = {
@@ -48,7 +48,7 @@ def test_more_effort_finds_more_and_scores_are_true(pair, rows):
     (index, exact), queries = pair, rows[::50].copy()
     table, recalls = queries @ rows.T, []
     for effort in (Effort(1, 0), Effort(16, 100), ALL):
-        best = index.search(exact, queries, 5, effort, Crew(lambda: 2))
+        best = index.search(exact, queries, 5, effort, SearchThreads(lambda: 2))
         is_found = best.rows >= 0
         true_scores = np.take_along_axis(table, best.rows, axis=1)
         np.testing.assert_allclose(best.scores[is_found], true_scores[is_found], atol=1e-5)
@@ -94,15 +94,15 @@ def test_any_width_with_many_equal_rows(kind, width):
     rows[100:] = rows[0]
     index, exact = built(rows, kind, {})
     table = rows[:40] @ rows.T
-    assert recall(index.search(exact, rows[:40].copy(), 3, ALL, Crew()).rows, table) == 1
-    assert recall(index.search(exact, rows[:40].copy(), 1, Effort(10**6, 30), Crew()).rows, table) > 0.5
+    assert recall(index.search(exact, rows[:40].copy(), 3, ALL, SearchThreads()).rows, table) == 1
+    assert recall(index.search(exact, rows[:40].copy(), 1, Effort(10**6, 30), SearchThreads()).rows, table) > 0.5
 
 
 def test_a_query_that_its_lists_cannot_fill_is_searched_exactly(rows):
     index, exact = built(rows, "ivfadc", {})
-    shortcut, keyed = IndexScan(index, Effort(probes=1)), KeyedIndex([(exact, keys_array([""] * len(rows)))])
-    assert recall(keyed.search(rows[:9].copy(), 1000, Crew(), shortcut).rows, rows[:9] @ rows.T) == 1
-    assert shortcut.fallbacks == 9
+    scan, keyed = IndexScan(index, Effort(probes=1)), KeyedIndex([(exact, keys_array([""] * len(rows)))])
+    assert recall(keyed.search(rows[:9].copy(), 1000, SearchThreads(), scan).rows, rows[:9] @ rows.T) == 1
+    assert scan.fallbacks == 9
 
 
 def test_bits_are_exact_on_two_valued_vectors_only(rows):
@@ -110,9 +110,9 @@ def test_bits_are_exact_on_two_valued_vectors_only(rows):
     index, exact = built(signs, "bits", {})
     assert index.is_exact
     queries = np.concatenate([signs[:50], rows[:7]])
-    shortcut = IndexScan(index, Effort(), must_be_exact=True)
-    best = KeyedIndex([(exact, keys_array([""] * len(rows)))]).search(queries, 10, Crew(), shortcut)
-    assert (recall(best.rows, queries @ signs.T), shortcut.fallbacks) == (1, 7)
+    scan = IndexScan(index, Effort(), must_be_exact=True)
+    best = KeyedIndex([(exact, keys_array([""] * len(rows)))]).search(queries, 10, SearchThreads(), scan)
+    assert (recall(best.rows, queries @ signs.T), scan.fallbacks) == (1, 7)
     assert not type(index).encode(index.model, np.concatenate([signs, rows[:1]]), quietly).is_exact
 
 

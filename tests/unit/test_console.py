@@ -3,14 +3,14 @@
 import pytest
 
 from weproxy.console.comparing import precision
-from weproxy.console.running import Heading, Result, tuned_text
+from weproxy.console.running import ResultColumn, StatementResult, tuned_text
 from weproxy.console.tuning import RunSettings
 
 
 def test_precision_counts_scores_but_not_their_last_digits():
-    columns = [Heading("title", False, False), Heading("score", True, True)]
-    truth = Result(columns, [["a", "0.5"], ["a", "0.4"], ["a", "0.3"], ["b", None], ["b", "NaN"]])
-    found = Result(columns, [["a", "0.29999998"], ["a", "0.5000001"], ["a", "0.2"], ["b", None], ["b", "0"]])
+    columns = [ResultColumn("title", False, False), ResultColumn("score", True, True)]
+    truth = StatementResult(columns, [["a", "0.5"], ["a", "0.4"], ["a", "0.3"], ["b", None], ["b", "NaN"]])
+    found = StatementResult(columns, [["a", "0.29999998"], ["a", "0.5000001"], ["a", "0.2"], ["b", None], ["b", "0"]])
     assert precision(found, truth) == 3 / 5
 
 

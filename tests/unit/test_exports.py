@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.vector_files import load, refusal
-from weproxy.formats import Tally
+from weproxy.formats import AnomalyCount
 
 WORDS = ["the", ",", '"', "1984", "New York", "Apollo 11", "café", "3.14", "word", "a;b", 'say "hi"', "0"]
 ROWS = "dog 0.1 0.2 0.3\ncat 0.2 0.1 0.3\ncow 0.3 0.1 0.5\n"
@@ -79,16 +79,16 @@ def test_other_ways_to_save_the_same_rows(text, content):
 def test_what_is_left_out_is_reported_and_the_prefix_applies_to_the_word(text):
     loaded = load(text('"word" "V1" "V2"\n"1" "en/a \\"b\\"" 0.5 1\n"2" "de/en/c" 2 0.5\n'), prefix="en/")
     assert (loaded.words, loaded.vectors, loaded.positions) == (['a "b"'], [[0.5, 1]], [2])
-    assert loaded.oddities == {
-        "lines of column names skipped": Tally(1, 1),
-        "row numbers dropped": Tally(2, 2),
-        "quotes around words removed": Tally(2, 2),
+    assert loaded.anomalies == {
+        "lines of column names skipped": AnomalyCount(1, 1),
+        "row numbers dropped": AnomalyCount(2, 2),
+        "quotes around words removed": AnomalyCount(2, 2),
     }
 
 
 def test_a_word_that_pandas_took_for_missing_is_skipped(text):
     loaded = load(text(" word 0 1\n0 dog .1 .2\n1  .3 .4\n2 cat .5 .6\n"))
-    assert (loaded.words, loaded.oddities["empty words skipped"]) == (["dog", "cat"], Tally(1, 3))
+    assert (loaded.words, loaded.anomalies["empty words skipped"]) == (["dog", "cat"], AnomalyCount(1, 3))
 
 
 def test_ids_after_row_numbers_are_the_words(text):
@@ -115,7 +115,7 @@ def test_ids_after_row_numbers_are_the_words(text):
 def test_real_words_are_left_as_they_are(text, words, after_word, is_declared):
     rows = "".join(f"{word}{after_word}0.5 -1.5 2.5\n" for word in words)
     loaded = load(text(f"{len(words)} 3\n" * is_declared + rows))
-    assert (loaded.words, loaded.vectors, loaded.oddities) == (words, [[0.5, -1.5, 2.5]] * len(words), {})
+    assert (loaded.words, loaded.vectors, loaded.anomalies) == (words, [[0.5, -1.5, 2.5]] * len(words), {})
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_real_words_are_left_as_they_are(text, words, after_word, is_declared):
     ],
 )
 def test_whole_numbers_can_be_a_vector_or_part_of_a_word(text, content):
-    assert load(text(content)).oddities == {}
+    assert load(text(content)).anomalies == {}
 
 
 @pytest.mark.parametrize(

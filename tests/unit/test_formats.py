@@ -16,7 +16,7 @@ import pytest
 
 from tests.support.vector_files import Loaded, load, refusal
 from weproxy.errors import UserError
-from weproxy.formats import Tally, open_vectors
+from weproxy.formats import AnomalyCount, open_vectors
 from weproxy.formats.decimals import parse_rows
 from weproxy.formats.murmur import murmur64a
 
@@ -132,7 +132,7 @@ def test_near_numbers_are_refused(saved, field):
 @pytest.mark.parametrize("header", [b"", b"4 3\n"])
 def test_odd_keys_are_kept_whole(saved, key, header):
     loaded = load(saved(header + f"{key} 1.0 2.0 3.0\n".encode() + GLOVE))
-    assert (loaded.words, loaded.vectors, loaded.oddities) == ([key, *WORDS], [[1, 2, 3], *VECTORS], {})
+    assert (loaded.words, loaded.vectors, loaded.anomalies) == ([key, *WORDS], [[1, 2, 3], *VECTORS], {})
 
 
 def test_a_tab_lets_a_key_end_in_a_number(saved):
@@ -143,7 +143,7 @@ def test_a_tab_lets_a_key_end_in_a_number(saved):
 def test_a_whole_number_after_a_word_is_reported(saved):
     loaded = load(saved(GLOVE + b"Apollo 11 1.0 2.0 3.0\n"))
     assert loaded.words[-1] == "Apollo 11"
-    assert loaded.oddities == {"whole numbers taken as the end of a word with spaces": Tally(1, 4)}
+    assert loaded.anomalies == {"whole numbers taken as the end of a word with spaces": AnomalyCount(1, 4)}
 
 
 def test_unusable_rows_are_skipped_and_counted(saved):
@@ -153,23 +153,23 @@ def test_unusable_rows_are_skipped_and_counted(saved):
     assert loaded.words == ["ok", "y" * 1000, "caf\ufffd", "a\ufffdb"]
     assert loaded.vectors == [[1, 2], [1, 2], [3, 4], [5, 6]]
     assert loaded.positions == [2, 12, 13, 14]
-    assert loaded.oddities == {
-        "zero or non-finite vectors skipped": Tally(6, 3),
-        "empty words skipped": Tally(2, 9),
-        "words over 1,000 bytes skipped": Tally(1, 11),
-        "words with broken UTF-8 repaired": Tally(2, 13),
+    assert loaded.anomalies == {
+        "zero or non-finite vectors skipped": AnomalyCount(6, 3),
+        "empty words skipped": AnomalyCount(2, 9),
+        "words over 1,000 bytes skipped": AnomalyCount(1, 11),
+        "words with broken UTF-8 repaired": AnomalyCount(2, 13),
     }
 
 
 def test_a_missing_last_line_break_is_reported(saved):
     loaded = load(saved(GLOVE.rstrip()))
     assert loaded.vectors == VECTORS
-    assert loaded.oddities == {"last lines without a line break (the file may be cut short)": Tally(1, 3)}
+    assert loaded.anomalies == {"last lines without a line break (the file may be cut short)": AnomalyCount(1, 3)}
 
 
 def test_limit_counts_kept_rows_and_looks_no_further(saved):
     loaded = load(saved(b"99 2\na 1 2\nzero 0 0\nb 3 4\nzero 0 0\nbroken 5\n"), limit=2)
-    assert (loaded.words, loaded.oddities) == (["a", "b"], {"zero or non-finite vectors skipped": Tally(1, 3)})
+    assert (loaded.words, loaded.anomalies) == (["a", "b"], {"zero or non-finite vectors skipped": AnomalyCount(1, 3)})
 
 
 def test_a_limit_beyond_the_end_does_not_hide_a_cut(saved):
@@ -181,7 +181,7 @@ def test_a_limit_beyond_the_end_does_not_hide_a_cut(saved):
 )
 def test_prefix_selects_and_is_removed(saved, content):
     loaded = load(saved(content), prefix="/c/en/")
-    assert (loaded.words, loaded.vectors, loaded.oddities) == (["day"], [[2]], {})
+    assert (loaded.words, loaded.vectors, loaded.anomalies) == (["day"], [[2]], {})
     assert "no word starts with '/c/xx/'" in refusal(saved(content), prefix="/c/xx/")
 
 
@@ -334,7 +334,10 @@ SPACY_ROWS = Loaded(
     ["king", "NASA", "number"],
     [[5, 6], [1, 2], [7, 8]],
     [1, 2, 3],
-    {"words that borrow another word's vector skipped": Tally(1, 1), "vectors without a word skipped": Tally(1, 4)},
+    {
+        "words that borrow another word's vector skipped": AnomalyCount(1, 1),
+        "vectors without a word skipped": AnomalyCount(1, 4),
+    },
     "record",
 )
 

@@ -2,16 +2,18 @@
 
 import random
 import re
+from contextlib import suppress
 
 import pytest
 
 from tests.support.grammar import SEEDS, generated, mutated
 from tests.support.parameters import with_parameters
-from weproxy.errors import StatementError
-from weproxy.operators.words.binding import Examined, bind, examine
+from weproxy.errors import NotAccelerated, StatementError
+from weproxy.operators.words.binding import bind
 from weproxy.sql.catalog import Catalog, Relation
 from weproxy.sql.functions import COLUMN_SYNONYMS, FUNCTIONS
 from weproxy.sql.lexer import Kind, Unterminated, tokenize
+from weproxy.sql.query import parse_query
 from weproxy.sql.shape import shape_of
 from weproxy.sql.statement import read_statements
 
@@ -26,10 +28,15 @@ CATALOG = Catalog(
 BLANKS = [" ", "  ", "\t", "\r\n", " /* knn('a', 1) /* ' */ */ ", ' -- " $$\n']
 
 
+def parsed(statement):
+    with suppress(NotAccelerated):
+        return parse_query(shape_of(statement.query))
+
+
 def rewritten(sql):
     """(statement, binding, spliced text) for each statement that has calls."""
     for statement in read_statements(sql):
-        if statement.query and isinstance(query := examine(shape_of(statement.query)), Examined):
+        if statement.query and (query := parsed(statement)) and query.calls:
             binding = bind(query, CATALOG, frozenset(), 7)
             yield statement, binding, binding.edits.on_text(statement)
 

@@ -12,8 +12,8 @@ from numba import njit
 
 from tests.support.vectors import clustered, normal, units
 from weproxy.index.best import Best
-from weproxy.index.crew import Crew, SearchCancelled
 from weproxy.index.exact import ExactIndex, Metric
+from weproxy.index.threads import SearchCancelled, SearchThreads
 from weproxy.kernels import codes, dots, lookups, scores, simd
 from weproxy.kernels.dots import TILE
 
@@ -135,7 +135,7 @@ def test_no_score_exceeds_its_bound(width):
 def test_code_scan_finds_the_true_best(width, count):
     rows = units(clustered(9001, width))
     queries = rows[:count].copy()
-    best, finished = ExactIndex.of_vectors(rows).search_codes(queries, 5, Crew(lambda: 2))
+    best, finished = ExactIndex.of_vectors(rows).search_codes(queries, 5, SearchThreads(lambda: 2))
     assert finished.mean() > 0.5, "the float scan would pass for free"
     assert_best(Best(best.scores[finished], best.rows[finished]), (queries @ rows.T)[finished])
 
@@ -144,7 +144,7 @@ def test_code_scan_finds_the_true_best(width, count):
 def test_real_vectors(real_vectors, k):
     rows = units(real_vectors[1])
     queries = rows[::200].copy()
-    assert_best(ExactIndex.of_vectors(real_vectors[1]).search(queries, k, Crew(lambda: 2)), queries @ rows.T)
+    assert_best(ExactIndex.of_vectors(real_vectors[1]).search(queries, k, SearchThreads(lambda: 2)), queries @ rows.T)
 
 
 @pytest.mark.parametrize("metric", Metric)
@@ -159,10 +159,10 @@ def test_metrics_with_zero_and_equal_rows(metric):
         Metric.L2: products - (rows**2).sum(axis=1) / 2,
     }[metric]
     index = ExactIndex.of_vectors(rows, metric)
-    best, finished = index.search_codes(queries, 25, Crew())
+    best, finished = index.search_codes(queries, 25, SearchThreads())
     assert finished.all()
     assert_best(best, table)
-    assert_best(index.search(queries, 9000, Crew()), table)
+    assert_best(index.search(queries, 9000, SearchThreads()), table)
 
 
 @pytest.mark.parametrize("k", [3, 2000])
@@ -170,24 +170,24 @@ def test_subsets_and_masks(k):
     rows = units(clustered(20_000, 40))
     index, queries = ExactIndex.of_vectors(rows), rows[:9].copy()
     chosen = np.random.default_rng(0).permutation(len(rows))[:7001]
-    assert_best(index.subset(chosen).search(queries, k, Crew()), queries @ rows[chosen].T)
+    assert_best(index.subset(chosen).search(queries, k, SearchThreads()), queries @ rows[chosen].T)
     table = queries @ rows.T
     table[:, :5000] = -np.inf
-    assert_best(index.without(np.arange(5000)).search(queries, k, Crew()), table)
+    assert_best(index.without(np.arange(5000)).search(queries, k, SearchThreads()), table)
 
 
 @pytest.mark.parametrize("count", [0, 1, 3])
 def test_fewer_rows_than_k(count):
-    best = ExactIndex.of_vectors(normal(count, 4)).search(normal(2, 4), 5, Crew())
+    best = ExactIndex.of_vectors(normal(count, 4)).search(normal(2, 4), 5, SearchThreads())
     assert np.sort(best.rows).tolist() == [[-1] * (5 - count) + list(range(count))] * 2
 
 
 def test_gives_way_to_the_float_scan_where_nothing_is_pruned():
     rows, queries = units(normal(5000, 2048)), units(normal(9, 2048, seed=1))
     index = ExactIndex.of_vectors(rows)
-    assert not index.search_codes(queries, 10, Crew())[1].any()
+    assert not index.search_codes(queries, 10, SearchThreads())[1].any()
     for some in (queries, queries[:1]):
-        assert_best(index.search(some, 10, Crew()), some @ rows.T)
+        assert_best(index.search(some, 10, SearchThreads()), some @ rows.T)
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -207,12 +207,12 @@ def test_cosines_and_lengths():
     np.testing.assert_allclose(scores.normalize(vectors)[1], np.linalg.norm(wide, axis=1), rtol=1e-6)
 
 
-def test_a_crew_shares_work_and_stops_when_cancelled():
+def test_a_threads_shares_work_and_stops_when_cancelled():
     both_working = threading.Barrier(2, timeout=10)
-    Crew(lambda: 2).run([both_working.wait] * 2)
-    crew, done = Crew(), []
+    SearchThreads(lambda: 2).run([both_working.wait] * 2)
+    threads, done = SearchThreads(), []
     with pytest.raises(SearchCancelled):
-        crew.run([crew.cancelled.set, lambda: done.append(True)])
+        threads.run([threads.cancelled.set, lambda: done.append(True)])
     assert not done
 
 

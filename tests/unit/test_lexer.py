@@ -1,7 +1,7 @@
 import pytest
 
-from weproxy.operators.words.binding import examine
 from weproxy.sql.lexer import Unterminated, tokenize
+from weproxy.sql.query import parse_query
 from weproxy.sql.shape import shape_of
 from weproxy.sql.statement import Use, read_statements
 
@@ -57,7 +57,7 @@ def test_the_query_inside_a_statement(sql, use, query):
 
 def test_new_constants_cost_no_new_parse():
     first, second = (
-        examine(shape_of(tokenize(f"SELECT * FROM knn_in({q}, {k}, ARRAY[{members}]) ORDER BY 2")))
+        parse_query(shape_of(tokenize(f"SELECT * FROM knn_in({q}, {k}, ARRAY[{members}]) ORDER BY 2")))
         for q, k, members in (("'a'", 1, "'b'"), ("$$c$$", 500, "'d', 'e'"))
     )
     assert first is second is not None

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from weproxy.planner.costs import Labour, approximate_labour, exact_labour, fit_unit_costs
+from weproxy.planner.costs import Cost, approximate_cost, exact_cost, fit_unit_costs
 from weproxy.planner.curves import Curves
-from weproxy.planner.facts import Facts, IndexFacts, IndexName, Task
+from weproxy.planner.facts import Facts, IndexFacts, IndexName, SearchTask
 from weproxy.planner.rules import RULES
 from weproxy.planner.searches import choose_search
 from weproxy.planner.tuning import Tuning
@@ -29,7 +29,7 @@ def index(kind, most_probes=1, noise=1.0, share_per_probe=None, batching=(False,
         return (1 - unprobed) * (0.998 - np.minimum(0.25 * noise * (k / np.maximum(verify, k)) ** 2, 0.9))
 
     sets = {0.25: table(3)} | ({1 / 32: table(3)} if most_probes == 1 else {})
-    costs = Labour(2e-5, 1e-5, 4e-7, 2e-9 * cost, 1e-9 * cost, 1e-7)
+    costs = Cost(2e-5, 1e-5, 4e-7, 2e-9 * cost, 1e-9 * cost, 1e-7)
     curves = Curves(KS, probes, VERIFY, table(1), table(2), sets)
     return IndexFacts(IndexName(kind, kind), curves, costs, share_per_probe or 1 / most_probes, batching, **more)
 
@@ -52,8 +52,8 @@ def explain(request):
     unready = [(IndexName("fine", "ivfadc"), "the proxy is encoding it")] * ("encoding" in given)
     values = {name: text if name == "plan" else eval(text) for name, text in given.items() if text}
     tuning = Tuning(**{name: values.pop(name) for name in ("recall", "plan", "probes", "verify") if name in values})
-    task = Task(**{"questions": 1, "k": 10, "rows": int(ROWS * values.get("share", 1))} | values)
-    facts = Facts("english", Labour(6e-5, 1e-5, 0, 7e-9, 6e-10, 2e-7), indexes, unready)
+    task = SearchTask(**{"queries": 1, "k": 10, "rows": int(ROWS * values.get("share", 1))} | values)
+    facts = Facts("english", Cost(6e-5, 1e-5, 0, 7e-9, 6e-10, 2e-7), indexes, unready)
     return choose_search(task, tuning, facts).describe() or ["nothing to choose from"]
 
 
@@ -71,10 +71,10 @@ def test_each_rule_has_a_case_and_a_near_miss(rule):
 def test_chosen_settings_reach_the_recall_with_no_probe_to_spare():
     random, facts = np.random.default_rng(0), Facts("english", None, [INDEXES["ivfadc"]])
     for _ in range(200):
-        task, recall = Task(1, int(random.integers(1, 101)), ROWS), float(random.uniform(0.5, 0.99))
-        way = choose_search(task, Tuning(recall, "ivfadc"), facts).way
-        curve = way.index.curve(task)
-        assert curve.recall(way.probes, way.verify) >= recall - 1e-9 > curve.recall(way.probes - 1, way.verify)
+        task, recall = SearchTask(1, int(random.integers(1, 101)), ROWS), float(random.uniform(0.5, 0.99))
+        path = choose_search(task, Tuning(recall, "ivfadc"), facts).path
+        curve = path.index.curve(task)
+        assert curve.recall(path.probes, path.verify) >= recall - 1e-9 > curve.recall(path.probes - 1, path.verify)
 
 
 def test_curves_survive_json():
@@ -83,11 +83,11 @@ def test_curves_survive_json():
 
 
 def test_unit_costs_are_recovered_and_never_negative():
-    labours = [approximate_labour(n, 10**5, p / 64, p, f, n > 1) for n in (1, 50) for p in (1, 16) for f in (8, 500)]
-    labours += [approximate_labour(n, 10**4, 1 / 4, 16, 8, n > 1) for n in (1, 50)]
-    true = Labour(2e-5, 1e-5, 4e-7, 2e-9, 1e-9, 1e-7)
-    assert fit_unit_costs([(labour, labour.seconds(true)) for labour in labours]) == pytest.approx(true, rel=1e-6)
-    falling = [(exact_labour(1, rows, 10), 1e-3 - rows * 1e-9) for rows in (10**3, 10**4, 10**5)]
+    labours = [approximate_cost(n, 10**5, p / 64, p, f, n > 1) for n in (1, 50) for p in (1, 16) for f in (8, 500)]
+    labours += [approximate_cost(n, 10**4, 1 / 4, 16, 8, n > 1) for n in (1, 50)]
+    true = Cost(2e-5, 1e-5, 4e-7, 2e-9, 1e-9, 1e-7)
+    assert fit_unit_costs([(cost, cost.seconds(true)) for cost in labours]) == pytest.approx(true, rel=1e-6)
+    falling = [(exact_cost(1, rows, 10), 1e-3 - rows * 1e-9) for rows in (10**3, 10**4, 10**5)]
     assert min(fit_unit_costs(falling)) == 0
 
 

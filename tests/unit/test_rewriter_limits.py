@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.grammar import nested
-from weproxy.errors import StatementError
-from weproxy.operators.words.binding import Examined, bind, examine
+from weproxy.errors import NotAccelerated, StatementError
+from weproxy.operators.words.binding import bind
 from weproxy.sql import capacity
 from weproxy.sql.catalog import Catalog, Relation, read_catalog
 from weproxy.sql.lexer import TooLong, tokenize
+from weproxy.sql.query import parse_query
 from weproxy.sql.shape import shape_of
 from weproxy.sql.statement import read_statements
 
@@ -50,9 +51,7 @@ def in_thread():
 def bound(sql):
     """The bound text, and why each call has no probes."""
     (statement,) = read_statements(sql)
-    query = examine(shape_of(statement.query))
-    assert isinstance(query, Examined), query
-    binding = bind(query, CATALOG, frozenset(), 1)
+    binding = bind(parse_query(shape_of(statement.query)), CATALOG, frozenset(), 1)
     return binding.edits.on_text(statement).text, [call.reason for call in binding.calls]
 
 
@@ -90,17 +89,19 @@ NESTS, CHAINS, INTRICATE = "more than 100 deep", "chains more than 5,000 tokens"
 def test_a_statement_past_a_limit_is_not_read_and_the_reason_is_named(in_thread, case):
     sql, reason = case
     shape = shape_of(tokenize(sql))
-    assert reason in in_thread(examine, shape)
+    with pytest.raises(NotAccelerated, match=reason):
+        in_thread(parse_query, shape)
 
 
 def test_too_many_tokens_are_not_read():
     shape = ("select", "embed", "(", "a", ")", *(",", "a") * (capacity.MOST_TOKENS // 2))
-    assert examine(shape) == "it has more than 600,000 tokens"
+    with pytest.raises(NotAccelerated, match="it has more than 600,000 tokens"):
+        parse_query(shape)
 
 
 @pytest.mark.parametrize("sql", ["SELECT 1", "INSERT INTO groups (a, b) VALUES (1, 2)"])
 def test_there_is_no_reason_without_an_unread_call(sql):
-    assert examine(shape_of(tokenize(sql))) == ""
+    assert parse_query(shape_of(tokenize(sql))).calls == []
 
 
 @pytest.mark.slow

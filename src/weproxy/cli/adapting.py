@@ -12,7 +12,7 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from weproxy.cli.data import Database, DespitePublication, print_table
+from weproxy.cli.data import DatabaseOption, DespitePublication, print_table
 from weproxy.context import adaptations
 from weproxy.context.advice import examining, writing
 from weproxy.context.derived import translation_name
@@ -24,7 +24,7 @@ from weproxy.postgres.upstream import Connection, connect
 from weproxy.schema import installation, publications
 from weproxy.schema.installation import scalar
 
-Kind = StrEnum("Kind", adaptations.KINDS)  # type: ignore[misc]
+AdaptationKind = StrEnum("AdaptationKind", adaptations.KINDS)  # type: ignore[misc]
 ContextName = Annotated[str, typer.Argument(metavar="CONTEXT")]
 By = Annotated[
     list[str] | None,
@@ -44,7 +44,7 @@ adapt = typer.Typer(help="Adapt vectors to your columns, and spaces to each othe
 
 def advise(
     column: Annotated[str, typer.Argument(metavar="TABLE.COLUMN")],
-    database: Database = "",
+    database: DatabaseOption = "",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a report.")] = False,
     write: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Save a commented rule file in this folder.")
@@ -68,13 +68,13 @@ def advise(
 
 
 @adapt.command()
-def senses(context: ContextName, database: Database = "", share: Share = False) -> None:
+def senses(context: ContextName, database: DatabaseOption = "", share: Share = False) -> None:
     """Give each ambiguous value the sense that fits its column."""
     _add(database, "senses", context, {"share": share})
 
 
 @adapt.command()
-def impute(context: ContextName, database: Database = "", by: By = None, share: Share = False) -> None:
+def impute(context: ContextName, database: DatabaseOption = "", by: By = None, share: Share = False) -> None:
     """Give a vector to each value that the space lacks as a whole, from its spelling, its words and related rows."""
     _add(database, "impute", context, {"by": by, "share": share})
 
@@ -82,7 +82,7 @@ def impute(context: ContextName, database: Database = "", by: By = None, share: 
 @adapt.command()
 def retrofit(
     context: ContextName,
-    database: Database = "",
+    database: DatabaseOption = "",
     by: By = None,
     strength: Annotated[float, typer.Option(min=0.01, max=0.99, help="The database's share of each vector.")] = 0.4,
     share: Share = False,
@@ -95,7 +95,7 @@ def retrofit(
 def align(
     space: Annotated[str, typer.Argument(metavar="SPACE")],
     to: Annotated[str, typer.Option(metavar="SPACE", help="The space to translate into.")],
-    database: Database = "",
+    database: DatabaseOption = "",
     dictionary: Annotated[
         Path | None, typer.Option(help="A word of each space on each line.", show_default="the words that both have")
     ] = None,
@@ -111,7 +111,7 @@ def axis(
     name: Annotated[str, typer.Argument(metavar="NAME")],
     high: Examples,
     low: Examples,
-    database: Database = "",
+    database: DatabaseOption = "",
     space: Annotated[str | None, typer.Option(metavar="NAME", show_default="that of the context default")] = None,
 ) -> None:
     """Learn a property's direction from examples of its ends, for axis_score(text, 'NAME')."""
@@ -127,7 +127,7 @@ def axis(
 
 
 @adapt.command("list")
-def list_all(database: Database = "") -> None:
+def list_all(database: DatabaseOption = "") -> None:
     """Show the adaptations, and what each did when it was last computed."""
     with connect(database) as connection:
         installation.require_owner(connection, "list adaptations")
@@ -137,7 +137,7 @@ def list_all(database: Database = "") -> None:
 @adapt.command()
 def refresh(
     subject: Annotated[str | None, typer.Argument(metavar="[CONTEXT|AXIS|SPACE]", show_default="everything")] = None,
-    database: Database = "",
+    database: DatabaseOption = "",
 ) -> None:
     """Compute adaptations again, after rows or words have changed."""
     with connect(database) as connection:
@@ -148,7 +148,9 @@ def refresh(
 
 @adapt.command()
 def undo(
-    kind: Kind, subject: Annotated[str, typer.Argument(help="As `list` shows it.")], database: Database = ""
+    kind: AdaptationKind,
+    subject: Annotated[str, typer.Argument(help="As `list` shows it.")],
+    database: DatabaseOption = "",
 ) -> None:
     """Remove an adaptation."""
     with connect(database) as connection, _progress() as track:

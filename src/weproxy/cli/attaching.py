@@ -5,17 +5,17 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from weproxy.cli.data import Database, DespitePublication
+from weproxy.cli.data import DatabaseOption, DespitePublication
 from weproxy.postgres.upstream import connect
 from weproxy.schema import attaching, publications
 from weproxy.schema.attaching import Attachment
 
-Column = Annotated[str, typer.Argument(metavar="TABLE.COLUMN", help="As in SQL, with or without a schema.")]
+ColumnArgument = Annotated[str, typer.Argument(metavar="TABLE.COLUMN", help="As in SQL, with or without a schema.")]
 
 
 def attach(
-    column: Column,
-    database: Database = "",
+    column: ColumnArgument,
+    database: DatabaseOption = "",
     key: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The column that names a row.", show_default="the primary key")
     ] = None,
@@ -33,7 +33,7 @@ def attach(
         typer.echo("-- " * dry_run + line)
 
 
-def detach(column: Column, database: Database = "") -> None:
+def detach(column: ColumnArgument, database: DatabaseOption = "") -> None:
     """Remove all that attach added for a column."""
     with connect(database) as connection:
         done = attaching.detach(connection, column)

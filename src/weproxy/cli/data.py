@@ -18,13 +18,13 @@ from weproxy.errors import UserError
 from weproxy.formats import VectorFile, open_vectors
 from weproxy.postgres.upstream import Connection, connect
 from weproxy.schema import indexes, installation, publications, release, spaces
-from weproxy.schema.locks import between_other_locks
+from weproxy.schema.locks import with_lock_retries
 from weproxy.schema.source_table import SourceTable, open_table
 
 DATABASE = typer.Option(
     "--database", metavar="URL", help="A libpq URL or string. The PG* variables apply.", show_default=False
 )
-Database = Annotated[str, DATABASE]
+DatabaseOption = Annotated[str, DATABASE]
 DespitePublication = Annotated[
     bool, typer.Option("--despite-publication", help="Make weproxy's tables even if a publication takes them in.")
 ]
@@ -35,7 +35,7 @@ def load(
     file: Annotated[
         Path | None, typer.Argument(help="word2vec, GloVe, fastText .vec, CSV or a spaCy model; may be compressed.")
     ] = None,
-    database: Database = "",
+    database: DatabaseOption = "",
     limit: Annotated[int | None, typer.Option(min=1, help="Load only the first so many vectors.")] = None,
     grant: Annotated[
         list[str] | None, typer.Option(metavar="ROLE", help="Let this role use the space. Repeatable.")
@@ -89,16 +89,16 @@ def load_with_progress(
             )
     verb = "Replaced the words of" if loaded.replaced else "Loaded"
     typer.echo(f'{verb} space "{space}": {loaded.words:,} words x {source.dimensions} dimensions, in {loaded.table}')
-    for what, tally in {**source.oddities, "duplicates dropped": loaded.duplicates}.items():
+    for what, tally in {**source.anomalies, "duplicates dropped": loaded.duplicates}.items():
         if tally:
             typer.echo(f"  {what}: {tally.count:,}, the first at {source.unit} {tally.first:,}")
-    for role in loaded.stopped_dumpers:
+    for role in loaded.blocked_dump_roles:
         typer.echo(f"  {role} may not read it, which fails that role's pg_dump; --grant {shlex.quote(role)} mends that")
     if loaded.lost_indexes:
         typer.echo(f"  indexes dropped, as they were built for other vectors: {', '.join(loaded.lost_indexes)}")
 
 
-def status(database: Database = "", despite_publication: DespitePublication = False) -> None:
+def status(database: DatabaseOption = "", despite_publication: DespitePublication = False) -> None:
     """List the spaces, their indexes and the contexts. Migrates and repairs the schema weproxy."""
     with connect(database) as connection:
         if not installation.installed_version(connection):
@@ -135,19 +135,19 @@ def status(database: Database = "", despite_publication: DespitePublication = Fa
         return print_table(["context", "space", "match", "search", "columns"], contexts.fetchall())
 
 
-def drop(space: Annotated[str, typer.Argument(metavar="SPACE")], database: Database = "") -> None:
+def drop(space: Annotated[str, typer.Argument(metavar="SPACE")], database: DatabaseOption = "") -> None:
     """Delete a space and its words."""
     with connect(database) as connection:
         spaces.drop(connection, space)
     typer.echo(f'Dropped space "{space}"')
 
 
-def uninstall(database: Database = "") -> None:
+def uninstall(database: DatabaseOption = "") -> None:
     """Delete the schema weproxy, with every space and context. Refuses while your own objects depend on it."""
     with connect(database) as connection:
         if not installation.installed_version(connection):
             return typer.echo("weproxy is not installed in this database")
-        between_other_locks(connection, partial(installation.uninstall, connection))
+        with_lock_retries(connection, partial(installation.uninstall, connection))
     return typer.echo("Removed the schema weproxy")
 
 

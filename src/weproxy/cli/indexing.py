@@ -7,13 +7,13 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from weproxy.cli.data import Database, described
+from weproxy.cli.data import DatabaseOption, described
 from weproxy.errors import UserError
 from weproxy.index.kinds import KINDS
 from weproxy.postgres.upstream import connect
 from weproxy.schema import indexes
 
-Kind = StrEnum("Kind", list(KINDS))  # type: ignore[misc]
+IndexKind = StrEnum("IndexKind", list(KINDS))  # type: ignore[misc]
 
 
 def _parameter(text: str, default: str, least: int = 1) -> Any:
@@ -23,9 +23,9 @@ def _parameter(text: str, default: str, least: int = 1) -> Any:
 def index(
     space: Annotated[str, typer.Argument(metavar="SPACE")],
     kind: Annotated[
-        Kind | None, typer.Option(help="ivfadc suits the whole space, pq sets.", show_default="ivfadc")
+        IndexKind | None, typer.Option(help="ivfadc suits the whole space, pq sets.", show_default="ivfadc")
     ] = None,
-    database: Database = "",
+    database: DatabaseOption = "",
     name: Annotated[
         str | None, typer.Option(help="An index of this name is replaced.", show_default="the kind and the parameters")
     ] = None,

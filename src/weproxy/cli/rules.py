@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from weproxy.cli.data import Database, DespitePublication
-from weproxy.context.applying import Outcome, apply_rules
+from weproxy.cli.data import DatabaseOption, DespitePublication
+from weproxy.context.applying import ApplyResult, apply_rules
 from weproxy.context.rules import printable, read_rules
 from weproxy.postgres.upstream import connect
 from weproxy.schema import publications
@@ -21,7 +21,10 @@ rules = typer.Typer(help="Give columns their contexts, from rule files.", no_arg
 
 @rules.command()
 def check(
-    folder: RulesFolder, database: Database = "", prune: Prune = False, despite_publication: DespitePublication = False
+    folder: RulesFolder,
+    database: DatabaseOption = "",
+    prune: Prune = False,
+    despite_publication: DespitePublication = False,
 ) -> None:
     """Check rule files against the database and list what applying them would lose, but change nothing."""
     outcome = _apply(folder, database, prune, despite_publication, only_check=True)
@@ -30,21 +33,24 @@ def check(
 
 @rules.command()
 def apply(
-    folder: RulesFolder, database: Database = "", prune: Prune = False, despite_publication: DespitePublication = False
+    folder: RulesFolder,
+    database: DatabaseOption = "",
+    prune: Prune = False,
+    despite_publication: DespitePublication = False,
 ) -> None:
     """Add the contexts of rule files to the database, or change them there."""
     outcome = _apply(folder, database, prune, despite_publication, only_check=False)
     _report(outcome, "Applied contexts", "This is gone")
 
 
-def _apply(folder: Path, database: str, prune: bool, despite_publication: bool, *, only_check: bool) -> Outcome:
+def _apply(folder: Path, database: str, prune: bool, despite_publication: bool, *, only_check: bool) -> ApplyResult:
     found = read_rules(folder)
     with connect(database) as connection:
         publications.accept(connection, despite_publication)
         return apply_rules(connection, found, prune=prune, only_check=only_check)
 
 
-def _report(outcome: Outcome, applied: str, lost: str) -> None:
+def _report(outcome: ApplyResult, applied: str, lost: str) -> None:
     typer.echo(f"{applied}: {', '.join(outcome.applied) or 'none'}")
     if outcome.left_alone:
         typer.echo(f"Not in these files, and removed only by --prune: {', '.join(outcome.left_alone)}")

@@ -15,7 +15,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from weproxy.console import comparing, maps, overview, running
 from weproxy.console.running import Failure
-from weproxy.console.sessions import Login, Session, Sessions
+from weproxy.console.sessions import ConsoleSession, ConsoleSessions, Credentials
 from weproxy.console.tuning import RunSettings
 from weproxy.context.advice import examining, writing
 from weproxy.errors import UserError
@@ -34,8 +34,8 @@ def _without_nul(text: str) -> str:
 Text = Annotated[str, AfterValidator(_without_nul)]
 
 
-class Asked(BaseModel):
-    """Each request reads the fields that it needs."""
+class ApiRequest(BaseModel):
+    """The body of any request. Each action reads the fields that it needs."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -52,19 +52,19 @@ class Asked(BaseModel):
 
 
 class Api:
-    def __init__(self, sessions: Sessions, login_for: Callable[[str, str], Login]) -> None:
-        self._sessions, self._login_for = sessions, login_for
-        self._advising = threading.Lock()  # it takes a few hundred megabytes
+    def __init__(self, sessions: ConsoleSessions, credentials_for: Callable[[str, str], Credentials]) -> None:
+        self._sessions, self._credentials_for = sessions, credentials_for
+        self._advising = threading.Lock()  # the advisor takes a few hundred megabytes
 
     async def handle(self, request: web.Request) -> web.Response:
         action, token = request.match_info["action"], request.headers.get("Authorization", "").removeprefix("Bearer ")
         try:
-            asked = validated(Asked, orjson.loads(await request.read()), "the request")
+            body = validated(ApiRequest, orjson.loads(await request.read()), "the request")
             if action == "sign-in":
-                return _reply({"token": await self._sign_in(asked)})
+                return _reply({"token": await self._sign_in(body)})
             if (session := self._sessions.find(token)) is None:
                 return _reply({"error": Failure("Your session has ended. Sign in again.")}, 401)
-            return _reply(await self._answer(action, asked, session, token))
+            return _reply(await self._answer(action, body, session, token))
         except (UserError, orjson.JSONDecodeError) as error:
             return _reply({"error": Failure(str(error))}, 400)
         except psycopg.Error as error:
@@ -73,49 +73,49 @@ class Api:
             failure = Failure(message, found.message_detail or "", found.message_hint or "", error.sqlstate or "")
             return _reply({"error": failure}, 400)
 
-    async def _sign_in(self, asked: Asked) -> str:
-        if not asked.invitation and not asked.role:  # libpq would take the proxy's own
+    async def _sign_in(self, body: ApiRequest) -> str:
+        if not body.invitation and not body.role:  # libpq would take the proxy's own
             raise UserError("Give a role.")
-        login = (
-            self._sessions.invited(asked.invitation)
-            if asked.invitation
-            else self._login_for(asked.role, asked.password)
+        credentials = (
+            self._sessions.invited(body.invitation)
+            if body.invitation
+            else self._credentials_for(body.role, body.password)
         )
         try:
-            return await self._sessions.start(login)
+            return await self._sessions.start(credentials)
         except psycopg.OperationalError as error:
             if _REFUSED_PASSWORDLESS in str(error):
                 message = "Postgres asks this role for no password, so any visitor could be it. See trust_clients."
                 raise UserError(message) from None
             raise
 
-    async def _answer(self, action: str, asked: Asked, session: Session, token: str) -> Any:
-        run: Callable[..., Awaitable[Any]] = partial(session.run, asked.job)
+    async def _answer(self, action: str, body: ApiRequest, session: ConsoleSession, token: str) -> Any:
+        run: Callable[..., Awaitable[Any]] = partial(session.run, body.job)
         match action:
             case "sign-out":
                 return await self._sessions.end(token)
             case "cancel":
-                return session.cancel(asked.job)
+                return session.cancel(body.job)
             case "catalog":
                 return await run(overview.catalog)
             case "status":
                 return await run(overview.status)
             case "tuned":
-                return await asyncio.to_thread(running.tuned_text, asked.sql, asked.settings)
+                return await asyncio.to_thread(running.tuned_text, body.sql, body.settings)
             case "run":
-                is_stopped = partial(session.is_stopped, asked.job)
+                is_stopped = partial(session.is_stopped, body.job)
                 return await run(
-                    lambda connection: running.run(connection, asked.sql, asked.settings, asked.may_write, is_stopped),
-                    is_reusable=not asked.may_write,
+                    lambda connection: running.run(connection, body.sql, body.settings, body.may_write, is_stopped),
+                    is_reusable=not body.may_write,
                 )
             case "explain":
-                return await run(partial(running.explain, text=asked.sql, settings=asked.settings))
+                return await run(partial(running.explain, text=body.sql, settings=body.settings))
             case "compare":
-                return await run(partial(comparing.compare, text=asked.sql, settings=asked.settings))
-            case "map" if len(asked.words) != 2:
-                return await run(partial(maps.draw, words=asked.words, context=asked.context))
+                return await run(partial(comparing.compare, text=body.sql, settings=body.settings))
+            case "map" if len(body.words) != 2:
+                return await run(partial(maps.draw, words=body.words, context=body.context))
             case "advise":
-                return await run(partial(self._advise, column=asked.column))
+                return await run(partial(self._advise, column=body.column))
         raise web.HTTPNotFound
 
     def _advise(self, connection: Connection, column: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
-from weproxy.console.running import Failure, Result, execute, explain_query, read_only, statements_of
+from weproxy.console.running import Failure, StatementResult, execute, explain_query, read_only, statements_of
 from weproxy.console.tuning import RunSettings, searching_functions, tuned
 from weproxy.errors import UserError
 from weproxy.operators.pgvector.searches import has_distance
@@ -33,7 +33,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class PlanComparison:
     rows: int = 0
     trials: Sequence[Trial] = ()
     skipped: Sequence[str] = ()
@@ -41,45 +41,45 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class _Way:
-    name: str  # empty for one that only finds the true rows
+class _Variant:
+    name: str  # empty for a variant that only finds the true rows
     settings: RunSettings
     setting: str = ""  # SQL to run first
 
 
-def compare(connection: Connection, text: str, settings: RunSettings) -> Comparison:
-    """Of `settings`, the recall and the plan do not count."""
+def compare(connection: Connection, text: str, settings: RunSettings) -> PlanComparison:
+    """The recall and the plan in `settings` are ignored, as each variant has its own."""
     if len(statements := statements_of(text)) > 1 or not (statement := statements[0]).query or statement.explain:
         raise UserError("Compare takes one query.")
-    truth: Result | None = None
+    truth: StatementResult | None = None
     trials, skipped = list[Trial](), list[str]()
-    for way in _ways(connection, statement, settings):
-        sql, kind = tuned(statement, way.settings), "exact"
+    for variant in _variants(connection, statement, settings):
+        sql, kind = tuned(statement, variant.settings), "exact"
         with read_only(connection):
-            connection.execute(way.setting.encode())
+            connection.execute(variant.setting.encode())
             if truth:
                 if (plan := explain_query(connection, sql.text)).error:
-                    return Comparison(error=plan.error)
+                    return PlanComparison(error=plan.error)
                 kind = " and ".join(dict.fromkeys(_SEARCH.findall("\n".join(plan.weproxy)))) or "Postgres"
-                if way.settings.plan and way.settings.plan not in kind:
-                    skipped.append(way.name)
+                if variant.settings.plan and variant.settings.plan not in kind:
+                    skipped.append(variant.name)
                     continue
             results = [execute(connection, sql, _MOST_ROWS, may_cancel=True)]  # which only warms up, unless it is slow
-            while way.name and _needs_another(results):
+            while variant.name and _needs_another(results):
                 results.append(execute(connection, sql, _MOST_ROWS, may_cancel=True))
         if (last := results[-1]).error:
-            return Comparison(error=last.error)
+            return PlanComparison(error=last.error)
         if last.is_cut:
             raise UserError(f"Compare takes a query with at most {_MOST_ROWS:,} rows and 8 MB.")
         truth = truth or last
-        if way.name:
+        if variant.name:
             times = [result.seconds for result in results[1:] or results]
-            shown = f"{way.setting};\n" * bool(way.setting) + sql.text.strip()
-            trials.append(Trial(way.name, kind, statistics.median(times), precision(last, truth), shown))
-    return Comparison(len(truth.rows) if truth else 0, trials, skipped)
+            shown = f"{variant.setting};\n" * bool(variant.setting) + sql.text.strip()
+            trials.append(Trial(variant.name, kind, statistics.median(times), precision(last, truth), shown))
+    return PlanComparison(len(truth.rows) if truth else 0, trials, skipped)
 
 
-def precision(found: Result, truth: Result) -> float:
+def precision(found: StatementResult, truth: StatementResult) -> float:
     """The share of the true rows that were found. Plans may differ in the last digits of a score."""
     if not truth.rows:
         return float(not found.rows)
@@ -95,34 +95,34 @@ def precision(found: Result, truth: Result) -> float:
     return shared / len(truth.rows)
 
 
-def _ways(connection: Connection, statement: Statement, given: RunSettings) -> Iterator[_Way]:
-    """The exact one first."""
+def _variants(connection: Connection, statement: Statement, given: RunSettings) -> Iterator[_Variant]:
+    """The ways to run the query. The exact one comes first, as it gives the true rows."""
     plain, functions = RunSettings(analogy=given.analogy), searching_functions(statement)
     if pinned := next((function.name for function in functions if function.plan), None):
         raise UserError(f"{pinned} always takes the same plan. Compare a function that leaves it open, such as knn.")
     if functions:
-        yield _Way("exact", plain.model_copy(update={"plan": "exact"}))
+        yield _Variant("exact", plain.model_copy(update={"plan": "exact"}))
         kinds = indexes.built_kinds(connection)
         for kind in kinds:
             for name, verify in ((kind, 0), (f"{kind}, verified", given.verify or None)):
-                yield _Way(name, plain.model_copy(update={"plan": kind, "probes": given.probes, "verify": verify}))
+                yield _Variant(name, plain.model_copy(update={"plan": kind, "probes": given.probes, "verify": verify}))
         for recall in _RECALLS if kinds else ():
-            yield _Way(f"recall {recall}", plain.model_copy(update={"recall": recall}))
+            yield _Variant(f"recall {recall}", plain.model_copy(update={"recall": recall}))
     elif has_distance([token.text for token in statement.query]):
-        yield _Way("", plain, "SET enable_indexscan = off")
-        yield _Way("Postgres alone", plain, "SET weproxy.accelerate = off")
-        yield _Way("through weproxy", plain)
+        yield _Variant("", plain, "SET enable_indexscan = off")
+        yield _Variant("Postgres alone", plain, "SET weproxy.accelerate = off")
+        yield _Variant("through weproxy", plain)
     else:
         raise UserError("This query has no search to compare. Try one with knn, an analogy or a pgvector distance.")
 
 
-def _needs_another(results: Sequence[Result]) -> bool:
+def _needs_another(results: Sequence[StatementResult]) -> bool:
     is_enough = len(results) > _MOST_RUNS or sum(result.seconds for result in results) > _ENOUGH_SECONDS
     return not (is_enough or results[-1].error or results[-1].is_cut)
 
 
-def _fractions_by_rest(result: Result) -> defaultdict[tuple[str | None, ...], list[list[float]]]:
-    """Each row's fractions, in order, under its other values."""
+def _fractions_by_rest(result: StatementResult) -> defaultdict[tuple[str | None, ...], list[list[float]]]:
+    """Each row's inexact numbers, sorted, and keyed by the row's other values."""
     groups = defaultdict(list)
     for row in result.rows:
         fractions = {

@@ -68,13 +68,13 @@ def _answers(connection: Connection, units: Floats, words: Sequence[str], contex
 
 
 def _by_spread(units: Floats) -> Floats:
-    """The plane in which they differ most."""
+    """Project the vectors onto the plane in which they differ most."""
     centred = units - units.mean(axis=0)
     return _in_plane(centred, np.linalg.svd(centred, full_matrices=False)[2][:2])
 
 
 def _by_analogy(units: Floats) -> Floats:
-    """Across goes from a to b, and up toward c."""
+    """Project the vectors so that x runs from a to b, and y toward c."""
     across = unit(units[1] - units[0])
     up = unit((toward := units[2] - units[0]) - (toward @ across) * across)
     return _in_plane(units - units[0], np.array([across, up]))

@@ -12,7 +12,7 @@ import psycopg
 from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
 
-from weproxy.console.sessions import Stopped
+from weproxy.console.sessions import RunCancelled
 from weproxy.console.tuning import RunSettings, tuned
 from weproxy.errors import UserError
 from weproxy.postgres.upstream import Connection
@@ -30,7 +30,7 @@ _ONLY_VERBOSE = re.compile(r"\s*(Output|Function Call|Query Identifier):")
 
 
 @dataclass(frozen=True)
-class Heading:
+class ResultColumn:
     name: str
     is_number: bool
     is_inexact: bool
@@ -46,8 +46,8 @@ class Failure:
 
 
 @dataclass
-class Result:
-    columns: Sequence[Heading] = ()
+class StatementResult:
+    columns: Sequence[ResultColumn] = ()
     rows: list[list[str | None]] = field(default_factory=list)  # as Postgres prints them
     is_cut: bool = False
     status: str = ""
@@ -57,7 +57,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Explained:
+class ExplainResult:
     weproxy: Sequence[str] = ()
     bound: str = ""
     postgres: str = ""
@@ -84,7 +84,7 @@ def tuned_text(text: str, settings: RunSettings) -> str:
 
 def run(
     connection: Connection, text: str, settings: RunSettings, may_write: bool, is_stopped: Callable[[], bool]
-) -> Result:
+) -> StatementResult:
     """The result of the last statement, or of the first that fails."""
     statements, notices = statements_of(text), list[str]()
     for statement in statements:
@@ -98,7 +98,7 @@ def run(
         with _as_typed(connection, notices) if may_write else _leaving_nothing(connection, statements):
             for statement in statements:
                 if is_stopped():
-                    raise Stopped
+                    raise RunCancelled
                 if not may_write:  # Postgres 15 lets an earlier statement RESET it
                     connection.execute("SET TRANSACTION READ ONLY")
                 may_cancel = not may_write and statement is statements[-1]
@@ -109,25 +109,25 @@ def run(
     return replace(result, notices=notices)
 
 
-def explain(connection: Connection, text: str, settings: RunSettings) -> Explained:
-    """Of the last statement, after any SET before it. Nothing else runs."""
+def explain(connection: Connection, text: str, settings: RunSettings) -> ExplainResult:
+    """The plan of the last statement, after any SET before it. Nothing else runs."""
     *earlier, last = statements_of(text)
     if not last.query:
         raise UserError("Only a query has a plan.")
     with read_only(connection):
         for statement in (statement for statement in earlier if statement.tokens[0].text == "set"):
             if error := execute(connection, Spliced.unchanged(statement)).error:
-                return Explained(error=error)
+                return ExplainResult(error=error)
         return explain_query(connection, tuned(last.bare_query(), settings).text)
 
 
-def explain_query(connection: Connection, query: str) -> Explained:
+def explain_query(connection: Connection, query: str) -> ExplainResult:
     result = execute(connection, Spliced(f"EXPLAIN (VERBOSE) {query}", [(0, 0, False)]), sys.maxsize)
     if result.is_cut:
         raise UserError("The plan is longer than 8 MB.")
     lines = [line or "" for (line,) in result.rows]
     own = [line.removeprefix("weproxy: ") for line in lines if line.startswith("weproxy: ")]
-    return Explained(
+    return ExplainResult(
         [line for line in own if not line.startswith("  bound: ")],
         "".join(line.removeprefix("  bound: ") for line in own if line.startswith("  bound: ")),
         "\n".join(line for line in lines if not line.startswith("weproxy: ") and not _ONLY_VERBOSE.match(line)),
@@ -146,14 +146,16 @@ def read_only(connection: Connection) -> Iterator[None]:
             connection.execute("ROLLBACK")
 
 
-def execute(connection: Connection, sql: Spliced, most_rows: int = MOST_ROWS, *, may_cancel: bool = False) -> Result:
+def execute(
+    connection: Connection, sql: Spliced, most_rows: int = MOST_ROWS, *, may_cancel: bool = False
+) -> StatementResult:
     """Rows past the limits are never held. A statement that writes must run to its end all the same."""
-    result, size, started = Result(), 0, time.perf_counter()
+    result, size, started = StatementResult(), 0, time.perf_counter()
     for part in _parts(connection, sql.text):
         if part.status == ExecStatus.FATAL_ERROR:
             result.error = None if result.is_cut and may_cancel else _failure(part, sql)
             continue
-        result.columns = result.columns or [_heading(part, column) for column in range(part.nfields)]
+        result.columns = result.columns or [_result_column(part, column) for column in range(part.nfields)]
         result.status = _text(part.command_status)
         if part.ntuples and not result.is_cut:
             row = [part.get_value(0, column) for column in range(part.nfields)]
@@ -216,9 +218,9 @@ def _parts(connection: Connection, sql: str) -> Iterator[PGresult]:
             yield part
 
 
-def _heading(part: PGresult, column: int) -> Heading:
+def _result_column(part: PGresult, column: int) -> ResultColumn:
     kind = part.ftype(column)
-    return Heading(_text(part.fname(column)), kind in _INEXACT_TYPES + _EXACT_TYPES, kind in _INEXACT_TYPES)
+    return ResultColumn(_text(part.fname(column)), kind in _INEXACT_TYPES + _EXACT_TYPES, kind in _INEXACT_TYPES)
 
 
 def _failure(part: PGresult, sql: Spliced) -> Failure:

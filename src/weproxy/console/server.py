@@ -13,7 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from weproxy.console.api import Api
-from weproxy.console.sessions import Login, Sessions
+from weproxy.console.sessions import ConsoleSessions, Credentials
 from weproxy.errors import UserError
 from weproxy.peers import Peer
 from weproxy.settings import Settings, host_and_port
@@ -32,12 +32,12 @@ _HEADERS = {
 class Console:
     def __init__(self, settings: Callable[[], Settings], proxy: tuple[str, int], database: str) -> None:
         self.url = ""
-        self._settings, self._database, self._sessions = settings, database, Sessions()
+        self._settings, self._database, self._sessions = settings, database, ConsoleSessions()
         self._proxy = _reachable(proxy[0]), proxy[1]
 
     def link_for(self, role: str, password: str) -> str:
-        """It signs in once. A browser sends what follows the # to nobody."""
-        return f"{self.url}#invitation={self._sessions.invite(self._login(role, password))}"
+        """A link that signs in once. A browser sends what follows the # to nobody."""
+        return f"{self.url}#invitation={self._sessions.invite(self._credentials(role, password))}"
 
     @asynccontextmanager
     async def serving(self, listeners: Sequence[socket.socket]) -> AsyncIterator[None]:
@@ -47,7 +47,7 @@ class Console:
         self.url = f"{'https' if tls else 'http'}://{host}:{port}/"
         application = web.Application(middlewares=[self._guard], client_max_size=4 << 20)
         application.on_response_prepare.append(_add_headers)
-        api = Api(self._sessions, self._login)
+        api = Api(self._sessions, self._credentials)
         application.add_routes(
             [web.get("/", _page), web.static("/static", _STATIC), web.post("/api/{action}", api.handle)]
         )
@@ -77,8 +77,8 @@ class Console:
             raise web.HTTPForbidden(text="This request comes from another site.")
         return await handler(request)
 
-    def _login(self, role: str, password: str) -> Login:
-        return Login(*self._proxy, self._database, role, password, not self._settings().trust_clients)
+    def _credentials(self, role: str, password: str) -> Credentials:
+        return Credentials(*self._proxy, self._database, role, password, not self._settings().trust_clients)
 
     def _tls(self) -> ssl.SSLContext:
         if (certificate := (settings := self._settings()).tls_certificate) is None:

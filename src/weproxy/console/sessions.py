@@ -38,15 +38,15 @@ _NOTHING_INHERITED = {
 _threads = ThreadPoolExecutor(64, "weproxy-console")
 
 
-class Stopped(psycopg.errors.QueryCanceled):
-    """Between two statements, where Postgres cannot say so."""
+class RunCancelled(psycopg.errors.QueryCanceled):
+    """A run was cancelled between two statements, where Postgres cannot report that."""
 
     def __str__(self) -> str:
         return "canceling statement due to user request"
 
 
 @dataclass(frozen=True)
-class Login:
+class Credentials:
     host: str
     port: int
     database: str
@@ -62,20 +62,20 @@ class Login:
         return psycopg.connect(autocommit=True, prepare_threshold=None, **options)
 
 
-class Session:
-    def __init__(self, login: Login) -> None:
-        self.login = login
+class ConsoleSession:
+    def __init__(self, credentials: Credentials) -> None:
+        self.credentials = credentials
         self.used_at = time.monotonic()
         self._idle: list[Connection] = []
         self._stops: dict[str, asyncio.Event] = {}
         self._jobs: set[asyncio.Task[Any]] = set()
 
     async def run(self, job: str, work: Callable[[Connection], _Result], *, is_reusable: bool = True) -> _Result:
-        """In a thread. If the request is given up, so is its statement."""
+        """Run `work` in a thread. If the request is given up, so is its statement."""
         if len(self._jobs) >= _MOST_JOBS:
             raise UserError(f"{_MOST_JOBS} requests of yours are running already")
         stop = self._stops[job] = asyncio.Event()
-        self._jobs.add(task := asyncio.create_task(self._see_through(work, stop, is_reusable)))
+        self._jobs.add(task := asyncio.create_task(self._run_job(work, stop, is_reusable)))
         task.add_done_callback(self._forget)
         try:
             return await asyncio.shield(task)
@@ -91,7 +91,7 @@ class Session:
         if stop := self._stops.get(job):
             stop.set()
 
-    def rest(self) -> None:
+    def close_idle(self) -> None:
         while self._idle:
             self._idle.pop().close()
 
@@ -100,17 +100,17 @@ class Session:
             stop.set()
         if self._jobs:
             await asyncio.wait(self._jobs, timeout=2)
-        self.rest()
+        self.close_idle()
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
         self._jobs.discard(task)
         _ = task.cancelled() or task.exception()  # nobody may be waiting for it any more
 
-    async def _see_through(
-        self, work: Callable[[Connection], _Result], stop: asyncio.Event, is_reusable: bool
-    ) -> _Result:
+    async def _run_job(self, work: Callable[[Connection], _Result], stop: asyncio.Event, is_reusable: bool) -> _Result:
         loop = asyncio.get_running_loop()
-        connection = await loop.run_in_executor(_threads, self._working, self._idle.pop() if self._idle else None)
+        connection = await loop.run_in_executor(
+            _threads, self._live_connection, self._idle.pop() if self._idle else None
+        )
         done, stopping = loop.run_in_executor(_threads, work, connection), asyncio.create_task(stop.wait())
         endings: list[asyncio.Future[Any]] = [done, stopping]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
@@ -125,39 +125,39 @@ class Session:
             connection.close()
         return done.result()
 
-    def _working(self, old: Connection | None) -> Connection:
-        """An old one has its plans ready, so its times are those that an application would see."""
+    def _live_connection(self, old: Connection | None) -> Connection:
+        """Reuse `old` if it works: its plans are ready, so its times are those that an application would see."""
         if old:
             with suppress(psycopg.Error):
                 return old.execute("SELECT").connection
             old.close()
-        return self.login.connect()
+        return self.credentials.connect()
 
 
-class Sessions:
+class ConsoleSessions:
     def __init__(self) -> None:
-        self._sessions: dict[str, Session] = {}
-        self._invitations: dict[str, Login] = {}
+        self._sessions: dict[str, ConsoleSession] = {}
+        self._invitations: dict[str, Credentials] = {}
 
-    def invite(self, login: Login) -> str:
+    def invite(self, credentials: Credentials) -> str:
         """A secret that signs in once."""
-        self._invitations[invitation := secrets.token_urlsafe()] = login
+        self._invitations[invitation := secrets.token_urlsafe()] = credentials
         return invitation
 
-    def invited(self, invitation: str) -> Login:
-        if login := self._invitations.pop(invitation, None):
-            return login
+    def invited(self, invitation: str) -> Credentials:
+        if credentials := self._invitations.pop(invitation, None):
+            return credentials
         raise UserError("This link has been used. Sign in with the role and password that the demo printed.")
 
-    async def start(self, login: Login) -> str:
+    async def start(self, credentials: Credentials) -> str:
         """Returns the session's secret."""
-        await (session := Session(login)).run("", lambda _: None)
+        await (session := ConsoleSession(credentials)).run("", lambda _: None)
         if len(self._sessions) >= _MOST_SESSIONS:
             await self.end(min(self._sessions, key=lambda token: self._sessions[token].used_at))
         self._sessions[token := secrets.token_urlsafe()] = session
         return token
 
-    def find(self, token: str) -> Session | None:
+    def find(self, token: str) -> ConsoleSession | None:
         if session := self._sessions.get(token):
             session.used_at = time.monotonic()
         return session
@@ -167,7 +167,7 @@ class Sessions:
             await session.end()
 
     async def expire(self) -> None:
-        """Until it is cancelled, which ends them all."""
+        """End unused sessions and close idle connections until cancelled, which ends all sessions."""
         try:
             while True:
                 await asyncio.sleep(_SWEEP_SECONDS)
@@ -175,6 +175,6 @@ class Sessions:
                     if (unused := time.monotonic() - session.used_at) > _SESSION_SECONDS:
                         await self.end(token)
                     elif unused > _CONNECTION_SECONDS:
-                        session.rest()
+                        session.close_idle()
         finally:
             await asyncio.gather(*map(self.end, [*self._sessions]))

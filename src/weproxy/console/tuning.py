@@ -4,11 +4,12 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from weproxy.operators.words.binding import Examined, examine
+from weproxy.errors import NotAccelerated
 from weproxy.planner.tuning import PlanName
 from weproxy.sql.calls import Call
 from weproxy.sql.functions import TUNING_PARAMETERS, Function, Operation
 from weproxy.sql.lexer import bracketed
+from weproxy.sql.query import ParsedQuery, parse_query
 from weproxy.sql.shape import shape_of
 from weproxy.sql.splice import Edits, Spliced
 from weproxy.sql.statement import Statement
@@ -31,13 +32,13 @@ class RunSettings(BaseModel):
 
 
 def searching_functions(statement: Statement) -> list[Function]:
-    query = _examined(statement)
+    query = _parsed(statement)
     return [call.function for call in query.calls if _searches(call)] if query else []
 
 
 def tuned(statement: Statement, settings: RunSettings) -> Spliced:
-    """A setting takes the place of the call's own. A recall or a plan takes the place of all that it has."""
-    if not (query := _examined(statement)):
+    """A setting takes the place of the call's own. A recall or a plan takes the place of all the call's tuning."""
+    if not (query := _parsed(statement)):
         return Spliced.unchanged(statement)
     edits = Edits()
     for call in filter(_searches, query.calls):
@@ -61,6 +62,8 @@ def _searches(call: Call) -> bool:
     return call.function.operation not in (None, Operation.SIMILARITY)
 
 
-def _examined(statement: Statement) -> Examined | None:
-    found = examine(shape_of(statement.query)) if statement.query else ""
-    return found if isinstance(found, Examined) else None
+def _parsed(statement: Statement) -> ParsedQuery | None:
+    try:
+        return parse_query(shape_of(statement.query)) if statement.query else None
+    except NotAccelerated:
+        return None

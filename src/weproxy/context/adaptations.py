@@ -10,7 +10,7 @@ from psycopg.types.json import Jsonb
 
 from weproxy.context import derived, lexicons
 from weproxy.context.columns import columns_of_context, read_values
-from weproxy.context.lexicons import Adapter, Options
+from weproxy.context.lexicons import LexiconAdapter, Options
 from weproxy.context.methods.axes import FEWEST_EXAMPLES, learn_axis
 from weproxy.context.words import USUAL_WORDS, find_space, match, read_vocabulary, stacked, word_spaces
 from weproxy.errors import UserError, did_you_mean
@@ -42,7 +42,7 @@ def listed(connection: Connection) -> list[Adaptation]:
 
 
 def add(connection: Connection, kind: str, subject: str, options: Options, track: Track = quietly) -> str:
-    """In place of any of that kind and subject. Returns its summary."""
+    """Compute and store an adaptation, in place of any of the same kind and subject. Returns its summary."""
     with _changing(connection):
         if kind in lexicons.KINDS:
             _check_adaptable(connection, subject)
@@ -117,11 +117,11 @@ def renew_spaces(connection: Connection, changed: Collection[int], track: Track 
 
 
 def renew_context(connection: Connection, context: str, track: Track = quietly) -> None:
-    """Its aliases, its adapted lexicon and its calibration."""
+    """Compute a context's aliases, adapted lexicon and calibration again."""
     _forget_adapted(connection, context)
     connection.execute("CALL weproxy.refresh_aliases(%s)", (context,))
     if wanted := [found for found in listed(connection) if found.subject == context and found.kind in lexicons.KINDS]:
-        adapter = Adapter(connection, context, track)
+        adapter = LexiconAdapter(connection, context, track)
         for found in wanted:
             _note(connection, found.kind, context, adapter.adapt(found.kind, found.options))
         adapter.store()
@@ -151,7 +151,7 @@ def renew_what_is_left(connection: Connection, context: str, track: Track = quie
 
 
 def private_columns(connection: Connection, context: str) -> list[str]:
-    """What a role must be able to read in order to get the context's adapted vectors."""
+    """The columns that a role must be able to read in order to get the context's adapted vectors."""
     query = "SELECT format('%%I.%%I', table_name, column_name) FROM weproxy.adapted_from WHERE context = %s ORDER BY 1"
     return [name for (name,) in connection.execute(query, (context,))]
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from psycopg.types.json import Jsonb
 
 from weproxy.context import adaptations, derived, lexicons
-from weproxy.context.columns import Column, find_column
-from weproxy.context.losses import losses, take_inventory
+from weproxy.context.columns import TableColumn, find_column
+from weproxy.context.losses import losses, snapshot_rules
 from weproxy.context.rules import FOR_WORDS, Rule
 from weproxy.context.words import check_language
 from weproxy.errors import UserError
@@ -31,7 +31,7 @@ _NEW_NAME = """
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ApplyResult:
     applied: Sequence[str]
     left_alone: Sequence[str]  # the contexts that pruning would remove
     losses: Sequence[str]
@@ -39,7 +39,7 @@ class Outcome:
 
 def apply_rules(
     connection: Connection, rules: Sequence[Rule], *, prune: bool = False, only_check: bool = False
-) -> Outcome:
+) -> ApplyResult:
     """Add or change the contexts of `rules`, all or nothing. Pruning removes the others but `default`."""
     installation.require_installed(connection)
     names = [rule.name for rule in rules]
@@ -47,7 +47,7 @@ def apply_rules(
         connection.execute("LOCK weproxy.contexts IN EXCLUSIVE MODE")
         connection.execute("SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0")
         connection.execute("SET LOCAL jit = off")
-        before = take_inventory(connection)
+        before = snapshot_rules(connection)
         columns = {rule.name: [_find_listed(connection, rule, c) for c in rule.context.columns] for rule in rules}
         connection.execute("CALL weproxy.adopt_new_names(%s)", (names,))
         deprived = _prune(connection, names) if prune else set()
@@ -60,8 +60,10 @@ def apply_rules(
             derived.drop_unused_unions(connection)
         derived.copy_rights(connection)
         connection.execute("CALL weproxy.pin_columns()")
-        after = take_inventory(connection)
-        return Outcome(names, sorted(after.contexts.keys() - {"default", *names}), [*losses(connection, before, after)])
+        after = snapshot_rules(connection)
+        return ApplyResult(
+            names, sorted(after.contexts.keys() - {"default", *names}), [*losses(connection, before, after)]
+        )
 
 
 @contextmanager
@@ -72,7 +74,7 @@ def _blaming(rule: Rule, key: str) -> Iterator[None]:
         raise rule.error(key, error) from error
 
 
-def _find_listed(connection: Connection, rule: Rule, written: str) -> Column:
+def _find_listed(connection: Connection, rule: Rule, written: str) -> TableColumn:
     with _blaming(rule, "columns"):
         table, name = split_column(connection, written)
         try:
@@ -84,7 +86,7 @@ def _find_listed(connection: Connection, rule: Rule, written: str) -> Column:
 
 
 def _prune(connection: Connection, names: list[str]) -> set[str]:
-    """Unless a rule defines `default`, that becomes exact and has no columns. Returns it if it had some."""
+    """Unless a rule defines `default`, it becomes exact and loses its columns. Returns its name if it had any."""
     _remove_all_but(connection, ["default", *names])
     if "default" in names:
         return set()
@@ -103,7 +105,7 @@ def _remove_all_but(connection: Connection, kept: list[str]) -> None:
     connection.execute(query, (gone, [*lexicons.KINDS]))
 
 
-def _store_rule(connection: Connection, rule: Rule, columns: Mapping[str, Sequence[Column]]) -> set[str]:
+def _store_rule(connection: Connection, rule: Rule, columns: Mapping[str, Sequence[TableColumn]]) -> set[str]:
     """`columns` are those of each rule that is being applied. Returns the other contexts that it takes columns from."""
     space, attached_column = _space_of(connection, rule, listed := columns[rule.name])
     _store_context(connection, rule, space)
@@ -121,8 +123,8 @@ def _store_rule(connection: Connection, rule: Rule, columns: Mapping[str, Sequen
     return deprived
 
 
-def _space_of(connection: Connection, rule: Rule, columns: Sequence[Column]) -> tuple[int, str | None]:
-    """Its id, and its column if it is an attached one."""
+def _space_of(connection: Connection, rule: Rule, columns: Sequence[TableColumn]) -> tuple[int, str | None]:
+    """The id of the rule's space, and that space's column if it is an attached one."""
     names = rule.context.space
     if not names and columns:
         query = """SELECT array_agg(name) FROM weproxy.spaces
@@ -152,8 +154,8 @@ def _store_context(connection: Connection, rule: Rule, space: int) -> None:
     connection.execute(_STORE.encode(), [Jsonb(context.model_dump() | {"name": rule.name, "space": space})])
 
 
-def _take_column(connection: Connection, rule: Rule, column: Column) -> str | None:
-    """Returns the context that had it."""
+def _take_column(connection: Connection, rule: Rule, column: TableColumn) -> str | None:
+    """Give a column to the rule's context. Returns the context that had it before."""
     query = """DELETE FROM weproxy.context_columns
                WHERE (schema_name, table_name, column_name) = (%s, %s, %s) RETURNING context"""
     owner: str | None = scalar(connection, query, *column.address)
@@ -193,7 +195,7 @@ def _renew_if_changed(connection: Connection, rule: Rule, space: int) -> None:
 
 
 def _renew_deprived(connection: Connection, context: str) -> None:
-    """Without its digest, it is renewed again if its own rule takes the column back."""
+    """Renew a context that lost a column. Without its digest, it is renewed again if its rule takes the column back."""
     query = """UPDATE weproxy.contexts c SET digest = NULL FROM weproxy.spaces s
                WHERE c.name = %s AND s.id = space AND NOT is_attached"""
     if connection.execute(query, (context,)).rowcount:

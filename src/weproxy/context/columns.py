@@ -31,7 +31,7 @@ _FOREIGN_KEYS = f"""
 
 
 @dataclass(frozen=True)
-class Column:
+class TableColumn:
     oid: int  # of its table
     schema: str
     table: str
@@ -56,34 +56,34 @@ class Column:
         return sql.Identifier(alias, self.name).as_string()
 
     def texts(self, alias: str) -> str:
-        """SQL for a select list."""
+        """SQL for a select list that gives the column's values as text, an array's one by one."""
         return f"unnest({self.of(alias)})::text" if self.is_array else f"{self.of(alias)}::text"
 
 
 @dataclass(frozen=True)
-class Relation:
+class RowRelation:
     """Puts a column's rows into groups. Its SQL calls the column's table `own`."""
 
-    column: Column
+    column: TableColumn
     name: str
     is_categorical: bool  # worth trying without being asked for
     joins: str
     group: str
     label: str
-    reads: Sequence[Column]
+    reads: Sequence[TableColumn]
 
 
 @dataclass(frozen=True)
 class _ForeignKey:
-    child: Sequence[Column]
-    parent: Sequence[Column]
+    child: Sequence[TableColumn]
+    parent: Sequence[TableColumn]
 
     def condition(self, child: str, parent: str) -> str:
         pairs = zip(self.child, self.parent, strict=True)
         return " AND ".join(f"{one.of(child)} = {other.of(parent)}" for one, other in pairs)
 
 
-def find_column(connection: Connection, written: str) -> Column:
+def find_column(connection: Connection, written: str) -> TableColumn:
     table, name = split_column(connection, written)
     if (oid := scalar(connection, "SELECT to_regclass(%s)::oid", table)) is None:
         query = "SELECT ARRAY(SELECT oid::regclass::text FROM pg_class WHERE relkind IN ('r', 'p', 'v', 'm', 'f'))"
@@ -95,31 +95,31 @@ def find_column(connection: Connection, written: str) -> Column:
     raise UserError(f"there is no column {written}{did_you_mean(name, quoted)}")
 
 
-def columns_of_context(connection: Connection, context: str) -> list[Column]:
-    """Those that still exist, under whatever name."""
+def columns_of_context(connection: Connection, context: str) -> list[TableColumn]:
+    """The context's columns that still exist, under whatever name."""
     query = """SELECT relation, column_name FROM weproxy.ruled_columns
                WHERE context = %s ORDER BY schema_name, table_name, column_name"""
     listed = connection.execute(query, (context,)).fetchall()
     return [column for oid, name in listed if (column := _columns_of(connection, oid).get(name))]
 
 
-def estimated_rows(connection: Connection, column: Column) -> int:
+def estimated_rows(connection: Connection, column: TableColumn) -> int:
     plan = connection.execute(f"EXPLAIN (FORMAT JSON) SELECT {column.of('own')} FROM {column.relation} own".encode())
     return int(plan.fetchall()[0][0][0]["Plan"]["Plan Rows"])
 
 
-def read_values(connection: Connection, column: Column, most: int, sample: int | None = None) -> list[str]:
-    """Distinct and in order, from about `sample` rows or else from all."""
+def read_values(connection: Connection, column: TableColumn, most: int, sample: int | None = None) -> list[str]:
+    """The column's distinct values in order, from about `sample` rows or else from all."""
     return [value for (value,) in _read(connection, column, "", [], most, sample)]
 
 
-def read_groups(connection: Connection, relation: Relation, most: int, sample: int | None = None) -> list[Any]:
+def read_groups(connection: Connection, relation: RowRelation, most: int, sample: int | None = None) -> list[Any]:
     """Distinct rows (value, group, the group's label). A sample has the same rows as in `read_values`."""
     return _read(connection, relation.column, relation.joins, [relation.group, relation.label], most, sample)
 
 
-def find_relations(connection: Connection, column: Column) -> list[Relation]:
-    """By the table's other columns, and by those of the tables that refer to it. The role can read all that they do."""
+def find_relations(connection: Connection, column: TableColumn) -> list[RowRelation]:
+    """Groupings by the other columns of the table, and of tables that refer to it, as far as the role can read them."""
     found = [*_groupings(connection, column, column.oid, "own", "", "", [column], [column])]
     for key in _foreign_keys(connection, column.oid):
         if key.parent[0].oid == column.oid != (child := key.child[0]).oid:
@@ -132,20 +132,20 @@ def find_relations(connection: Connection, column: Column) -> list[Relation]:
 
 def _groupings(
     connection: Connection,
-    column: Column,
+    column: TableColumn,
     table: int,
     alias: str,
     prefix: str,
     joins: str,
-    reads: Sequence[Column],
-    taken: Sequence[Column],
-) -> Iterator[Relation]:
+    reads: Sequence[TableColumn],
+    taken: Sequence[TableColumn],
+) -> Iterator[RowRelation]:
     keys = [key for key in _foreign_keys(connection, table) if key.child[0].oid == table and key.child != taken]
     for key in keys:
         texts = (c for c in _columns_of(connection, key.parent[0].oid).values() if c.is_text and not c.is_array)
         label = min((c for c in texts if c.is_readable), key=lambda c: c in key.parent, default=None)
         label = label if all(c.is_readable for c in key.parent) else None
-        yield Relation(
+        yield RowRelation(
             column,
             prefix + "+".join(c.name for c in key.child),
             True,
@@ -157,13 +157,13 @@ def _groupings(
     for other in _columns_of(connection, table).values():
         if other not in taken and not any(other in key.child for key in keys):
             label_sql = other.texts(alias) if other.is_text else "''"
-            yield Relation(
+            yield RowRelation(
                 column, prefix + other.name, other.is_text, joins, other.texts(alias), label_sql, [*reads, other]
             )
 
 
 def _read(
-    connection: Connection, column: Column, joins: str, more: Sequence[str], most: int, sample: int | None
+    connection: Connection, column: TableColumn, joins: str, more: Sequence[str], most: int, sample: int | None
 ) -> list[Any]:
     source, limit = f"{column.relation} own", ""
     if sample and (rows := estimated_rows(connection, column)) > sample:
@@ -182,14 +182,14 @@ def _read(
     return sorted(connection.execute(query.encode()))
 
 
-def _columns_of(connection: Connection, table: int) -> dict[str, Column]:
-    return {row[3]: Column(*row) for row in connection.execute(_COLUMNS, (table,))}
+def _columns_of(connection: Connection, table: int) -> dict[str, TableColumn]:
+    return {row[3]: TableColumn(*row) for row in connection.execute(_COLUMNS, (table,))}
 
 
 def _foreign_keys(connection: Connection, table: int) -> list[_ForeignKey]:
-    """From it and to it."""
+    """The foreign keys from the table and to it."""
 
-    def columns(oid: int, names: Sequence[str]) -> list[Column]:
+    def columns(oid: int, names: Sequence[str]) -> list[TableColumn]:
         return [*map(_columns_of(connection, oid).__getitem__, names)]
 
     rows = connection.execute(_FOREIGN_KEYS, (table,)).fetchall()

@@ -11,7 +11,7 @@ from weproxy.context.methods.aligning import FEWEST_PAIRS, Alignment, Translatio
 from weproxy.context.methods.geometry import Vocabulary
 from weproxy.context.words import Space, find_space, match, read_vocabulary, word_spaces
 from weproxy.errors import UserError
-from weproxy.formats import Batch
+from weproxy.formats import VectorBatch
 from weproxy.index.arrays import slices
 from weproxy.postgres.upstream import Connection
 from weproxy.postgres.vectors import encode_vector
@@ -38,16 +38,16 @@ log = structlog.get_logger(__name__)
 
 
 @dataclass(frozen=True)
-class _Words:
+class _DerivedVectors:
     parts: Sequence[Vocabulary]
     dimensions: int
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[VectorBatch]:
         first = 1
         for part in self.parts:
             for some in slices(len(part.words), 4096):
                 words = [*part.words[some]]
-                yield Batch(words, part.units[some], [*range(first, first := first + len(words))])
+                yield VectorBatch(words, part.units[some], [*range(first, first := first + len(words))])
 
 
 def translation_name(source: str, target: str) -> str:
@@ -92,7 +92,7 @@ def in_one_frame(connection: Connection, names: Sequence[str]) -> list[Space]:
 
 
 def union_of(connection: Connection, parts: Sequence[Space]) -> int:
-    """Made if it is not there yet."""
+    """The id of the union of `parts`, which is made if it is not there yet."""
     ids = [part.id for part in parts]
     existing = (space.id for space in word_spaces(connection).values() if space.sources == ids)
     return ids[0] if len(ids) == 1 else next(existing, None) or unite(connection, parts)
@@ -158,7 +158,7 @@ def _known_pairs(connection: Connection, source: Space, target: Space, pairs: Se
 def _store(
     connection: Connection, name: str, parts: Sequence[Vocabulary], frame: Space, sources: Sequence[Space]
 ) -> int:
-    if lost := spaces.fill(connection, name, _Words(parts, frame.dimensions)).lost_indexes:
+    if lost := spaces.fill(connection, name, _DerivedVectors(parts, frame.dimensions)).lost_indexes:
         log.warning("dropped indexes that were built for other vectors", space=name, indexes=", ".join(lost))
     space, _ = spaces.find(connection, name)
     query = "INSERT INTO weproxy.derived_spaces VALUES (%s, %s, %s) ON CONFLICT DO NOTHING"

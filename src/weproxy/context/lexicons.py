@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from weproxy.context.columns import Column, columns_of_context, find_relations, read_groups, read_values
+from weproxy.context.columns import TableColumn, columns_of_context, find_relations, read_groups, read_values
 from weproxy.context.methods.geometry import Grouping, Vocabulary, unit
 from weproxy.context.methods.imputing import Imputer, Word
-from weproxy.context.methods.retrofitting import Related, guesses, retrofit
+from weproxy.context.methods.retrofitting import LabelledGrouping, guesses, retrofit
 from weproxy.context.methods.senses import SenseFinder, pick_senses
 from weproxy.context.words import (
     USUAL_WORDS,
     Match,
+    content_words,
     match,
     read_lexicon,
     read_vocabulary,
     stacked,
-    telling_words,
     with_marks,
     word_spaces,
 )
@@ -47,12 +47,12 @@ _FOLLOW_TARGETS = """
 
 
 @dataclass(frozen=True)
-class _Adapted(Match):
+class _AdaptedMatch(Match):
     note: str
 
 
-class Adapter:
-    """For one context."""
+class LexiconAdapter:
+    """Computes and stores the adapted lexicon of one context."""
 
     def __init__(self, connection: Connection, context: str, track: Track) -> None:
         query = "SELECT space, match, language, coalesce(sense, '{}') FROM weproxy.contexts WHERE name = %s"
@@ -63,11 +63,11 @@ class Adapter:
         self._values = self._read_values()
         self._fixed = read_lexicon(connection, self._space, context, self._values)
         self._matches = match(connection, self._space, self._values, self._steps, self._language) | self._fixed
-        self._read: set[Column] = set()
-        self._private: set[Column] = set()
+        self._read: set[TableColumn] = set()
+        self._private: set[TableColumn] = set()
 
     def adapt(self, kind: str, options: Options) -> str:
-        """Returns a summary."""
+        """Compute one kind of adaptation. Returns a summary."""
         self._read = {*self._columns}
         summary = {"senses": self._senses, "impute": self._impute, "retrofit": self._retrofit}[kind](options)
         self._private |= set() if options.get("share") else self._read
@@ -75,7 +75,7 @@ class Adapter:
 
     def store(self) -> None:
         connection, context = self._connection, self._context
-        rows = {value: found for value, found in self._matches.items() if isinstance(found, _Adapted)}
+        rows = {value: found for value, found in self._matches.items() if isinstance(found, _AdaptedMatch)}
         with connection.cursor().copy("COPY weproxy.adapted_lexicon FROM STDIN (FORMAT binary)") as copy:
             copy.set_types(["text", "text", "bytea", "text[]", "text", "text"])
             for value, row in rows.items():
@@ -100,9 +100,9 @@ class Adapter:
         return stacked(self._values, self._matches, self._space)
 
     def _put(self, value: str, kind: str, vector: Floats, entries: Sequence[str], note: str) -> bool:
-        """What the user has said of a value stands."""
+        """Give a value its adapted vector. False if the user's lexicon has the value, as that takes precedence."""
         if value not in self._fixed:
-            self._matches[value] = _Adapted(kind, entries, vector, note)
+            self._matches[value] = _AdaptedMatch(kind, entries, vector, note)
         return value not in self._fixed
 
     def _senses(self, _: Options) -> str:
@@ -119,7 +119,7 @@ class Adapter:
         return f"{len(changed):,} of {counted(len(self._values), 'value')} got the column's sense"
 
     def _tagged_senses(self) -> list[str]:
-        """Where the space has keys such as apple|ORG."""
+        """Pick senses where the space has keys such as apple|ORG. Returns the values that got one."""
         tagged, by_spelling = read_vocabulary(self._connection, self._space, where=_TAGGED), defaultdict(list)
         for row, word in enumerate(tagged.words):
             by_spelling[_spelling(word.rpartition("|")[0])].append(row)
@@ -146,7 +146,7 @@ class Adapter:
             v: row for row, v in enumerate(self._values) if v not in self._matches or not self._matches[v].is_whole
         }
         had_none = {value for value in missing if value not in self._matches}
-        tokens = telling_words(connection, missing, self._language)
+        tokens = content_words(connection, missing, self._language)
         found = match(connection, self._space, {token for some in tokens.values() for token in some}, _WHOLE)
         known = {token: Word(word.entries[0], word.vector) for token, word in found.items()}
         related = guesses(units, [*self._relations(options).values()])
@@ -184,8 +184,8 @@ class Adapter:
             f" to a mean similarity of {np.mean(moved or 1):.2f} with their text"
         )
 
-    def _relations(self, options: Options) -> dict[str, Related]:
-        """Those named by the option `by`, or else all that put the rows into groups."""
+    def _relations(self, options: Options) -> dict[str, LabelledGrouping]:
+        """The relations named by the option `by`, or else all that put the rows into groups."""
         every = [relation for column in self._columns for relation in find_relations(self._connection, column)]
         names, wanted, found = [relation.name for relation in every], options.get("by") or (), {}
         if self._columns and (unknown := next((name for name in wanted if name not in names), None)):
@@ -206,13 +206,13 @@ class Adapter:
                 )
                 directions = unit(named - self._vocabulary.mean) * named.any(axis=1, keepdims=True)
                 name = relation.name if len(self._columns) == 1 else f"{relation.name} of {relation.column}"
-                found[name] = Related(grouping, directions)
+                found[name] = LabelledGrouping(grouping, directions)
                 self._read.update(relation.reads)
         return found
 
 
 def grouping_of(pairs: Sequence[Sequence[str]], rows: Mapping[str, int]) -> tuple[Grouping, list[str]]:
-    """From (value, group, label), for the values in `rows`. Also returns each group's label, or else its key."""
+    """Group the values in `rows` by (value, group, label) triples. Also returns each group's label, or else its key."""
     kept = [pair for pair in pairs if pair[0] in rows]
     labels = {key: label or f"#{key}" for _, key, label in kept}
     numbers = {key: number for number, key in enumerate(labels)}

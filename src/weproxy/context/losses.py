@@ -32,8 +32,8 @@ _VIEWS_THAT_NAME = r"""
 
 
 @dataclass(frozen=True)
-class Holding:
-    """What a context has."""
+class ContextContents:
+    """All that a context could lose when rules are applied."""
 
     rule: Context
     adaptations: frozenset[str]
@@ -41,20 +41,22 @@ class Holding:
 
 
 @dataclass(frozen=True)
-class Inventory:
-    contexts: Mapping[str, Holding]
+class RulesSnapshot:
+    contexts: Mapping[str, ContextContents]
     unions: Mapping[str, list[str]]  # with their indexes
 
 
-def take_inventory(connection: Connection) -> Inventory:
+def snapshot_rules(connection: Connection) -> RulesSnapshot:
     rules = stored_contexts(connection)
     adapted = connection.execute(_ADAPTED, ([*lexicons.KINDS],))
-    contexts = {name: Holding(rules[name], frozenset(kinds), frozenset(values)) for name, kinds, values in adapted}
-    return Inventory(contexts, dict(connection.execute(_UNIONS).fetchall()))
+    contexts = {
+        name: ContextContents(rules[name], frozenset(kinds), frozenset(values)) for name, kinds, values in adapted
+    }
+    return RulesSnapshot(contexts, dict(connection.execute(_UNIONS).fetchall()))
 
 
-def losses(connection: Connection, before: Inventory, after: Inventory) -> Iterator[str]:
-    """A line for each."""
+def losses(connection: Connection, before: RulesSnapshot, after: RulesSnapshot) -> Iterator[str]:
+    """A line of text for each loss."""
     owners = {column: name for name, held in after.contexts.items() for column in held.rule.columns}
     for name, old in sorted(before.contexts.items()):
         if new := after.contexts.get(name):
@@ -70,7 +72,7 @@ def losses(connection: Connection, before: Inventory, after: Inventory) -> Itera
         yield f"space {union}" + (f"; its indexes {_some(indexes)}" if (indexes := before.unions[union]) else "")
 
 
-def _taken(old: Holding, new: Holding, owners: Mapping[str, str]) -> Iterator[str]:
+def _taken(old: ContextContents, new: ContextContents, owners: Mapping[str, str]) -> Iterator[str]:
     for column in old.rule.columns:
         if column not in new.rule.columns:
             yield f"column {column}" + (f", which goes to context {owners[column]}" if column in owners else "")

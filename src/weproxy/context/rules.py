@@ -20,7 +20,7 @@ OneOrMore = Annotated[list[str], BeforeValidator(lambda given: [given] if isinst
 class Context(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
-    space: OneOrMore = []  # none: that of its column, which is attached
+    space: OneOrMore = []  # if empty, the space of its attached column
     columns: list[str] = []
     match: list[Step] = Field(["exact", "phrase", "case", "words"], min_length=1)
     language: str = "english"
@@ -76,7 +76,7 @@ def read_rules(folder: Path) -> list[Rule]:
 
 
 def as_toml(value: object) -> str:
-    """A text, a number or a list of them, which a terminal shows as it is."""
+    """A text, a number or a list of them as TOML, escaped so that a terminal shows it as it is."""
     return printable(json.dumps(value, ensure_ascii=False))
 
 

@@ -26,7 +26,7 @@ _CONTEXTS = """
 
 
 def stored_contexts(connection: Connection) -> dict[str, Context]:
-    """With the columns under their present names, and the aliases that the role may read."""
+    """The contexts, with their columns under their present names, and the aliases that the role may read."""
     contexts = {}
     for name, is_attached, row in connection.execute(_CONTEXTS):
         keys = Context.model_fields.keys() - (FOR_WORDS if is_attached else set())

@@ -9,7 +9,7 @@ from psycopg import sql
 from psycopg.types.json import Jsonb
 
 from weproxy.context.methods.geometry import Vocabulary, unit
-from weproxy.context.methods.imputing import Imputed
+from weproxy.context.methods.imputing import Imputation
 from weproxy.errors import UserError, did_you_mean
 from weproxy.kernels.jit import Floats
 from weproxy.postgres.upstream import Connection
@@ -93,7 +93,7 @@ def match(
     steps: Sequence[str] = STEPS,
     language: str = "english",
 ) -> dict[str, Match]:
-    """By the space alone, without any lexicon."""
+    """Match values by the space alone, without any lexicon."""
     query = "SELECT value, step, entries, {}(embedding) FROM weproxy.matches(%s, {}, true)"
     rule = sql.SQL("jsonb_populate_record(NULL::weproxy.contexts, %s)")
     given = [*set(values)], Jsonb({"space": space.id, "match": steps, "language": language})
@@ -101,7 +101,7 @@ def match(
 
 
 def read_lexicon(connection: Connection, space: Space, context: str, values: Collection[str]) -> dict[str, Match]:
-    """Those of the values that a context's lexicon has. One that has no vector has a zero here."""
+    """Matches for the values that a context's lexicon has. An entry without a vector gets a zero vector."""
     query = sql.SQL("""
         SELECT value, 'lexicon', entries, {send}(CASE WHEN weproxy.has_direction(embedding) THEN embedding
                                                  ELSE array_fill(0, ARRAY[{width}])::{schema}.vector END)
@@ -113,7 +113,7 @@ def read_lexicon(connection: Connection, space: Space, context: str, values: Col
         raise UserError(f'context "{context}" has rows in weproxy.lexicon that are not as wide as its space') from None
 
 
-def with_marks(connection: Connection, space: Space, context: str, sums: Mapping[str, Imputed]) -> dict[str, Floats]:
+def with_marks(connection: Connection, space: Space, context: str, sums: Mapping[str, Imputation]) -> dict[str, Floats]:
     """Each value's unit vector, with the marks that the step `words` gives for all that its sum leaves out."""
     query = sql.SQL("""
         SELECT {send}(weproxy.with_marks(%b::real[]::{schema}.vector, ARRAY(
@@ -127,7 +127,7 @@ def with_marks(connection: Connection, space: Space, context: str, sums: Mapping
     return dict(zip(sums, _units(rows, space), strict=True))
 
 
-def telling_words(connection: Connection, values: Collection[str], language: str) -> dict[str, list[str]]:
+def content_words(connection: Connection, values: Collection[str], language: str) -> dict[str, list[str]]:
     """Each value's words without the stop words, unless it has no others."""
     query = """
         SELECT value, coalesce(nullif(ARRAY(
@@ -139,7 +139,7 @@ def telling_words(connection: Connection, values: Collection[str], language: str
 
 
 def stacked(values: Iterable[str], matches: dict[str, Match], space: Space) -> Floats:
-    """Zero for those without a match."""
+    """The values' vectors as a matrix, with a zero row for a value without a match."""
     zero = np.zeros(space.dimensions, np.float32)
     found = [matches[value].vector if value in matches else zero for value in values]
     return np.array(found, np.float32).reshape(-1, space.dimensions)

@@ -24,7 +24,7 @@ _SENTIMENT = {
 
 
 def create_tables(connection: Connection) -> bool:
-    """False if they are there already. They are then left alone, so that what a user changed in the demo stays."""
+    """False if the tables are there already. They are then left alone, so that a user's changes to them stay."""
     if scalar(connection, "SELECT to_regclass('movies')"):
         return False
     with connection.transaction():
@@ -55,7 +55,7 @@ def attach_items(connection: Connection) -> None:
 
 @contextmanager
 def indexing(database: str) -> Iterator[None]:
-    """Builds the indexes that are missing meanwhile, as the demo can start without them."""
+    """Build any missing indexes in the background, as the demo can start without them."""
     (builder := multiprocessing.get_context("spawn").Process(target=_build_indexes, args=(database,))).start()
     try:
         yield

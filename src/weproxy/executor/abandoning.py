@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import pairwise
 
 from weproxy.executor.exchange import Exchange
-from weproxy.operators.bound import Bound
+from weproxy.operators.words.statement import BoundStatement
 from weproxy.protocol import messages
 from weproxy.protocol.messages import FLUSH, PORTAL, SYNC, TERMINATE
 from weproxy.sql.functions import FUNCTIONS
@@ -23,7 +23,7 @@ async def terminate(exchange: Exchange) -> None:
     exchange.session.send(TERMINATE)
 
 
-def writes_nothing(bound: Bound) -> bool:
+def writes_nothing(bound: BoundStatement) -> bool:
     """By its words, and by the volatility of the functions that it names, also through views."""
     tokens = bound.statement.tokens
     ours = {name.name for (schema, _), (_, name) in pairwise(pairwise(tokens)) if schema.name == "weproxy"}
@@ -31,7 +31,7 @@ def writes_nothing(bound: Bound) -> bool:
     return (
         _WRITING_WORDS.isdisjoint(token.text for token in tokens)
         and ours & called <= FUNCTIONS.keys()  # the catalog does not tell of our other functions
-        and not any(bound.catalog.volatile_parts(bound.query.names))
+        and not any(bound.description.catalog.volatile_parts(bound.query.names))
     )
 
 

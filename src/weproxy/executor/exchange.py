@@ -14,7 +14,7 @@ from weproxy.protocol.session import Listener, Session
 _NAME = b"weproxy"
 CLOSE = (messages.close(PORTAL, _NAME), messages.close(STATEMENT, _NAME))
 _EXECUTE = messages.execute(_NAME)
-_ERROR, _ROW, _PARAMETERS = b"EDt"
+_ERROR, _NOTICE, _ROW, _PARAMETERS = b"ENDt"
 _NO_SUCH_STATEMENT = b"26000"
 _FIELDS_OF_OUR_SQL = (b"P", b"p", b"q", b"W")
 
@@ -44,6 +44,7 @@ class Hidden(Awaited):
     """Keeps rows and parameter types, and lets only errors through."""
 
     wants_rows = True
+    shows_notices = False
     tolerated = b""  # the SQLSTATE of an error that is hidden too
 
     def __init__(self, count: int = 1) -> None:
@@ -60,7 +61,7 @@ class Hidden(Awaited):
             self.has_failed = True
             fields = {code: text for code, text in messages.fields(data).items() if code not in _FIELDS_OF_OUR_SQL}
             return b"" if fields[b"C"] == self.tolerated else messages.notice(b"E", fields)
-        return b""
+        return data if tag == _NOTICE and self.shows_notices else b""
 
     async def succeeded(self) -> "Hidden":
         if not await self.done:
@@ -142,9 +143,15 @@ def _parse(sql: bytes, *types: int) -> bytes:
     return bytes(Parse(_NAME, sql, types))
 
 
-def in_place_of(bind: Bind, sql: bytes, types: Sequence[int]) -> tuple[list[bytes], bytes]:
-    """What prepares a stand-in for the Bind's statement, and the Bind for that. Its portal outlives `CLOSE`."""
-    return [*CLOSE, bytes(Parse(_NAME, sql, types))], bytes(replace(bind, statement=_NAME))
+def in_place_of(bind: Bind, sql: bytes, types: Sequence[int], more: Sequence[Parameter]) -> tuple[list[bytes], bytes]:
+    """What prepares another text for the Bind, and the Bind for that, with `more` parameters.
+
+    Its portal outlives `CLOSE`. The unnamed statement is replaced, as its text may never come again.
+    """
+    name, formats = bind.statement and _NAME, [*bind.all_formats, *(parameter.is_binary for parameter in more)]
+    parse = Parse(name, sql, [*types, *(parameter.type for parameter in more)])
+    values = [*bind.values, *(parameter.value for parameter in more)]
+    return [*CLOSE, bytes(parse)], bytes(Bind(bind.portal, name, formats, values, bind.result_formats))
 
 
 def trial(parse: Parse) -> list[bytes]:

@@ -1,102 +1,168 @@
-"""Pick out the client messages with word operations or distances, and hold the client while each is seen through."""
+"""Pick out the client messages with word operations or distances, and hold the client while each is seen through.
 
-import asyncio
-import re
-import time
-from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import replace
+A request for which there is a cached plan goes to `OneTrip`, and any other message of ours to the `Handlers`.
+"""
 
-from weproxy.errors import StatementError
+from collections.abc import Callable
+
 from weproxy.executor.abandoning import only_finishes, terminate, writes_nothing
-from weproxy.executor.exchange import CLOSE, Aborted, Awaited, Exchange, Hidden, encode, in_place_of
-from weproxy.executor.executor import Executor, Hint, Prepared
-from weproxy.executor.reading import LEXICAL_SETTINGS, LONGEST_READ, Reading
-from weproxy.executor.responses import Commit, ResponseFilter
-from weproxy.executor.script import can_be_split, run_script
-from weproxy.monitoring.reports import may_ask_for_report
-from weproxy.operators.clearance import raising
+from weproxy.executor.attempts import Attempt, Attempts
+from weproxy.executor.exchange import Exchange, Hidden
+from weproxy.executor.executor import Executor, Prepared
+from weproxy.executor.handlers import Handlers
+from weproxy.executor.one_trip import HeldWork, OneTrip
+from weproxy.executor.reading import LONGEST_READ, may_need_a_look
+from weproxy.executor.tracker import TransactionState
 from weproxy.operators.execution import ExecutionContext
-from weproxy.operators.pgvector.searches import may_measure
-from weproxy.operators.pgvector.values import UNKNOWN_TYPE
 from weproxy.protocol import messages
 from weproxy.protocol.framing import HEAD
-from weproxy.protocol.messages import FLUSH, HEADER, STATEMENT, SYNC, Bind, Parameter, Parse, ProtocolError, Reader
+from weproxy.protocol.messages import HEADER, STATEMENT, SYNC, Reader, statement_of
 from weproxy.protocol.session import Filter
-from weproxy.sql.functions import may_call
-from weproxy.sql.statement import Use
 
-Work = Coroutine[None, None, None]
-
-_QUERY, _PARSE, _BIND, _EXECUTE, _CLOSE, _TERMINATE = b"QPBECX"
-_NAMES_A_STATEMENT = re.compile(rb"execute|deallocate")
-# Postgres works out such a constant, and those that depend on these settings, once when it prepares a statement.
-_NAMES_A_MOMENT = re.compile(rb"'\s*(?:now|today|tomorrow|yesterday)\b", re.IGNORECASE)
-_READING_SETTINGS = (b"TimeZone", b"DateStyle", b"IntervalStyle", *LEXICAL_SETTINGS)
-_CHANGES_PREPARED = (Use.PREPARE, Use.DEALLOCATE)
-_OVERLAP = 64  # of the slices in which a long text is tested; more than any name
+_QUERY, _PARSE, _BIND, _DESCRIBE, _EXECUTE, _CLOSE, _SYNC, _FLUSH, _TERMINATE = b"QPBDECSHX"
+_UNNAMED = STATEMENT + b"\0"
+_NOTICES = _MISS, _STALE_GUARD, _STALE_MIRROR = b"WP001", b"WP002", b"WP003"  # the schema's SQLSTATEs for the proxy
 
 
 class Interceptor(Filter):
-    def __init__(self, exchange: Exchange, executor: Executor, spawn: Callable[[Work], None]) -> None:
+    def __init__(self, exchange: Exchange, executor: Executor, spawn: Callable[[HeldWork], None]) -> None:
         """`spawn` runs the work for a held message, and then releases the session."""
         self.execution: ExecutionContext | None = None  # under way
         self._exchange, self._session, self._executor, self._spawn = exchange, exchange.session, executor, spawn
-        self._prepared = executor.prepared
-        self._just_parsed: Prepared | None = None
-        self._portals: dict[bytes, tuple[Prepared, Hint]] = {}  # those of ours that await their first Execute
+        self._handlers, self._attempts = Handlers(exchange, executor), Attempts(exchange, self._on_failed_attempt)
+        self._one_trip = OneTrip(executor, self._attempts, self._hold)
+        self._prepared, self._portals, self._tracker = executor.prepared, self._handlers.portals, executor.tracker
         self._is_alone = False  # the held message is not in one transaction with earlier ones that await their Sync
-        self._search: tuple[Prepared, bytes | None] | None = None  # that it asks for, with its portal if it is a Bind
 
     @property
     def is_dispensable(self) -> bool:
         """Whether all that remains to be done for the client is a search that writes nothing."""
         has_its_turn = all(isinstance(listener, Hidden) for listener in self._session.listeners)
-        if not (self._search and self._is_alone and has_its_turn):
+        if not (self._handlers.search and self._is_alone and has_its_turn):
             return False
-        prepared, portal = self._search
+        prepared, portal = self._handlers.search
         return bool(prepared.bound and writes_nothing(prepared.bound)) and only_finishes(self._session.queued, portal)
+
+    @property
+    def may_resend(self) -> bool:
+        return bool(self._attempts)
+
+    def ignores(self, data: bytes) -> bool:
+        if self._prepared or self._portals or self._executor.plans.is_in_use or self._executor.displaced:
+            return False
+        self._tracker.lose_track()
+        return not may_need_a_look(data)
+
+    def claims(self, data: bytes, position: int) -> int:
+        if self._attempts.is_synced or self._portals or not (end := self._one_trip.claim(data, position)):
+            return 0
+        self._handlers.just_parsed = None
+        return end
 
     def takes(self, tag: int, data: bytes) -> bool:
         """Sees every message, so it must be quick for those that are none of ours."""
-        just_parsed, self._just_parsed = self._just_parsed, None
+        handlers, executor = self._handlers, self._executor
+        if self._attempts:
+            if self._attempts.is_synced or not self._can_be_read_again(tag, data):
+                return self._put_off(data, self._attempts.settled())
+            self._attempts.note_sent(data)
+        if executor.displaced and self._is_about_unnamed(tag, data):
+            parse, executor.displaced = executor.displaced, b""
+            return self._put_off(data, handlers.parse(parse, Hidden()))
+        self._tracker.note(tag, data)
+        just_parsed, handlers.just_parsed = handlers.just_parsed, None
         if tag in (_QUERY, _PARSE):
             self._forget_replaced(tag, data)
-            if len(data) > HEAD or self._may_concern_us(data, tag == _PARSE and data[HEADER : HEADER + 1] != b"\0"):
-                return self._hold(self._query(data) if tag == _QUERY else self._parse(data, Parse.read(data)), tag)
-        elif tag == _BIND and (self._prepared or self._portals):
-            if (prepared := self._bound_by(data)) and prepared.reading.measuring:
-                means_the_same = prepared.read_under == self._reading_settings
-                return (
-                    self._executor.has_attached
-                    and means_the_same
-                    and self._hold(self._bind_search(data, prepared), tag)
-                )
-            if prepared:
-                return self._hold(self._bind(data, prepared, is_fresh=prepared is just_parsed), tag)
+            if len(data) > HEAD or executor.may_concern_us(data, tag == _PARSE and data[HEADER : HEADER + 1] != b"\0"):
+                return self._hold(handlers.query(data) if tag == _QUERY else handlers.parse(data), tag)
+        elif tag == _BIND and (self._prepared or self._portals) and (prepared := self._bound_by(data)):
+            if not prepared.reading.measuring:
+                return self._hold(handlers.bind_call(data, prepared, is_fresh=prepared is just_parsed), tag)
+            if executor.has_attached and prepared.read_under == executor.reading_settings:
+                return self._hold(handlers.bind_search(data, prepared), tag)
         elif tag == _EXECUTE and self._portals and (portal := self._portals.pop(Reader(data).string(), None)):
-            return self._execute(data, *portal)
+            return not (work := handlers.execute(data, *portal)) or self._hold(work, tag)
         elif tag == _CLOSE:
             named = self._prepared if data[HEADER : HEADER + 1] == STATEMENT else self._portals
             named.pop(data[HEADER + 1 : -1], None)
+            if data[HEADER:] == _UNNAMED:
+                executor.displaced = b""
+        elif tag == _SYNC and (self._attempts or self._attempts.owes_commit):
+            self._attempts.sync()
+            return True
         elif tag == _TERMINATE and self._session.awaits_ready:
             return self._hold(terminate(self._exchange), tag)
         return False
 
-    def ignores(self, data: bytes) -> bool:
-        return not self._prepared and not self._portals and not self._may_concern_us(data, is_kept=True)
-
     def needs_whole(self, tag: int, head: bytes) -> bool:
+        if self._attempts or (self._executor.displaced and self._is_about_unnamed(tag, head)):
+            return True
         if tag in (_QUERY, _PARSE):
             self._forget_replaced(tag, head)
-            return int.from_bytes(head[1:HEADER]) <= LONGEST_READ
-        return tag == _BIND and self._bound_by(head) is not None
+            is_needed = int.from_bytes(head[1:HEADER]) <= LONGEST_READ
+        else:
+            is_needed = tag == _BIND and self._bound_by(head) is not None
+        if not is_needed:
+            self._tracker.note(tag, head + b";;;")  # so that a Query counts as several statements
+        return is_needed
+
+    def consumes(self, notice: bytes) -> bool:
+        fields = messages.fields(notice)
+        if (code := fields.get(b"C")) not in _NOTICES:
+            return False
+        listener, detail = self._session.listener, fields.get(b"D", b"")
+        number, cause = int(detail) if detail.isdigit() else 0, fields[b"M"].decode(self._executor.codec, "replace")
+        if code == _STALE_GUARD:
+            self._one_trip.forget_statements()
+        elif code == _STALE_MIRROR:
+            self._executor.shared.mirrors.start_catching_up(space=number)
+        elif isinstance(listener, Attempt):
+            listener.note_miss(cause)
+        elif not isinstance(listener, Hidden):
+            self._executor.note_miss(number, cause)
+        return True
+
+    def holds_again(self) -> bool:
+        return self._attempts.needs_recovery and self._hold(self._attempts.recover(), _FLUSH)
 
     def forget_statements(self) -> None:
         self._executor.forget_named()
+        self._one_trip.forget_statements()
+
+    def _on_failed_attempt(self) -> None:
+        if not self._session.is_held:
+            self.holds_again()
+
+    def _can_be_read_again(self, tag: int, data: bytes) -> bool:
+        """Whether a message can follow an attempt at once: it needs no work of ours, and starts no COPY."""
+        if tag == _PARSE:
+            is_ours = (name := data[HEADER : data.find(0, HEADER)]) and name in self._prepared
+            return len(data) <= HEAD and not is_ours and not self._executor.may_concern_us(data, is_kept=True)
+        if self._executor.displaced and self._is_about_unnamed(tag, data):
+            return False
+        if tag == _BIND:
+            is_known = self._tracker.effect_of_bind(data).leaves is not TransactionState.UNKNOWN
+            return is_known and statement_of(data) not in self._prepared
+        if tag in (_DESCRIBE, _CLOSE):
+            return data[HEADER : HEADER + 1] != STATEMENT or data[HEADER + 1 : -1] not in self._prepared
+        return tag in (_SYNC, _FLUSH) or (tag == _EXECUTE and not self._portals)
+
+    def _is_about_unnamed(self, tag: int, data: bytes) -> bool:
+        return data[HEADER:] == _UNNAMED if tag == _DESCRIBE else tag == _BIND and not statement_of(data)
+
+    def _put_off(self, data: bytes, work: HeldWork) -> bool:
+        """Read the message again after the work."""
+
+        async def run(was_in_pipeline: bool) -> None:
+            self._session.is_in_pipeline = was_in_pipeline
+            self._session.unread(data)
+            await work
+
+        return self._hold(run(self._session.is_in_pipeline), _FLUSH)
 
     def _forget_replaced(self, tag: int, data: bytes) -> None:
-        if self._prepared and (tag == _QUERY or data[HEADER : HEADER + 1] == b"\0"):  # both replace the unnamed one
-            self._prepared.pop(b"", None)
+        if tag == _QUERY or data[HEADER : HEADER + 1] == b"\0":  # both replace the unnamed statement
+            self._executor.displace_unnamed(b"")
         elif self._prepared:
             old = self._prepared.get(name := data[HEADER : data.find(0, HEADER)])
             if old and old.reading.measuring:  # even if the Parse fails, as no other text may ever run in its place
@@ -107,211 +173,18 @@ class Interceptor(Filter):
         self._portals.pop(reader.string(), None)
         return self._prepared.get(reader.string())
 
-    def _may_concern_us(self, data: bytes, is_kept: bool) -> bool:
-        """A statement that `is_kept` may still run after a column has been attached."""
-        lower = data.lower()
-        if (is_kept or self._executor.has_attached) and may_measure(lower):
-            return True
-        return may_call(lower) or may_ask_for_report(lower) or bool(self._prepared and _NAMES_A_STATEMENT.search(lower))
-
-    def _hold(self, work: Work, tag: int) -> bool:
+    def _hold(self, work: HeldWork, tag: int, execution: ExecutionContext | None = None) -> bool:
         self._session.hold()
         self._is_alone = not self._session.is_in_pipeline
-        self.execution = self._executor.start_execution()
+        self._executor.execution = self._executor.new_context(self._exchange)
+        self.execution = execution or self._executor.execution
         self._spawn(self._see_through(work, tag, self.execution))
         return True
 
-    async def _see_through(self, work: Work, tag: int, execution: ExecutionContext) -> None:
+    async def _see_through(self, work: HeldWork, tag: int, execution: ExecutionContext) -> None:
         try:
-            if not await self._attempt(work) and tag == _QUERY:
+            if not await self._handlers.report_errors(work) and tag == _QUERY:
                 self._session.send(SYNC)  # its ReadyForQuery stands in for the Query's
         finally:
             execution.limit(0)
-            self.execution = self._search = None
-
-    async def _attempt(self, work: Work) -> bool:
-        """False if the client has got an error of ours, after which Postgres waits for a Sync."""
-        try:
-            await work
-        except Aborted as aborted:
-            return not aborted.is_ours
-        except StatementError as error:
-            return await self._attempt(self._fail(error.sqlstate, error.message, error.hint))
-        except ProtocolError:
-            raise
-        except Exception as fault:
-            self._executor.statistics.note_bug("failed to rewrite a statement", fault)
-            return await self._attempt(self._fail("XX000", "weproxy failed on this statement", "Its log says why."))
-        return True
-
-    async def _fail(self, *code_message_and_hint: str) -> None:
-        await self._exchange.fetch(raising(*code_message_and_hint))
-
-    async def _read(self, sql: bytes) -> list[Reading]:
-        for start in range(0, len(sql), HEAD):
-            if self._may_concern_us(sql[start : start + HEAD + _OVERLAP], is_kept=True):
-                return await self._executor.read(sql)
-            await asyncio.sleep(0)  # other clients get their turn
-        return []
-
-    async def _query(self, data: bytes) -> None:
-        sql = data[HEADER:-1]
-        readings = await self._read(sql) if data.find(0, HEADER) == len(data) - 1 else []
-        if len(readings) == 1:
-            await self._run_alone(readings[0], data)
-        elif any(map(self._executor.concerns_us, readings)) or (
-            any(map(self._executor.may_accelerate, readings)) and can_be_split(readings)
-        ):
-            await run_script(
-                self._exchange,
-                data,
-                sql.decode(self._codec),
-                readings,
-                self._run_in_script,
-                self._executor.obstacle,
-            )
-        else:
-            self._session.send(data)
-
-    async def _run_alone(self, reading: Reading, data: bytes) -> None:
-        prepared = await self._executor.bind(reading)
-        self._search = prepared, None
-        hint = await self._executor.hint(prepared)
-        shown = self._shown(prepared, hint)
-        if not self._executor.concerns_us(reading) and not self._executor.execution.has_fetched:
-            return self._session.send(data, shown)
-        shown.hides_ready, shown.commit = True, Commit()
-        self._deliver(hint)
-        self._exchange.send_and_commit(self._as_query(prepared, hint), shown, shown.commit)
-        if prepared.statement.use in _CHANGES_PREPARED:
-            await self._complete(prepared, shown)
-        return None
-
-    async def _run_in_script(self, reading: Reading, hidden_codes: Sequence[bytes]) -> bool:
-        is_done = False
-
-        async def run() -> None:
-            nonlocal is_done
-            self._executor.execution.check()
-            self._executor.execution.started = time.monotonic()
-            prepared = await self._executor.bind(reading)
-            hint = await self._executor.hint(prepared)
-            if hint.deliveries:
-                await self._exchange.fetch(*hint.deliveries)
-            shown = self._shown(prepared, hint)
-            shown.hides_ready, shown.hidden_codes = True, hidden_codes
-            self._session.send(self._as_query(prepared, hint), shown)
-            is_done = await self._complete(prepared, shown)
-
-        if not await self._attempt(run()):
-            await self._exchange.settle(SYNC)
-        return is_done
-
-    async def _parse(self, data: bytes, parse: Parse) -> None:
-        readings = await self._read(parse.sql)
-        if len(readings) == 1 and readings[0].measuring and not (parse.name and _NAMES_A_MOMENT.search(parse.sql)):
-            return self._parse_search(data, parse.name, Prepared(readings[0], None, read_under=self._reading_settings))
-        is_ours = len(readings) == 1 and (readings[0].obstacle or self._executor.concerns_us(readings[0]))
-        if not is_ours:
-            self._prepared.pop(parse.name, None)
-            return self._session.send(data, self._shown(Prepared(readings[0], None)) if len(readings) == 1 else None)
-        prepared = await self._executor.bind(readings[0], parse.types)
-        if self._executor.execution.has_fetched and not self._session.is_in_pipeline:
-            # Postgres takes our queries for the start of a pipeline, and would hold a later Query uncommitted in it.
-            await self._exchange.settle(SYNC)
-        self._session.send(bytes(replace(parse, sql=prepared.spliced.text.encode(self._codec))), self._shown(prepared))
-        prepared.types = (await self._exchange.run(messages.describe(STATEMENT, parse.name))).types
-        self._just_parsed = self._prepared[parse.name] = prepared
-        return None
-
-    async def _bind(self, data: bytes, prepared: Prepared, is_fresh: bool) -> None:
-        """Postgres plans a statement at Bind, so this is the last moment for a hint."""
-        bind = Bind.read(data)
-        self._search = prepared, bind.portal
-        if prepared.types is None:
-            prepared.types = (await self._exchange.run(messages.describe(STATEMENT, bind.statement))).types
-        if is_fresh and prepared.bound:
-            self._executor.execution.limit(prepared.bound.session_state.timeout)
-        hint = await self._executor.hint(
-            prepared, bind.parameters(prepared.types), None if is_fresh else bind.statement
-        )
-        self._deliver(hint)
-        self._session.send(data, self._shown(prepared))
-        self._portals[bind.portal] = prepared, hint
-
-    def _parse_search(self, data: bytes, name: bytes, prepared: Prepared) -> None:
-        """It is prepared as it is, as each execution may be left to Postgres."""
-
-        def forget_if_failed(done: asyncio.Future[bool]) -> None:
-            if (done.cancelled() or not done.result()) and self._prepared.get(name) is prepared:
-                del self._prepared[name]
-
-        self._prepared[name] = prepared
-        self._session.send(data, parsing := Awaited())
-        parsing.done.add_done_callback(forget_if_failed)
-
-    async def _bind_search(self, data: bytes, prepared: Prepared) -> None:
-        bind = Bind.read(data)
-
-        async def typed() -> Sequence[Parameter]:
-            """Each time, as it also fails where the Bind would, such as when the result's columns have changed."""
-            prepared.types = (await self._exchange.run(messages.describe(STATEMENT, bind.statement))).types
-            return bind.parameters(prepared.types)
-
-        hint = await self._executor.accelerate(
-            prepared.reading, bind.parameters([UNKNOWN_TYPE] * len(bind.values)), typed
-        )
-        if self._prepared.get(bind.statement) is not prepared:  # its Parse has failed, and the name is an older one's
-            return self._session.send(data)
-        self._portals[bind.portal] = prepared, hint
-        if not hint.spliced:
-            return self._session.send(data)
-        preparation, stand_in = in_place_of(bind, hint.spliced.text.encode(self._codec), prepared.types or ())
-        self._exchange.start(*encode(*hint.deliveries), *preparation)
-        self._session.send(stand_in, self._shown(prepared, Hint(spliced=hint.spliced)))
-        self._exchange.start(CLOSE[1])
-        return None
-
-    def _deliver(self, hint: Hint) -> None:
-        if hint.deliveries:
-            self._exchange.start(*encode(*hint.deliveries))
-
-    def _execute(self, data: bytes, prepared: Prepared, hint: Hint) -> bool:
-        async def complete() -> None:
-            self._session.send(FLUSH)
-            await self._complete(prepared, shown)
-
-        self._session.send(data, shown := self._shown(prepared, hint))
-        return prepared.statement.use not in _CHANGES_PREPARED or self._hold(complete(), _EXECUTE)
-
-    async def _complete(self, prepared: Prepared, shown: ResponseFilter) -> bool:
-        self._exchange.flush()
-        if is_done := await shown.done:
-            self._executor.note_success(prepared)
-        return is_done
-
-    def _shown(self, prepared: Prepared, hint: Hint | None = None) -> ResponseFilter:
-        plans = hint.plans if hint and prepared.statement.explain else ()
-        lines = [line for function, plan in plans for line in plan.describe(function)]
-        lines += [f"  bound: {prepared.bound.shown}"] if lines and prepared.bound and prepared.bound.shown else []
-        shown = ResponseFilter(
-            prepared.statement,
-            (hint and hint.spliced) or prepared.spliced,
-            self._codec,
-            lines,
-            prepared.reading.obstacle,
-        )
-        if hint and (tally := hint.tally):
-            shown.done.add_done_callback(lambda done: tally.finish(not done.cancelled() and done.result()))
-        return shown
-
-    def _as_query(self, prepared: Prepared, hint: Hint) -> bytes:
-        return messages.query((hint.spliced or prepared.spliced).text.encode(self._codec))
-
-    @property
-    def _reading_settings(self) -> list[bytes | None]:
-        return [*map(self._session.settings.get, _READING_SETTINGS)]
-
-    @property
-    def _codec(self) -> str:
-        return self._executor.codec
+            self.execution = self._handlers.search = None

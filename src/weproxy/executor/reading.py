@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import starmap
 
-from weproxy.monitoring.reports import report_in
-from weproxy.operators.pgvector.searches import has_distance
-from weproxy.operators.words.binding import Examined, examine, is_examined
-from weproxy.sql.functions import FUNCTIONS
+from weproxy.errors import NotAccelerated
+from weproxy.monitoring.reports import may_ask_for_report, report_in
+from weproxy.operators.pgvector.searches import has_distance, may_measure
+from weproxy.sql.functions import FUNCTIONS, may_call
 from weproxy.sql.lexer import TooLong, Unterminated, called_names
+from weproxy.sql.query import ParsedQuery, is_parsed, parse_query
 from weproxy.sql.shape import Shape, shape_of
 from weproxy.sql.statement import Statement, Use, read_statements
 
@@ -23,21 +24,32 @@ _PYTHON_CODECS = {"SQL_ASCII": "utf-8", "KOI8R": "koi8-r", "KOI8U": "koi8-u", "S
 
 
 @dataclass(frozen=True)
-class Reading:
+class ClientStatement:
     statement: Statement
-    query: Examined | None = None  # None unless it seems to have word operations
+    query: ParsedQuery | None = None  # None unless it seems to have word operations
     report: str | None = None  # that it asks to be shown
-    obstacle: str = ""  # why its word operations cannot be examined
+    obstacle: str = ""  # why its word operations cannot be read
     measuring: Shape | None = None  # its shape, if it has distances like pgvector's and no word operation
 
 
-async def read(sql: bytes, settings: Mapping[bytes, bytes]) -> list[Reading]:
+def may_be_ours(lower_case: bytes) -> bool:
+    """A cheap test for a word operation or a SHOW of ours."""
+    return may_call(lower_case) or may_ask_for_report(lower_case)
+
+
+def may_need_a_look(data: bytes) -> bool:
+    """For a session that has had no search yet. The two settings decide about its first one."""
+    lower = data.lower()
+    return may_be_ours(lower) or may_measure(lower) or b"enable_indexscan" in lower or b"serializable" in lower
+
+
+async def read(sql: bytes, settings: Mapping[bytes, bytes]) -> list[ClientStatement]:
     """Empty if it is too long, or for Postgres to say what is wrong with the text."""
     arguments = sql, codec_of(settings), settings.get(b"standard_conforming_strings") == b"off"
     if len(sql) > _LONGEST_ON_THE_LOOP:  # what takes time goes to a thread, or other clients would wait
         return await asyncio.to_thread(lambda: _readings(_shaped(*arguments)))
     shaped = _shaped(*arguments)
-    is_cached = all(shape is None or is_examined(shape) for _, shape in shaped)
+    is_cached = all(shape is None or is_parsed(shape) for _, shape in shaped)
     return _readings(shaped) if is_cached else await asyncio.to_thread(_readings, shaped)
 
 
@@ -54,17 +66,21 @@ def _shaped(sql: bytes, codec: str, backslash_escapes: bool) -> list[tuple[State
     return [(one, shape_of(one.query) if called_names(one.query) & FUNCTIONS.keys() else None) for one in statements]
 
 
-def _readings(shaped: list[tuple[Statement, Shape | None]]) -> list[Reading]:
+def _readings(shaped: list[tuple[Statement, Shape | None]]) -> list[ClientStatement]:
     return list(starmap(_reading, shaped))
 
 
-def _reading(statement: Statement, shape: Shape | None) -> Reading:
+def _reading(statement: Statement, shape: Shape | None) -> ClientStatement:
     if shape is None:
-        return Reading(statement, report=report_in(statement), measuring=_measuring(statement))
-    if isinstance(query := examine(shape), str):
-        return Reading(statement, obstacle=query, measuring=None if query else _measuring(statement))
+        return ClientStatement(statement, report=report_in(statement), measuring=_measuring(statement))
+    try:
+        query = parse_query(shape)
+    except NotAccelerated as decline:
+        return ClientStatement(statement, obstacle=decline.reason)
+    if not query.calls:
+        return ClientStatement(statement, measuring=_measuring(statement))
     is_bound_already = statement.use is Use.STORE and all(call.is_qualified for call in query.calls)
-    return Reading(statement, None if is_bound_already else query)
+    return ClientStatement(statement, None if is_bound_already else query)
 
 
 def _measuring(statement: Statement) -> Shape | None:

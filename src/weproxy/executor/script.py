@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from weproxy.errors import StatementError
 from weproxy.executor.exchange import CLOSE, Exchange
-from weproxy.executor.reading import Reading
+from weproxy.executor.reading import ClientStatement
 from weproxy.operators.backend import Request
 from weproxy.protocol import messages
 from weproxy.protocol.messages import SYNC
@@ -18,11 +18,11 @@ _ENDS = (*_COMMITS, "rollback", "abort")
 _CHANGES_READING = frozenset({"client_encoding", "names", "standard_conforming_strings"})
 _ALREADY_IN_TRANSACTION = b"25001"
 
-RunStatement = Callable[[Reading, Sequence[bytes]], Awaitable[bool]]
+RunStatement = Callable[[ClientStatement, Sequence[bytes]], Awaitable[bool]]
 """Runs a statement without showing its ReadyForQuery or notices with the given codes. Returns whether it succeeded."""
 
 
-def can_be_split(readings: Sequence[Reading]) -> bool:
+def can_be_split(readings: Sequence[ClientStatement]) -> bool:
     """Postgres reads the whole message under the settings that hold at its start."""
     openings = ([token.text for token in reading.statement.tokens[:3]] for reading in readings[:-1])
     return not any(words[0] in ("set", "reset") and _CHANGES_READING.intersection(words[1:]) for words in openings)
@@ -32,7 +32,7 @@ async def run_script(
     exchange: Exchange,
     original: bytes,
     text: str,
-    readings: Sequence[Reading],
+    readings: Sequence[ClientStatement],
     run: RunStatement,
     obstacle: Callable[[], Awaitable[object]],
 ) -> None:

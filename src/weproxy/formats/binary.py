@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from weproxy.formats.reader import MAX_ROW_BYTES, FormatError, RawRows, Reader, excerpt
+from weproxy.formats.reader import MAX_ROW_BYTES, FormatError, FormatReader, RawRows, excerpt
 
 _CHUNK_BYTES = 1 << 20
 _KEY_BYTES_HELD = 4096  # enough to show that a key is too long to keep
@@ -16,7 +16,7 @@ _NOT_IN_WORDS = re.compile("[\0-\x1f\N{REPLACEMENT CHARACTER}]")
 _IMPLAUSIBLE_VALUE = 1e15
 
 
-class BinaryReader(Reader):
+class BinaryReader(FormatReader):
     def __init__(self, stream: IO[bytes], count: int, dimensions: int, prefix: bytes) -> None:
         super().__init__(dimensions, prefix)
         self._promised = count

@@ -7,7 +7,7 @@ from typing import IO
 from weproxy.formats.archives import peek
 from weproxy.formats.binary import BinaryReader
 from weproxy.formats.exports import recognize
-from weproxy.formats.reader import MAX_ROW_BYTES, FormatError, Reader
+from weproxy.formats.reader import MAX_ROW_BYTES, FormatError, FormatReader
 from weproxy.formats.text import TextReader
 from weproxy.formats.text_layout import guess_layout
 
@@ -32,7 +32,7 @@ _FOREIGN_FORMATS = {
 }
 
 
-def reader_for(stream: IO[bytes], prefix: bytes) -> Reader:
+def reader_for(stream: IO[bytes], prefix: bytes) -> FormatReader:
     """Return the right reader for a decompressed stream, set at its first row."""
     head = peek(stream, MAX_ROW_BYTES)
     for signature, complaint in _FOREIGN_FORMATS.items():

@@ -21,7 +21,7 @@ class Dialect:
     decimal_mark: bytes = b"."
 
     def cells(self, line: bytes) -> list[bytes]:
-        """With their quotes. After a tab, the numbers may have spaces between them."""
+        """A line's cells, with their quotes. After a tab, the numbers may have spaces between them."""
         if self.separator == b" " or (self.separator == b"\t" and b"\t" not in line):
             return re.findall(rb"(?:%b)(?!\S)|\S+" % _QUOTED, line)
         cells = [cell.strip() for cell in self._cell.findall(line.rstrip(self.separator + b" ") + self.separator)]
@@ -30,7 +30,7 @@ class Dialect:
         return cells
 
     def number(self, cell: bytes) -> bytes:
-        """As a plain file has it."""
+        """A cell's number as a plain file has it."""
         return cell.strip(b'"').replace(self.decimal_mark, b".").replace(_MINUS, b"-")
 
     def is_number(self, cell: bytes) -> bool:
@@ -58,7 +58,7 @@ class Dialect:
 
 
 def guess_dialect(lines: Sequence[bytes]) -> Dialect:
-    """The one that finds the most numbers, and of equals the plainest."""
+    """The dialect that finds the most numbers, and of equals the plainest."""
     blank = b"\t" if mode(b"\t" in line for line in lines) else b" "
     dialects = (Dialect(separator, mark) for mark in (b".", b",") for separator in (blank, b";", b","))
     return max(dialects, key=lambda dialect: dialect.width(lines))

@@ -17,7 +17,7 @@ from weproxy.formats.dialects import Dialect, Quoting, guess_dialect, unquoted
 from weproxy.formats.reader import FormatError, excerpt
 from weproxy.formats.text_layout import is_number
 
-Row = Sequence[bytes]
+Cells = Sequence[bytes]
 
 _WORD_HEADING = re.compile(
     rb"(?i)#? *(|(word|token|term|key|vocab|label|name|text|phrase|lemma|item|node)s?(_?id)?|id|index)"
@@ -42,7 +42,7 @@ class Export:
 
     @property
     def is_table(self) -> bool:
-        """If so, the spaces around a word only align it."""
+        """In a table, the spaces around a word only align it."""
         return bool(self.heading or self.numberings or self.needs_translation)
 
     def is_row(self, line: bytes) -> bool:
@@ -62,7 +62,7 @@ class Export:
 
 
 def recognize(sample: Mapping[int, bytes], declared_dimensions: int | None) -> Export:
-    """From the first lines, by their numbers. A file that declares its dimensions gets the benefit of a doubt."""
+    """`sample` has the first lines by number. A file that declares its dimensions gets the benefit of a doubt."""
     dialect = guess_dialect([*sample.values()][1:] or [*sample.values()])
     lines = {position: line for position, line in sample.items() if not dialect.is_blank(line)} or sample
     (position, first), *_ = lines.items()
@@ -136,14 +136,14 @@ def _names_columns(
     return False
 
 
-def _quoting(dialect: Dialect, keys: Row, has_heading: bool, is_declared: bool) -> Quoting:
+def _quoting(dialect: Dialect, keys: Cells, has_heading: bool, is_declared: bool) -> Quoting:
     if dialect.separator in b",;" or (len(keys) + has_heading > 1 and all(unquoted(key) != key for key in keys)):
         return Quoting(is_always=True)
     return Quoting(needed_for=b"" if is_declared else b'" ' if dialect.separator == b" " else b'",;')
 
 
-def _count_numberings(dialect: Dialect, rows: Sequence[Row], width: int, has_heading: bool, is_declared: bool) -> int:
-    """pandas adds such a column each time that it saves a table which it has read."""
+def _count_numberings(dialect: Dialect, rows: Sequence[Cells], width: int, has_heading: bool, is_declared: bool) -> int:
+    """pandas adds a column of row numbers each time that it saves a table which it has read."""
     count = 0
     while _mostly(len(row) > width + count + 1 for row in rows):
         numbers = [unquoted(row[count]) for row in rows]
@@ -157,8 +157,8 @@ def _count_numberings(dialect: Dialect, rows: Sequence[Row], width: int, has_hea
     return count
 
 
-def _are_row_numbers(numbers: Row, rows: Sequence[Row], width: int, is_declared: bool) -> bool:
-    """Where only a space parts them from the words, which might be "1 April" and "2 April"."""
+def _are_row_numbers(numbers: Cells, rows: Sequence[Cells], width: int, is_declared: bool) -> bool:
+    """Judge numbers that only a space parts from the words, as the words might be "1 April" and "2 April"."""
     if len({*numbers}) < len(numbers) or 2 * len({row[-width - 1] for row in rows}) <= len(rows):
         return False
     if _counts_up(numbers):
@@ -171,7 +171,7 @@ def _are_row_numbers(numbers: Row, rows: Sequence[Row], width: int, is_declared:
     )
 
 
-def _has_numbered_ids(names: Row, rows: Sequence[Row], width: int) -> bool:
+def _has_numbered_ids(names: Cells, rows: Sequence[Cells], width: int) -> bool:
     """Whether what looks like the first dimension is the word, as an unnamed column of row numbers comes before it."""
     is_unnamed = len(names) == width or names[:1] == [b""]
     if not is_unnamed or not all(len(row) == width + 1 and unquoted(row[0]).isdigit() for row in rows):
@@ -181,7 +181,7 @@ def _has_numbered_ids(names: Row, rows: Sequence[Row], width: int) -> bool:
     )
 
 
-def _check_columns(dialect: Dialect, names: Row, rows: Sequence[Row], width: int) -> None:
+def _check_columns(dialect: Dialect, names: Cells, rows: Sequence[Cells], width: int) -> None:
     """Refuse a column that would end up in each word, or in each vector."""
     if dialect.separator != b"\t" and all(_NUMBER_IN_KEY.search(b" ".join(row[:-width])) for row in rows):
         raise FormatError(f"its numbers have two kinds of separator: {excerpt(dialect.separator.join(rows[0]))}")
@@ -199,8 +199,8 @@ def _check_columns(dialect: Dialect, names: Row, rows: Sequence[Row], width: int
             )
 
 
-def _odd_name(names: Row) -> bytes | None:
-    """One that does not belong to a series such as V1, V2, V3."""
+def _odd_name(names: Cells) -> bytes | None:
+    """A column name that does not belong to a series such as V1, V2, V3."""
     if all(map(is_number, names)):
         return None
     stems = [found[1] if (found := _NUMBERED_NAME.fullmatch(name)) else None for name in names]
@@ -210,7 +210,7 @@ def _odd_name(names: Row) -> bytes | None:
     return None
 
 
-def _stands_out(rows: Sequence[Row], width: int, place: int) -> bool:
+def _stands_out(rows: Sequence[Cells], width: int, place: int) -> bool:
     """Whether a column has only whole numbers, not all of them small, while the others have fractions."""
     column = [unquoted(row[place]) for row in rows]
     if len(rows) < 3 or width < 2 or not all(cell.isdigit() for cell in column):
@@ -219,8 +219,8 @@ def _stands_out(rows: Sequence[Row], width: int, place: int) -> bool:
     return (_counts_up(column) or max(map(len, column)) > 1) and _mostly(not _is_whole(cell) for cell in rest)
 
 
-def _counts_up(cells: Row) -> bool:
-    """From 0 or 1."""
+def _counts_up(cells: Cells) -> bool:
+    """Whether the cells are consecutive numbers from 0 or 1."""
     numbers = [unquoted(cell) for cell in cells]
     return len(numbers) > 1 and any(
         numbers == [b"%d" % number for number in range(start, start + len(numbers))] for start in (0, 1)

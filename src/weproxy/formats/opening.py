@@ -9,7 +9,7 @@ from typing import IO
 
 from weproxy.formats import archives, spacy
 from weproxy.formats.detect import reader_for
-from weproxy.formats.reader import FormatError, Reader, blaming
+from weproxy.formats.reader import FormatError, FormatReader, blaming
 from weproxy.formats.vector_file import VectorFile
 
 Progress = Callable[[], tuple[int, int]]
@@ -38,7 +38,7 @@ def open_vectors(
         yield VectorFile(name, reader, limit, lambda: on_progress(*progress()))
 
 
-def _open(path: Path, member: str | None, prefix: bytes, resources: ExitStack) -> tuple[Reader, Progress]:
+def _open(path: Path, member: str | None, prefix: bytes, resources: ExitStack) -> tuple[FormatReader, Progress]:
     if path.is_dir():
         if member is not None:
             raise FormatError("is a folder, not an archive; give the whole path instead of a member")
@@ -63,7 +63,7 @@ def _open(path: Path, member: str | None, prefix: bytes, resources: ExitStack) -
     return reader_for(stream, prefix), lambda: (file.tell(), size)
 
 
-def _open_spacy(vocab: Path, prefix: bytes, resources: ExitStack) -> tuple[Reader, Progress]:
+def _open_spacy(vocab: Path, prefix: bytes, resources: ExitStack) -> tuple[FormatReader, Progress]:
     spacy.check_complete(vocab)
     vectors = resources.enter_context((vocab / "vectors").open("rb", buffering=0))
     reader = spacy.SpacyReader(vocab, vectors, prefix)

@@ -25,8 +25,8 @@ class FormatError(Exception):
 
 
 @dataclass
-class Tally:
-    """How often something odd was met, and the position of the first case."""
+class AnomalyCount:
+    """How often one kind of anomaly was met, and the position of the first case."""
 
     count: int
     first: int
@@ -41,7 +41,7 @@ class RawRows:
     positions: list[int]
 
 
-class Reader(ABC):
+class FormatReader(ABC):
     """Parses one format, and passes over the rows whose key lacks the prefix."""
 
     unit = "record"
@@ -50,14 +50,14 @@ class Reader(ABC):
         self.dimensions = checked_dimensions(dimensions)
         self.prefix = prefix
         self.position = 0
-        self.oddities: dict[str, Tally] = {}
+        self.anomalies: dict[str, AnomalyCount] = {}
 
     @abstractmethod
     def take(self, count: int) -> RawRows | None:
         """Return up to `count` more rows without judging any later ones, or None at the end."""
 
-    def note(self, oddity: str, position: int) -> None:
-        self.oddities.setdefault(oddity, Tally(0, position)).count += 1
+    def note(self, anomaly: str, position: int) -> None:
+        self.anomalies.setdefault(anomaly, AnomalyCount(0, position)).count += 1
 
     def check_count(self, promised: int, found: int) -> None:
         if found != promised:
@@ -75,7 +75,7 @@ def checked_dimensions(dimensions: int) -> int:
 
 
 @contextmanager
-def blaming(name: str, reader: Reader | None = None) -> Iterator[None]:
+def blaming(name: str, reader: FormatReader | None = None) -> Iterator[None]:
     """Turn every way in which reading can fail into a UserError that names the file."""
     try:
         yield

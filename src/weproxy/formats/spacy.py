@@ -10,8 +10,8 @@ from typing import IO, Any
 import numpy as np
 import orjson
 
-from weproxy.formats.reader import FormatError, RawRows, Reader
-from weproxy.formats.spacy_names import Names, load_table, read_names
+from weproxy.formats.reader import FormatError, FormatReader, RawRows
+from weproxy.formats.spacy_names import RowNames, load_table, read_names
 
 VOCAB_FILES = ("vectors", "key2row", "strings.json", "vectors.cfg")
 
@@ -37,7 +37,7 @@ def vocab_among(files: Iterable[PurePosixPath]) -> PurePosixPath | None:
     return folders[0] if folders else None
 
 
-class SpacyReader(Reader):
+class SpacyReader(FormatReader):
     """Gives each vector once, under one word.
 
     Records follow key2row, which lists the commonest words first, so that a limit keeps the useful ones.
@@ -70,7 +70,7 @@ class SpacyReader(Reader):
             vectors = np.frombuffer(values, self._dtype).astype(np.float32, copy=False)
         return RawRows(list(words), vectors.reshape(-1, self.dimensions), list(positions))
 
-    def _wanted_rows(self, names: Names) -> Iterator[tuple[bytes, int, int]]:
+    def _wanted_rows(self, names: RowNames) -> Iterator[tuple[bytes, int, int]]:
         for row, word, borrowers in names.named_rows():
             self.position += 1
             if word is None:

@@ -23,7 +23,7 @@ Table = TypeVar("Table")
 
 
 @dataclass(frozen=True)
-class Names:
+class RowNames:
     """The rows in the order of their first key. Row i is spelled spellings[bounds[i]:bounds[i + 1]]."""
 
     rows: list[int]
@@ -44,7 +44,7 @@ class Names:
             yield row, lowered[0] if has_lower else spellings[0], len(set(lowered)) - 1
 
 
-def read_names(vocab: Path, table_rows: int) -> Names:
+def read_names(vocab: Path, table_rows: int) -> RowNames:
     keys, rows = _read_keys(vocab / "key2row", table_rows)
     _, first_keys, groups = np.unique(rows, return_index=True, return_inverse=True)
     leaders = first_keys[groups]
@@ -54,7 +54,7 @@ def read_names(vocab: Path, table_rows: int) -> Names:
     _, in_keys, in_strings = np.intersect1d(keys, hashes, return_indices=True)
     order = np.lexsort((in_keys, leaders[in_keys]))
     starts = np.searchsorted(leaders[in_keys[order]], first_keys)
-    return Names(
+    return RowNames(
         rows=rows[first_keys].tolist(),
         bounds=[*starts.tolist(), len(order)],
         spellings=np.array(strings, object)[in_strings[order]].tolist(),

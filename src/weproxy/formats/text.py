@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 
 from weproxy.formats.decimals import parse_rows
 from weproxy.formats.exports import Export
-from weproxy.formats.reader import MAX_ROW_BYTES, FormatError, RawRows, Reader
+from weproxy.formats.reader import MAX_ROW_BYTES, FormatError, FormatReader, RawRows
 from weproxy.formats.text_layout import Layout, check_numbers, ends_in_number
 
 _MAX_BATCH_TEXT_BYTES = 8 << 20
 _NUMBERS_THAT_SHOW_A_PATTERN = 8
 
 
-class TextReader(Reader):
+class TextReader(FormatReader):
     unit = "line"
 
     def __init__(

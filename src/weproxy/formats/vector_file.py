@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weproxy.errors import UserError
-from weproxy.formats.reader import RawRows, Reader, blaming
+from weproxy.formats.reader import FormatReader, RawRows, blaming
 
 _BATCH_BYTES = 1_500_000
 _MAX_BATCH_ROWS = 20_000  # in a narrow file the words outweigh the vectors
@@ -19,7 +19,7 @@ _MIN_NORM, _MAX_NORM = 1e-15, 1e15
 
 
 @dataclass(frozen=True)
-class Batch:
+class VectorBatch:
     """Words, their vectors, and the line or record (counted from 1) that each came from."""
 
     words: list[str]
@@ -28,19 +28,19 @@ class Batch:
 
 
 class VectorFile:
-    """An open file of word vectors, to be read once. `oddities` fills up on the way."""
+    """An open file of word vectors, to be read once. `anomalies` fills up on the way."""
 
-    def __init__(self, name: str, reader: Reader, limit: int | None, report_progress: Callable[[], None]) -> None:
+    def __init__(self, name: str, reader: FormatReader, limit: int | None, report_progress: Callable[[], None]) -> None:
         self.dimensions = reader.dimensions
         self.unit = reader.unit
-        self.oddities = reader.oddities
+        self.anomalies = reader.anomalies
         self._name = name
         self._reader = reader
         self._limit = sys.maxsize if limit is None else limit
         self._kept = 0
         self._report_progress = report_progress
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[VectorBatch]:
         """Yield non-empty batches. A UserError can follow the last one, so commit nothing before the end."""
         batch_rows = min(_MAX_BATCH_ROWS, _BATCH_BYTES // (4 * self.dimensions))
         while self._kept < self._limit:
@@ -56,7 +56,7 @@ class VectorFile:
             if batch.words:
                 yield batch
 
-    def _usable(self, rows: RawRows) -> Batch:
+    def _usable(self, rows: RawRows) -> VectorBatch:
         with np.errstate(invalid="ignore"):  # widening a signalling NaN warns
             norms = np.sqrt(np.einsum("ij,ij->i", rows.vectors, rows.vectors, dtype=np.float64))
         has_direction = ((norms >= _MIN_NORM) & (norms <= _MAX_NORM)).tolist()
@@ -67,7 +67,7 @@ class VectorFile:
             elif word := self._word(key.removeprefix(self._reader.prefix), position):
                 words.append(word)
                 kept.append(index)
-        return Batch(words, rows.vectors[kept], [rows.positions[index] for index in kept])
+        return VectorBatch(words, rows.vectors[kept], [rows.positions[index] for index in kept])
 
     def _word(self, key: bytes, position: int) -> str | None:
         word = key.decode(errors="replace").replace("\0", "\N{REPLACEMENT CHARACTER}")  # Postgres text has no NUL
@@ -83,8 +83,8 @@ class VectorFile:
         return word
 
     def _why_empty(self) -> str:
-        if self.oddities:
-            counts = (f"{oddity}: {tally.count:,}" for oddity, tally in self.oddities.items())
+        if self.anomalies:
+            counts = (f"{anomaly}: {tally.count:,}" for anomaly, tally in self.anomalies.items())
             return f"holds no usable vectors ({'; '.join(counts)})"
         if self._reader.prefix:
             return f"no word starts with {self._reader.prefix.decode(errors='replace')!r}"

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Self
 
 from weproxy.index.arrays import Arrays, slices
 from weproxy.index.best import Best
-from weproxy.index.crew import Crew
 from weproxy.index.exact import ExactIndex
+from weproxy.index.threads import SearchThreads
 from weproxy.kernels.jit import Floats, Rows
 from weproxy.kernels.shortlists import verify
 
@@ -83,7 +83,7 @@ class ApproximateIndex(ABC):
         """About how much of the rows each probe compares with the query."""
         return 1 / self.most_probes
 
-    def search(self, exact: ExactIndex, queries: Floats, k: int, effort: Effort, crew: Crew) -> Best:
+    def search(self, exact: ExactIndex, queries: Floats, k: int, effort: Effort, threads: SearchThreads) -> Best:
         """The best k candidates by their true cosines. `exact` has the same rows."""
         count = max(k, min(effort.verify, len(exact)))
         if len(queries) == 1:
@@ -94,9 +94,9 @@ class ApproximateIndex(ABC):
             found = self._verified(exact, queries[group], k, count, effort)
             best.scores[group], best.rows[group] = found.scores, found.rows
 
-        share = max(-(-len(queries) // crew.threads()), _QUERIES_WORTH_A_THREAD)
+        share = max(-(-len(queries) // threads.count()), _QUERIES_WORTH_A_THREAD)
         size = min(share, self._most_batched, _MOST_HELD // count + 1)
-        crew.run(partial(search_group, group) for group in slices(len(queries), size))
+        threads.run(partial(search_group, group) for group in slices(len(queries), size))
         return best
 
     @property

@@ -13,8 +13,8 @@ import numpy as np
 
 from weproxy.index.approximate import ApproximateIndex, Effort, Track
 from weproxy.index.arrays import slices
-from weproxy.index.crew import Crew
 from weproxy.index.exact import ExactIndex
+from weproxy.index.threads import SearchThreads
 from weproxy.kernels.jit import Doubles, Floats, Rows
 from weproxy.kernels.scores import normalize
 from weproxy.kernels.shortlists import ranks_among
@@ -55,7 +55,7 @@ class _Queries:
     own_rows: Rows  # (queries, any): those that went into each, and may not answer it
 
 
-def calibrate(index: ApproximateIndex, exact: ExactIndex, split: Split, crew: Crew, track: Track) -> Curves:
+def calibrate(index: ApproximateIndex, exact: ExactIndex, split: Split, threads: SearchThreads, track: Track) -> Curves:
     probes = sorted({min(2**power, index.most_probes) for power in range(index.most_probes.bit_length() + 1)})
     words, blends = _queries(exact.coded.units, split)
     trials: list[tuple[str | float, Rows | None, _Queries]] = [("words", None, some) for some in words]
@@ -65,12 +65,12 @@ def calibrate(index: ApproximateIndex, exact: ExactIndex, split: Split, crew: Cr
     tables: dict[str | float, Doubles] = {}
     for name, members, queries in track(trials, "Measuring recall"):
         if members is None:
-            recalls = _recalls(index, exact, queries, probes, crew)
+            recalls = _recalls(index, exact, queries, probes, threads)
         else:
             places = np.full(len(exact), -1)
             places[members] = np.arange(len(members))
             within = _Queries(queries.targets, places[queries.own_rows])
-            recalls = _recalls(index.subset(members), exact.subset(members), within, probes, crew)
+            recalls = _recalls(index.subset(members), exact.subset(members), within, probes, threads)
         tables[name] = np.minimum(tables.get(name, recalls), recalls)
     sets = {share: tables[share] for share in _SET_SHARES if share in tables}
     return Curves(_KS, probes, _VERIFY, tables["words"], tables["blends"], sets)
@@ -97,10 +97,12 @@ def _sets(exact: ExactIndex, split: Split, share: float) -> Iterator[Rows]:
         yield np.sort(np.argpartition(-(units @ units[split.training[0]]), size)[:size])
 
 
-def _recalls(index: ApproximateIndex, exact: ExactIndex, queries: _Queries, probes: list[int], crew: Crew) -> Doubles:
+def _recalls(
+    index: ApproximateIndex, exact: ExactIndex, queries: _Queries, probes: list[int], threads: SearchThreads
+) -> Doubles:
     """(ks, probes, verify). One search with the most candidates tells how each smaller number would fare."""
     count, most_own = queries.own_rows.shape
-    best = exact.search(queries.targets, _KS[-1] + most_own, crew).rows
+    best = exact.search(queries.targets, _KS[-1] + most_own, threads).rows
     is_own = (best[:, :, None] == queries.own_rows[:, None, :]).any(axis=2)
     truth = np.take_along_axis(best, np.argsort(is_own, axis=1, kind="stable")[:, : _KS[-1]], axis=1)
     beyond_k = 1 + np.count_nonzero(queries.own_rows >= 0, axis=1)  # a search fetches at least so many more
@@ -110,7 +112,7 @@ def _recalls(index: ApproximateIndex, exact: ExactIndex, queries: _Queries, prob
         found = index.candidates(queries.targets[some], _VERIFY[-1], Effort(probes[step]))
         ranks[step, some] = ranks_among(found.scores, found.rows, truth[some])
 
-    crew.run(partial(rank, step, some) for step in range(len(probes)) for some in slices(count, _QUERIES_PER_TASK))
+    threads.run(partial(rank, step, some) for step in range(len(probes)) for some in slices(count, _QUERIES_PER_TASK))
     recalls = np.empty((len(_KS), len(probes), len(_VERIFY)))
     for (row, k), (column, verify) in ((a, b) for a in enumerate(_KS) for b in enumerate(_VERIFY)):
         shares = (ranks[:, :, :k] < np.maximum(verify, k + beyond_k)[:, None]).mean(axis=2)

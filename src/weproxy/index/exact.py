@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from weproxy.index.arrays import aligned_bytes, frozen, slices
 from weproxy.index.best import Best
-from weproxy.index.crew import Crew, Task
+from weproxy.index.threads import Job, SearchThreads
 from weproxy.kernels.codes import GAIN, OFFSET, encode_rows, gather_lanes
 from weproxy.kernels.dots import GROUP
 from weproxy.kernels.jit import Bytes, Floats, Rows, Shorts
@@ -91,19 +91,19 @@ class ExactIndex:
         metric_terms[rows // BLOCK, OFFSET, rows % BLOCK] = -np.inf
         return self.of_coded(self.coded._replace(metric_terms=metric_terms), self.is_subset)
 
-    def search(self, queries: Floats, k: int, crew: Crew) -> Best:
+    def search(self, queries: Floats, k: int, threads: SearchThreads) -> Best:
         """The k >= 1 best rows for each of the (count, d) queries."""
-        best, finished = self.search_codes(queries, k, crew)
+        best, finished = self.search_codes(queries, k, threads)
         if not finished.all():
             rest = queries[~finished]
-            plain = self.search_floats(len(rest), partial(_products, rest), k, crew)
+            plain = self.search_floats(len(rest), partial(_products, rest), k, threads)
             best.scores[~finished], best.rows[~finished] = plain.scores, plain.rows
         return best
 
-    def search_codes(self, queries: Floats, k: int, crew: Crew) -> tuple[Best, NDArray[np.bool_]]:
+    def search_codes(self, queries: Floats, k: int, threads: SearchThreads) -> tuple[Best, NDArray[np.bool_]]:
         """Search by the codes. Also returns which queries finished; the others' results are void."""
         groups = list(slices(len(queries), _QUERIES_PER_SCAN))
-        spans = self._block_spans(len(groups), crew)
+        spans = self._block_spans(len(groups), threads)
         parts = [Best.empty(len(queries), k) for _ in spans]
         finished = np.zeros((len(spans), len(queries)), np.bool_)
         budget = len(self) // len(spans) // (_BREAK_EVEN_ALONE if len(queries) <= 2 else _BREAK_EVEN_IN_BATCH)
@@ -117,34 +117,34 @@ class ExactIndex:
                 finished[part, group] = done
                 hopeless |= 2 * int(np.count_nonzero(done)) < len(done)  # later groups will fare no better
 
-        crew.run(partial(scan_group, part, group) for group in groups for part in range(len(spans)))
+        threads.run(partial(scan_group, part, group) for group in groups for part in range(len(spans)))
         return Best.merge(parts), np.logical_and.reduce(finished)
 
-    def search_floats(self, queries: int, scorer: Scorer, k: int, crew: Crew) -> Best:
+    def search_floats(self, queries: int, scorer: Scorer, k: int, threads: SearchThreads) -> Best:
         """Score every row with `scorer`. Gains, offsets and masks apply on top."""
         groups = list(slices(queries, _QUERIES_PER_PRODUCT))
-        spans = self._block_spans(len(groups), crew)
+        spans = self._block_spans(len(groups), threads)
         parts = [Best.empty(queries, k) for _ in spans]
 
         def score_group(best: Best, start: int, stop: int, group: slice) -> None:
             for first in range(start * BLOCK, min(stop * BLOCK, len(self)), _ROWS_PER_PRODUCT):
-                if crew.cancelled.is_set():
+                if threads.cancelled.is_set():
                     return
                 rows = slice(first, min(first + _ROWS_PER_PRODUCT, stop * BLOCK, len(self)))
                 table = scorer(group, self.coded.units[self.coded.sources[rows] if self.is_subset else rows])
                 offer_all(table, self.coded.metric_terms, first, best.scores[group], best.rows[group])
 
-        tasks: list[Task] = [
+        tasks: list[Job] = [
             partial(score_group, best, *span, group)
             for group in groups
             for best, span in zip(parts, spans, strict=True)
         ]
-        crew.run(tasks)
+        threads.run(tasks)
         return Best.merge(parts)
 
-    def _block_spans(self, groups: int, crew: Crew) -> list[tuple[int, int]]:
+    def _block_spans(self, groups: int, threads: SearchThreads) -> list[tuple[int, int]]:
         """Divide the rows among threads that the groups of queries would leave idle."""
-        count = max(1, min(crew.threads() // max(groups, 1), self.coded.codes.nbytes // _BYTES_WORTH_A_THREAD))
+        count = max(1, min(threads.count() // max(groups, 1), self.coded.codes.nbytes // _BYTES_WORTH_A_THREAD))
         return list(pairwise(len(self.coded.codes) * i // count for i in range(count + 1)))
 
 

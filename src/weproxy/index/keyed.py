@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
+from threading import current_thread, main_thread
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,9 +12,10 @@ from numpy.typing import NDArray
 
 from weproxy.index.approximate import ApproximateIndex, Effort
 from weproxy.index.best import Best
-from weproxy.index.crew import Crew
 from weproxy.index.exact import ExactIndex, Scorer
+from weproxy.index.shared_scans import SharedScans
 from weproxy.index.signed import are_two_valued
+from weproxy.index.threads import SearchThreads
 from weproxy.kernels.jit import Floats, Rows
 from weproxy.kernels.scores import cosines, normalize
 
@@ -60,12 +62,13 @@ class KeyedIndex:
     masked: Rows = field(default_factory=lambda: np.empty(0, np.int64))  # rows of the first part
     masked_elsewhere: int = 0
     _narrowed: WeakKeyDictionary[ApproximateIndex, ApproximateIndex] = field(default_factory=WeakKeyDictionary)
+    _shared_scans: SharedScans = field(default_factory=SharedScans)
 
     @property
     def size(self) -> int:
         return len(self) - len(self.masked) - self.masked_elsewhere
 
-    @property
+    @cached_property
     def base_size(self) -> int:
         """The rows that an approximate index can stand in for. The others are always searched exactly."""
         return len(self.parts[0][0]) - len(self.masked)
@@ -73,22 +76,26 @@ class KeyedIndex:
     def __len__(self) -> int:
         return sum(len(index) for index, _ in self.parts)
 
-    def search(self, queries: Floats, k: int, crew: Crew, shortcut: IndexScan | None = None, wasted: int = 0) -> Best:
-        """`wasted` of the best rows will be dropped, so a shortcut verifies that many more."""
+    def search(
+        self, queries: Floats, k: int, threads: SearchThreads, scan: IndexScan | None = None, wasted: int = 0
+    ) -> Best:
+        """`wasted` of the best rows will be dropped, so a scan verifies that many more."""
+        if scan is None and len(queries) == 1 and current_thread() is not main_thread():  # the event loop must not wait
+            return self._shared_scans.search(self._search_exactly, queries, k, threads)
 
         def search_part(index: ExactIndex) -> Best:
-            if shortcut and index is self.parts[0][0] and self.base_size:
-                return self._search_base(queries, k, crew, shortcut, wasted)
-            return index.search(queries, k, crew)
+            if scan and index is self.parts[0][0] and self.base_size:
+                return self._search_base(queries, k, threads, scan, wasted)
+            return index.search(queries, k, threads)
 
         return self._merged(search_part)
 
-    def search_floats(self, queries: int, scorer: Scorer, k: int, crew: Crew) -> Best:
-        return self._merged(lambda index: index.search_floats(queries, scorer, k, crew))
+    def search_floats(self, queries: int, scorer: Scorer, k: int, threads: SearchThreads) -> Best:
+        return self._merged(lambda index: index.search_floats(queries, scorer, k, threads))
 
     def keys_of(self, rows: Rows) -> Keys:
-        """None for row -1."""
-        if len(self.parts) == 1 and rows.min() >= 0:
+        """Of a search's results. None for row -1, which comes last."""
+        if len(self.parts) == 1 and -1 not in rows[:, -1].tolist():
             return self.parts[0][1][rows]
         found = np.full(rows.shape, None, object)
         for (index, keys), start in zip(self.parts, self._starts(), strict=True):
@@ -105,24 +112,28 @@ class KeyedIndex:
             found[here] = cosines(queries, np.nonzero(here)[0].copy(), index.coded.units, sources)
         return found
 
-    def _search_base(self, queries: Floats, k: int, crew: Crew, shortcut: IndexScan, wasted: int) -> Best:
+    def _search_exactly(self, queries: Floats, k: int, threads: SearchThreads) -> Best:
+        return self._merged(lambda index: index.search(queries, k, threads))
+
+    def _search_base(self, queries: Floats, k: int, threads: SearchThreads, scan: IndexScan, wasted: int) -> Best:
         """A query for which the index finds too few rows is searched exactly, so that it gets all k."""
         exact = self.parts[0][0]
-        effort = replace(shortcut.effort, verify=shortcut.effort.verify + wasted) if wasted > 0 else shortcut.effort
-        search = partial(self._narrow(shortcut.index).search, exact, k=k, effort=effort, crew=crew)
+        effort = replace(scan.effort, verify=scan.effort.verify + wasted) if wasted > 0 else scan.effort
+        search = partial(self._narrow(scan.index).search, exact, k=k, effort=effort, threads=threads)
         if exact.coded.is_plain:
             best = search(queries)
         else:
             units, lengths = normalize(queries)
             by_angle = search(units)
             best = exact.rescored(Best(by_angle.scores * lengths[:, None], by_angle.rows))
-        is_unserved = best.rows[:, min(k, self.base_size) - 1] < 0
-        if shortcut.must_be_exact:
-            is_unserved |= ~are_two_valued(queries)
+        last = best.rows[:, min(k, self.base_size) - 1]
+        if not scan.must_be_exact and -1 not in last.tolist():
+            return best
+        is_unserved = (last < 0) | ~are_two_valued(queries) if scan.must_be_exact else last < 0
         if is_unserved.any():
-            rest = exact.search(queries[is_unserved], k, crew)
+            rest = exact.search(queries[is_unserved], k, threads)
             best.scores[is_unserved], best.rows[is_unserved] = rest.scores, rest.rows
-            shortcut.fallbacks += len(rest.rows)
+            scan.fallbacks += len(rest.rows)
         return best
 
     def _narrow(self, whole: ApproximateIndex) -> ApproximateIndex:

@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 
 from weproxy.index.approximate import ApproximateIndex, Effort
-from weproxy.index.crew import Crew
 from weproxy.index.exact import ExactIndex
+from weproxy.index.threads import SearchThreads
 from weproxy.kernels.jit import Floats, Rows
-from weproxy.planner.costs import Labour, approximate_labour, exact_labour, fit_unit_costs
+from weproxy.planner.costs import Cost, approximate_cost, exact_cost, fit_unit_costs
 from weproxy.planner.curves import Curves
 from weproxy.planner.facts import IndexFacts, IndexName
 
@@ -20,15 +20,15 @@ _FEW, _MANY = 1, 48  # queries
 _SET_SHARES = (1 / 100, 1 / 10)
 _MOST_COMPARISONS = 20_000_000  # of one trial, so that a large space is not timed for longer
 
-_Trial = tuple[Labour, Callable[[Floats], object]]
+_Trial = tuple[Cost, Callable[[Floats], object]]
 
 
-def exact_costs(whole: ExactIndex) -> Labour:
+def exact_costs(whole: ExactIndex) -> Cost:
     def trials() -> Iterator[_Trial]:
         for exact in [*map(whole.subset, _sets(whole)), whole]:
             for queries in (_FEW, max(min(_MANY, _MOST_COMPARISONS // len(exact)), 8)):
                 for k in (_SHALLOW, _DEEP):
-                    yield exact_labour(queries, len(exact), k), partial(exact.search, k=k, crew=Crew())
+                    yield exact_cost(queries, len(exact), k), partial(exact.search, k=k, threads=SearchThreads())
 
     return _fitted(list(trials()), whole)
 
@@ -38,7 +38,7 @@ def facts_of(name: IndexName, index: ApproximateIndex, curves: Curves, exact: Ex
     return IndexFacts(name, curves, costs, index.share_per_probe, index.BATCHING, index.is_exact)
 
 
-def _approximate_costs(whole_index: ApproximateIndex, whole: ExactIndex) -> Labour:
+def _approximate_costs(whole_index: ApproximateIndex, whole: ExactIndex) -> Cost:
     most = whole_index.most_probes
     sets = _sets(whole) if most == 1 else []
 
@@ -50,8 +50,8 @@ def _approximate_costs(whole_index: ApproximateIndex, whole: ExactIndex) -> Labo
                 for queries in (_FEW, many):
                     for verify in (_SHALLOW, 5 * _DEEP):
                         effort = Effort(probes, verify, index.BATCHING[-1])
-                        labour = approximate_labour(queries, len(exact), share, probes, verify, effort.is_batched)
-                        yield labour, partial(index.search, exact, k=_SHALLOW, effort=effort, crew=Crew())
+                        cost = approximate_cost(queries, len(exact), share, probes, verify, effort.is_batched)
+                        yield cost, partial(index.search, exact, k=_SHALLOW, effort=effort, threads=SearchThreads())
 
     return _fitted(list(trials()), whole)
 
@@ -61,13 +61,13 @@ def _sets(whole: ExactIndex) -> list[Rows]:
     return [np.sort(order[: int(share * len(whole)) + 1]) for share in _SET_SHARES]
 
 
-def _fitted(trials: list[_Trial], whole: ExactIndex) -> Labour:
+def _fitted(trials: list[_Trial], whole: ExactIndex) -> Cost:
     """The trials take turns, so that a busy spell slows them all. Time spent waiting for a core does not count."""
     random, seconds = np.random.default_rng(0), np.empty((_ROUNDS, len(trials)))
-    for turn, (number, (labour, search)) in ((a, b) for a in range(_ROUNDS) for b in enumerate(trials)):
-        for _ in range(3 if labour.queries == _FEW else 1):  # the last finds the caches as a stream of searches would
-            queries = whole.coded.units[random.integers(len(whole), size=int(labour.queries))]
+    for turn, (number, (cost, search)) in ((a, b) for a in range(_ROUNDS) for b in enumerate(trials)):
+        for _ in range(3 if cost.queries == _FEW else 1):  # the last finds the caches as a stream of searches would
+            queries = whole.coded.units[random.integers(len(whole), size=int(cost.queries))]
             started = time.thread_time()
             search(queries)
             seconds[turn, number] = time.thread_time() - started
-    return fit_unit_costs(list(zip((labour for labour, _ in trials), np.median(seconds, axis=0), strict=True)))
+    return fit_unit_costs(list(zip((cost for cost, _ in trials), np.median(seconds, axis=0), strict=True)))

@@ -14,27 +14,27 @@ from weproxy.index.keyed import keys_array
 from weproxy.kernels.jit import Floats
 from weproxy.kernels.scan import Coded
 from weproxy.kernels.scores import normalize
+from weproxy.mirror.folders import CheckedFolder, DraftFolder, MappedFile
 from weproxy.mirror.mirror import Base, Mirror, Version
-from weproxy.mirror.sealed import Draft, MappedFile, Sealed
-from weproxy.postgres.vectors import Decoded, Oddity
+from weproxy.postgres.vectors import Anomaly, DecodedRows
 
 _HUGE_PAGE = 2 << 20
 _ARRAYS = ("codes", "code_terms", "metric_terms", "mean", "units")
 
 
-class BaseWriter(Draft):
+class BaseWriter(DraftFolder):
     """Takes a space's rows in batches."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self._unwritten = bytearray()
         self._keys: list[str] = []
-        self._odd: list[tuple[str, Oddity]] = []
+        self._anomalies: list[tuple[str, Anomaly]] = []
         self._lengths = [np.empty(0, np.float32)]
 
-    def add(self, rows: Decoded) -> None:
+    def add(self, rows: DecodedRows) -> None:
         self.add_units(rows.keys, *normalize(rows.vectors))
-        self._odd += rows.odd
+        self._anomalies += rows.anomalies
 
     def add_units(self, keys: list[str], units: Floats, lengths: Floats) -> None:
         self._unwritten += units.ravel().data
@@ -46,9 +46,9 @@ class BaseWriter(Draft):
         self._write_units(len(self._unwritten))
         units = np.frombuffer(MappedFile(self.path / "units").content, np.float32).reshape(-1, width)
         coded = ExactIndex.of_units(units, lengths := np.concatenate(self._lengths)).coded
-        counts = Counter([*self._keys, *(key for key, _ in self._odd)])
-        odd = dict(self._odd) | {key: Oddity.IRREGULAR for key, count in counts.items() if count > 1}
-        (self.path / "keys").write_bytes(orjson.dumps([self._keys, odd]))
+        counts = Counter([*self._keys, *(key for key, _ in self._anomalies)])
+        anomalies = dict(self._anomalies) | {key: Anomaly.IRREGULAR for key, count in counts.items() if count > 1}
+        (self.path / "keys").write_bytes(orjson.dumps([self._keys, anomalies]))
         notes = {"version": asdict(version), "reach": coded.reach}
         return _base_of(self.seal({name: getattr(coded, name) for name in _ARRAYS} | {"lengths": lengths}, notes))
 
@@ -60,37 +60,37 @@ class BaseWriter(Draft):
 
 
 def read_base(folder: Path) -> Base | None:
-    return _base_of(sealed) if (sealed := Sealed.read(folder)) else None
+    return _base_of(checked) if (checked := CheckedFolder.read(folder)) else None
 
 
 def merge_changes(mirror: Mirror, folder: Path) -> Base:
     """Write a base that has the mirror's changes in it, without asking Postgres."""
     base, units = mirror.base, mirror.base.index.coded.units
-    odd = {key: oddity for oddity, keys in mirror.odd.items() for key in keys}
-    kept = np.flatnonzero([key not in mirror.changes and key not in odd for key in base.keys])
+    anomalies = {key: anomaly for anomaly, keys in mirror.unscored.items() for key in keys}
+    kept = np.flatnonzero([key not in mirror.changes and key not in anomalies for key in base.keys])
     changed = [(key, change.vector) for key, change in mirror.changes.items() if change.vector is not None]
     vectors = np.array([vector for _, vector in changed], np.float32).reshape(-1, base.width)
     with closing(BaseWriter(folder)) as writer:
         for some in slices(len(kept), _HUGE_PAGE // (4 * base.width)):
             rows = kept[some]
             writer.add_units(base.keys[rows].tolist(), units[rows], base.lengths[rows])
-        writer.add(Decoded([key for key, _ in changed], vectors, [*odd.items()]))
-        return writer.finish(base.width, Version(mirror.token, base.version.shape))
+        writer.add(DecodedRows([key for key, _ in changed], vectors, [*anomalies.items()]))
+        return writer.finish(base.width, Version(mirror.token, base.version.signature))
 
 
-def _base_of(sealed: Sealed) -> Base:
-    manifest, arrays = sealed.manifest, sealed.arrays()
+def _base_of(checked: CheckedFolder) -> Base:
+    manifest, arrays = checked.manifest, checked.arrays()
     lengths = arrays.pop("lengths")
     index = ExactIndex.of_coded(
         Coded(**arrays, is_plain=True, reach=manifest["reach"], sources=np.arange(len(lengths)))
     )
-    keys, odd = orjson.loads(sealed.files.pop("keys").content[:])
+    keys, anomalies = orjson.loads(checked.files.pop("keys").content[:])
     return Base(
         keys_array(keys),
         index,
         lengths,
         Version(**manifest["version"]),
-        "{units:08x}{keys:08x}".format_map(sealed.checksums),
-        {oddity: frozenset(key for key, other in odd.items() if other == oddity) for oddity in Oddity},
-        sealed.is_intact,
+        "{units:08x}{keys:08x}".format_map(checked.checksums),
+        {anomaly: frozenset(key for key, other in anomalies.items() if other == anomaly) for anomaly in Anomaly},
+        checked.is_intact,
     )

@@ -11,13 +11,13 @@ import psycopg
 import structlog
 
 from weproxy.mirror.files import BaseWriter, merge_changes, read_base
+from weproxy.mirror.folders import remove, write_lock
 from weproxy.mirror.index_keeper import IndexKeeper, index_folder
-from weproxy.mirror.inventory import Listing
+from weproxy.mirror.inventory import IndexListing
 from weproxy.mirror.mirror import Base, Mirror, Version
-from weproxy.mirror.sealed import remove, right_to_write
-from weproxy.mirror.source import Source, Unmirrorable
+from weproxy.mirror.source import SpaceSource, Unmirrorable
 from weproxy.postgres.pool import Database, Purpose, Transaction
-from weproxy.postgres.vectors import Oddity, decode_rows
+from weproxy.postgres.vectors import Anomaly, decode_rows
 
 _RETRY_SECONDS = 5.0
 _FEWEST_MERGED, _SHARE_MERGED = 20_000, 1 / 32  # changes held beside a base, before they go into a new one
@@ -32,9 +32,8 @@ class SpaceFollower:
         self.fault = ""  # why the last attempt failed
         self.estimated_rows = 0
         self.checked_at = 0.0  # when the mirror was last known to be current
-        self.roles_in_step: set[str] = set()  # those whose last statement found the mirror current
         self.indexes = IndexKeeper(database)
-        self._space, self._database, self._cache = space, database, cache
+        self.space, self._database, self._cache = space, database, cache
         self._identity = secrets.token_hex(8)
         self._revision = 0
         self._mirror: Mirror | None = None
@@ -44,7 +43,7 @@ class SpaceFollower:
         self._following: asyncio.Task[None] | None = None
         self._building: asyncio.Task[None] | None = None
         self._merging: asyncio.Task[None] | None = None
-        self._retries_at = self._rests_until = self._merges_from = 0.0
+        self._retries_at = self._backs_off_until = self._merges_from = 0.0
 
     @property
     def mirror(self) -> Mirror | None:
@@ -54,8 +53,13 @@ class SpaceFollower:
         return self._mirror
 
     @property
-    def is_busy(self) -> bool:
-        return self._lock.locked()
+    def condition(self) -> object:
+        """What a cached plan depends on. It stays the same while the mirror only follows changes."""
+        return self.fault, self._mirror and (self._mirror.base.version, self.indexes.facts(self._mirror.base))
+
+    def start_catching_up(self) -> None:
+        if not self._following and not self._lock.locked():
+            self._following = asyncio.create_task(self._follow(self._revision))
 
     def follow(self, revision: int) -> None:
         """Start on an update if the poll has seen a change, or the last one failed."""
@@ -72,7 +76,7 @@ class SpaceFollower:
         if self._building:
             return
         async with self._lock:
-            if self._building or time.monotonic() < self._rests_until:
+            if self._building or time.monotonic() < self._backs_off_until:
                 return
             async with self._surviving_faults():
                 if not await self._advance(self.mirror):
@@ -81,7 +85,7 @@ class SpaceFollower:
                 elif self._is_due_for_merging():
                     self._merging = asyncio.create_task(self._merge())
 
-    def keep_indexes(self, listed: Listing) -> None:
+    def keep_indexes(self, listed: IndexListing) -> None:
         mirror = self.mirror
         fits = mirror is None or mirror.base.width == self._indexed_width
         self.indexes.keep(listed if fits else {}, self.name, mirror, self._folder)
@@ -110,7 +114,7 @@ class SpaceFollower:
 
     async def _advance(self, mirror: Mirror | None, *, is_for_files: bool = False) -> bool:
         """False if the log cannot bring this mirror up to date. Files need a version that is kept for long."""
-        async with self._database.transaction(Purpose.LOOK) as transaction:
+        async with self._database.transaction(Purpose.READ) as transaction:
             source = await self._describe(transaction)
             if mirror is None:
                 return False
@@ -133,34 +137,34 @@ class SpaceFollower:
         assert self._folder
         started = time.monotonic()
         try:
-            async with self._lock, self._surviving_faults(), right_to_write(self._folder):
+            async with self._lock, self._surviving_faults(), write_lock(self._folder):
                 stored = await asyncio.to_thread(read_base, self._folder)
                 if not await self._resume(stored) and not await self._copy(self._folder):
                     await self._copy(self._folder)  # the first may have waited for a change to the whole table
         finally:
             self._building = None
             if self._mirror is None:  # a build that fails late, as on a full disk, must not keep Postgres busy
-                self._rests_until = time.monotonic() + max(_RETRY_SECONDS, 5 * (time.monotonic() - started))
+                self._backs_off_until = time.monotonic() + max(_RETRY_SECONDS, 5 * (time.monotonic() - started))
 
     async def _resume(self, base: Base | None) -> bool:
         """Start from the files of an earlier run, or of another process, if they still fit."""
-        return base is not None and await self._advance(Mirror.of(self._space, base))
+        return base is not None and await self._advance(Mirror.of(self.space, base))
 
     async def _copy(self, folder: Path) -> bool:
         """False if the copy is outdated already."""
         log.info("mirroring", space=self.name)
         async with self._database.transaction(Purpose.UPKEEP) as transaction:  # so that writers list their keys again
             query = "SELECT weproxy.tidy($1), weproxy.record_version($1, $2)"
-            await transaction.fetch(query, self._space, self._identity)
+            await transaction.fetch(query, self.space, self._identity)
         with closing(BaseWriter(folder)) as writer:
             async with self._database.transaction(Purpose.COPY) as transaction:
                 source = await self._describe(transaction)
                 width = await source.width(transaction)
                 async for rows in source.batches(transaction, width):
                     await asyncio.to_thread(lambda rows=rows: writer.add(decode_rows(rows, width, source.is_half)))  # type: ignore[misc]
-                version = Version(await source.record_version(transaction, None), source.shape)
+                version = Version(await source.record_version(transaction, None), source.signature)
             base = await asyncio.to_thread(writer.finish, width, version)
-        await self._publish(mirror := Mirror.of(self._space, base))
+        await self._publish(mirror := Mirror.of(self.space, base))
         return await self._advance(mirror)
 
     def _is_due_for_merging(self) -> bool:
@@ -171,7 +175,7 @@ class SpaceFollower:
         """The mirror goes on serving, and following, meanwhile."""
         assert self._folder
         try:
-            async with right_to_write(self._folder):
+            async with write_lock(self._folder):
                 stored = await asyncio.to_thread(read_base, self._folder)
                 async with self._lock:
                     if (old := self.mirror) is None:
@@ -193,12 +197,12 @@ class SpaceFollower:
             self._merging = None
 
     async def _publish(self, mirror: Mirror) -> None:
-        if mirror is not self._mirror:  # so that no client waits for these
-            await asyncio.to_thread(lambda: (mirror.everything, mirror.odd, mirror.length_range))
+        if mirror is not self._mirror:  # fill its cached properties, so that no client waits for them
+            await asyncio.to_thread(lambda: (mirror.everything, mirror.unscored, mirror.length_range, mirror.history))
         self._mirror, self.checked_at = mirror, time.monotonic()
 
-    async def _describe(self, transaction: Transaction) -> Source:
-        source = await Source.describe(transaction, self._space)
+    async def _describe(self, transaction: Transaction) -> SpaceSource:
+        source = await SpaceSource.describe(transaction, self.space)
         self.name, self._folder = source.name, self._cache / source.identity
         self.estimated_rows, self._indexed_width = source.estimated_rows or 0, source.dimensions
         source.check()
@@ -223,8 +227,11 @@ def _most_held(base: Base) -> int:
 
 
 def _has_another_width(mirror: Mirror) -> bool:
-    """As when a column with no declared width was empty at first. A new copy takes the commonest."""
-    now, before = (len(some.odd[Oddity.IRREGULAR]) for some in (mirror, mirror.base))
+    """Whether most rows now have another width than the mirror. A new copy takes the commonest width.
+
+    That happens when a column with no declared width was empty at first.
+    """
+    now, before = (len(some.unscored[Anomaly.IRREGULAR]) for some in (mirror, mirror.base))
     return now > 2 * before and now > mirror.everything.size
 
 

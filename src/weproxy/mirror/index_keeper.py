@@ -13,12 +13,12 @@ import structlog
 from weproxy.index import timing
 from weproxy.index.approximate import ApproximateIndex, quietly
 from weproxy.index.arrays import Arrays
-from weproxy.index.crew import search_threads
 from weproxy.index.kinds import KINDS
-from weproxy.mirror.inventory import Listing
+from weproxy.index.threads import low_priority_threads
+from weproxy.mirror.folders import CheckedFolder, DraftFolder, remove, write_lock
+from weproxy.mirror.inventory import IndexListing
 from weproxy.mirror.mirror import Base, Mirror
-from weproxy.mirror.sealed import Draft, Sealed, remove, right_to_write
-from weproxy.planner.costs import Labour
+from weproxy.planner.costs import Cost
 from weproxy.planner.curves import Curves
 from weproxy.planner.facts import MOST_DRIFT, Facts, IndexFacts, IndexName
 from weproxy.postgres.pool import Database, Purpose
@@ -33,17 +33,17 @@ _INDEX = """
     FROM weproxy.readable_indexes i WHERE identity = $1
 """
 
-_encoder = search_threads(1, "weproxy-encoder")
+_encoder = low_priority_threads(1, "weproxy-encoder")
 
 log = structlog.get_logger(__name__)
 
 
 @dataclass(frozen=True)
-class _Ready:
+class _LoadedIndex:
     index: ApproximateIndex
     facts: IndexFacts
-    files: Sealed
-    changes: int  # that the mirror had when the drift was measured
+    files: CheckedFolder
+    changes: int  # how many the mirror had when the drift was measured
 
 
 def index_folder(base_folder: Path) -> Path:
@@ -55,19 +55,19 @@ class IndexKeeper:
 
     def __init__(self, database: Database) -> None:
         self._database, self._space = database, ""
-        self._listed: Listing | None = None
+        self._listed: IndexListing | None = None
         self._base: Base | None = None
-        self._ready: dict[str, _Ready] = {}
-        self._retry_at: dict[str, float] = {}  # of those that failed
-        self._exact_costs: Labour | None = None
-        self._facts = Facts("")
+        self._ready: dict[str, _LoadedIndex] = {}
+        self._retry_at: dict[str, float] = {}  # for the indexes that failed to load
+        self._exact_costs: Cost | None = None
+        self._facts = self._facts_without_indexes = Facts("")
         self._loading: asyncio.Task[None] | None = None
 
     def has(self, kind: str) -> bool:
         return any(name.kind == kind for name in (self._listed or {}).values())
 
     def facts(self, base: Base) -> Facts:
-        return self._facts if base is self._base else self._facts_of({})
+        return self._facts if base is self._base else self._facts_without_indexes
 
     def intact_index(self, facts: IndexFacts) -> ApproximateIndex | None:
         identity, ready = next(item for item in self._ready.items() if item[1].facts is facts)
@@ -78,7 +78,7 @@ class IndexKeeper:
         self._publish()
         return None
 
-    def keep(self, listed: Listing, space: str, mirror: Mirror | None, base_folder: Path | None) -> None:
+    def keep(self, listed: IndexListing, space: str, mirror: Mirror | None, base_folder: Path | None) -> None:
         """Forget what no longer fits, and start on what is missing."""
         base = mirror.base if mirror else None
         if has_changed := listed != self._listed or base is not self._base:
@@ -130,8 +130,8 @@ class IndexKeeper:
                 self._ready[identity] = ready
         self._publish()
 
-    async def _load(self, identity: str, mirror: Mirror, folder: Path) -> _Ready | None:
-        """None if it has been dropped meanwhile."""
+    async def _load(self, identity: str, mirror: Mirror, folder: Path) -> _LoadedIndex | None:
+        """None if the index has been dropped meanwhile."""
         async with self._database.transaction(Purpose.COPY) as transaction:
             rows = await transaction.fetch(_INDEX, identity)
         if not rows:
@@ -140,23 +140,27 @@ class IndexKeeper:
         if (ready := self._ready.get(identity)) and mirror.base is self._base:
             return replace(ready, facts=replace(ready.facts, drift=drift), changes=len(mirror.changes))
         model, exact = read_model(stored_model), mirror.base.index
-        async with right_to_write(folder):  # the processes that share a cache take turns, and only the first encodes
-            files = await _in_turn(lambda: Sealed.read(folder) or _encode(kind, model, mirror.base, folder))
-        index = await _in_turn(lambda: KINDS[kind](model, files.arrays()))
-        self._exact_costs = self._exact_costs or await _in_turn(lambda: timing.exact_costs(exact))
-        facts = await _in_turn(lambda: timing.facts_of(IndexName(name, kind), index, Curves.of_json(curves), exact))
-        return _Ready(index, replace(facts, drift=drift), files, len(mirror.changes))
+        async with write_lock(folder):  # the processes that share a cache take turns, and only the first encodes
+            files = await _on_encoder_thread(
+                lambda: CheckedFolder.read(folder) or _encode(kind, model, mirror.base, folder)
+            )
+        index = await _on_encoder_thread(lambda: KINDS[kind](model, files.arrays()))
+        self._exact_costs = self._exact_costs or await _on_encoder_thread(lambda: timing.exact_costs(exact))
+        facts = await _on_encoder_thread(
+            lambda: timing.facts_of(IndexName(name, kind), index, Curves.of_json(curves), exact)
+        )
+        return _LoadedIndex(index, replace(facts, drift=drift), files, len(mirror.changes))
 
-    def _report(self, ready: _Ready, before: _Ready | None) -> None:
+    def _report(self, ready: _LoadedIndex, before: _LoadedIndex | None) -> None:
         if not before:
             log.info("index ready", space=self._space, index=ready.facts.name.name)
         if ready.facts.has_drifted and not (before and before.facts.has_drifted):
             log.warning("an index needs a rebuild", space=self._space, index=ready.facts.name.name)
 
     def _publish(self) -> None:
-        self._facts = self._facts_of(self._ready)
+        self._facts, self._facts_without_indexes = self._facts_of(self._ready), self._facts_of({})
 
-    def _facts_of(self, ready: Mapping[str, _Ready]) -> Facts:
+    def _facts_of(self, ready: Mapping[str, _LoadedIndex]) -> Facts:
         unready = [
             (name, "the proxy's log says why it failed" if identity in self._retry_at else "the proxy is encoding it")
             for identity, name in (self._listed or {}).items()
@@ -165,8 +169,8 @@ class IndexKeeper:
         return Facts(self._space, self._exact_costs, [entry.facts for entry in ready.values()], unready)
 
 
-async def _in_turn(work: Callable[[], _Result]) -> _Result:
-    """One thread does this for all spaces, so that clients keep the other cores."""
+async def _on_encoder_thread(work: Callable[[], _Result]) -> _Result:
+    """One thread encodes for all spaces, so that clients keep the other cores."""
     return await asyncio.get_running_loop().run_in_executor(_encoder, work)
 
 
@@ -174,8 +178,8 @@ def _name(identity: str, base: Base) -> str:
     return f"{identity}-{base.digest}"
 
 
-def _encode(kind: str, model: Arrays, base: Base, folder: Path) -> Sealed:
-    with closing(Draft(folder)) as draft:
+def _encode(kind: str, model: Arrays, base: Base, folder: Path) -> CheckedFolder:
+    with closing(DraftFolder(folder)) as draft:
         return draft.seal(KINDS[kind].encode(model, base.index.coded.units, quietly).codes, {})
 
 

@@ -1,4 +1,4 @@
-"""One look at all of a database's spaces: which there are, and which have changed."""
+"""One poll of all of a database's spaces: which there are, and which have changed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,19 +7,22 @@ from itertools import count, starmap
 from weproxy.planner.facts import IndexName
 from weproxy.postgres.pool import Transaction
 from weproxy.schema import release
-from weproxy.schema.release import Installed
+from weproxy.schema.release import InstalledSchema
 from weproxy.sql.catalog import AttachedColumn
 
-Listing = Mapping[str, IndexName]
+IndexListing = Mapping[str, IndexName]
 """A space's indexes by identity."""
 
 _SPACES = """
-    SELECT id, concat(weproxy.shape(s), ' ', EXISTS (SELECT FROM weproxy.readable_spaces r WHERE r.id = s.id)),
+    SELECT id, concat(weproxy.signature(s), ' ', EXISTS (SELECT FROM weproxy.readable_spaces r WHERE r.id = s.id)),
            EXISTS (SELECT FROM weproxy.readable_changes
                    WHERE space = s.id AND of_vectors AND xid >= pg_snapshot_xmax(last))
              OR EXISTS (SELECT FROM weproxy.readable_changes WHERE space = s.id AND of_vectors AND xid = ANY (running)),
            (SELECT json_object_agg(identity, ARRAY[name, kind] ORDER BY name) FROM weproxy.readable_indexes
-            WHERE space = s.id)
+            WHERE space = s.id),
+           (SELECT concat(floor(log(2, greatest(reltuples, 1)::numeric)), relacl, relrowsecurity,
+                          ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = relation AND indisvalid ORDER BY 1))
+            FROM pg_class WHERE oid = relation)
     FROM weproxy.spaces s, CAST($1::text AS pg_snapshot) last, coalesce(ARRAY(SELECT pg_snapshot_xip(last))) running
 """
 _ATTACHED = """
@@ -44,19 +47,27 @@ _revisions = count(1)
 class SpaceState:
     revision: int  # it differs whenever a mirror may need an update
     condition: str  # what can change without a log entry
-    indexes: Listing
+    indexes: IndexListing
+    table: str  # what decides whether Postgres is faster: its size to a power of two, its rights and its own indexes
 
 
 @dataclass(frozen=True)
 class Inventory:
-    fault: str = ""  # why the last look failed. All else is then from the one before.
-    is_installed: bool = True  # taken to be so if the proxy could never look, as clients may
-    installed: Installed | None = None
+    fault: str = ""  # why the last poll failed. The other fields are then from the poll before.
+    is_installed: bool = True  # assumed if the proxy could never poll, as clients may still reach the schema
+    installed: InstalledSchema | None = None
     spaces: Mapping[int, SpaceState] = field(default_factory=dict)
     attached: Mapping[str, Sequence[AttachedColumn]] = field(default_factory=dict)  # by the bare name of their table
     snapshot: str = ""
     server: str = ""
     allows_advisory_locks: bool = False
+    rules: str = ""  # the version of the rules
+
+    @property
+    def planning_facts(self) -> object:
+        """While these stay the same, a statement would be planned as before."""
+        spaces = {space: (state.condition, state.table) for space, state in self.spaces.items()}
+        return self.installed, self.server, self.rules, self.attached, spaces
 
     @property
     def is_of_another_release(self) -> bool:
@@ -67,8 +78,8 @@ class Inventory:
         return not self.fault and not self.is_of_another_release
 
 
-async def look(transaction: Transaction, before: Inventory) -> Inventory:
-    """It is `before` itself if nobody has committed anything since."""
+async def read_inventory(transaction: Transaction, before: Inventory) -> Inventory:
+    """Returns `before` itself if nobody has committed anything since."""
     ((snapshot, server, allows_locks),) = await transaction.fetch(_MOMENT)
     if before.fault or server != before.server:
         before = replace(before, snapshot="")
@@ -76,18 +87,19 @@ async def look(transaction: Transaction, before: Inventory) -> Inventory:
         return before
     if not await transaction.value(release.IS_INSTALLED):
         return Inventory(is_installed=False, snapshot=snapshot, server=server)
-    installed = Installed(*(await transaction.fetch(release.installed_query()))[0])
+    installed = InstalledSchema(*(await transaction.fetch(release.installed_query()))[0])
     now = Inventory(installed=installed, snapshot=snapshot, server=server, allows_advisory_locks=allows_locks)
     if not installed.is_ours:
         return replace(now, spaces=before.spaces, attached=before.attached)
     spaces, is_in_step = {}, before.snapshot and before.can_be_followed
-    for space, condition, has_changes, indexes in await transaction.fetch(_SPACES, before.snapshot or snapshot):
+    for space, condition, has_changes, indexes, table in await transaction.fetch(_SPACES, before.snapshot or snapshot):
         old = before.spaces.get(space) if is_in_step and not has_changes else None
         revision = old.revision if old and old.condition == condition else next(_revisions)
         spaces[space] = SpaceState(
-            revision, condition, {key: IndexName(*index) for key, index in (indexes or {}).items()}
+            revision, condition, {key: IndexName(*index) for key, index in (indexes or {}).items()}, table
         )
     attached: dict[str, list[AttachedColumn]] = {}
     for column in starmap(AttachedColumn, await transaction.fetch(_ATTACHED)):
         attached.setdefault(column.table, []).append(column)
-    return replace(now, spaces=spaces, attached=attached)
+    rules = await transaction.value("SELECT version FROM weproxy.rules_seen")
+    return replace(now, spaces=spaces, attached=attached, rules=rules)

@@ -1,23 +1,28 @@
 """The proxy's copy of a space, as of a known Postgres snapshot."""
 
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from heapq import nlargest
 from itertools import repeat
 
 import numpy as np
+import orjson
 
 from weproxy.index.exact import ExactIndex
 from weproxy.index.keyed import KeyedIndex, Keys, Part, SomeKeys, keys_array
 from weproxy.kernels.jit import Floats, Rows
 from weproxy.kernels.scores import normalize
 from weproxy.metric import Metric
-from weproxy.postgres.vectors import Oddity
+from weproxy.planner.plans import MOST_CHANGED_ROWS
+from weproxy.postgres.vectors import Anomaly
 
 _MOST_UNSETTLED = 1000  # changes that are encoded anew with each further one
+_SECONDS_WITH_HISTORY = 60
 _MOST_VERSIONS = 16  # that a mirror remembers, beside its base's
 
-Content = Floats | Oddity | None
+Content = Floats | Anomaly | None
 """What a key has. None: it is gone."""
 
 
@@ -26,7 +31,7 @@ class Version:
     """What `weproxy.unseen` needs to tell how a statement's view differs from a mirror's."""
 
     token: str  # see weproxy.record_version
-    shape: str
+    signature: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +76,7 @@ class Base(Layer):
 
     version: Version
     digest: str  # of its rows, in their order
-    odd: Mapping[Oddity, frozenset[str]]
+    unscored: Mapping[Anomaly, frozenset[str]]
     is_intact: Callable[[], bool]  # whether nobody has cut or overwritten the mapped files
 
     @property
@@ -86,7 +91,7 @@ class Change:
 
     @property
     def vector(self) -> Floats | None:
-        return None if isinstance(self.content, Oddity) else self.content
+        return None if isinstance(self.content, Anomaly) else self.content
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,20 +105,44 @@ class Mirror:
     changes: Mapping[str, Change] = field(default_factory=dict)
     settled: Sequence[Layer] = ()  # at most one, with the vectors of the changes up to `settled_number`
     settled_number: int = 0
+    made_at: float = field(default_factory=time.monotonic, init=False)
     _searchable: dict[Metric, KeyedIndex] = field(default_factory=dict, init=False)
 
     @staticmethod
     def of(space: int, base: Base) -> "Mirror":
         return Mirror(space, base, {base.version.token: 0})
 
-    @property
+    @cached_property
     def token(self) -> str:
         return next(iter(self.versions))
 
     def described(self, most: int, token: str | None = None) -> dict[str, object]:
         """For `weproxy.unseen`: with all of its versions, or with one."""
         tokens = [token] if token else [*self.versions]
-        return {"space": self.space, "tokens": tokens, "shape": self.base.version.shape, "most": most}
+        return {"space": self.space, "tokens": tokens, "signature": self.base.version.signature, "most": most}
+
+    @property
+    def described_for_any_snapshot(self) -> orjson.Fragment:
+        """For a statement whose snapshot is not known. Soon after a change, that may well be older than the mirror."""
+        return self.history if time.monotonic() < self.made_at + _SECONDS_WITH_HISTORY else self._newest_version
+
+    @cached_property
+    def history(self) -> orjson.Fragment:
+        return self._described_back_to(MOST_CHANGED_ROWS)
+
+    @cached_property
+    def _newest_version(self) -> orjson.Fragment:
+        return self._described_back_to(0)
+
+    def _described_back_to(self, most: int) -> orjson.Fragment:
+        """A statement that sees a version, and none newer, lacks the first `ahead_of[token]` of `latest_keys`."""
+        latest = nlargest(most + 1, self.changes, key=lambda key: self.changes[key].number)
+        numbers = [self.changes[key].number for key in latest]
+        counts = ((token, sum(other > number for other in numbers)) for token, number in self.versions.items())
+        ahead_of = {token: count for token, count in counts if count <= most}
+        keys = orjson.dumps(latest[: max(ahead_of.values())]).decode()  # a string, so that it is parsed only if needed
+        history = {"tokens": [*ahead_of], "ahead_of": ahead_of, "latest_keys": keys}
+        return orjson.Fragment(orjson.dumps(self.described(MOST_CHANGED_ROWS) | history))
 
     def advanced(self, token: str, contents: Mapping[str, Content]) -> "Mirror":
         number = self.versions[self.token] + 1
@@ -159,11 +188,11 @@ class Mirror:
         return min(shortest), max(longest)
 
     @cached_property
-    def odd(self) -> Mapping[Oddity, frozenset[str]]:
-        changed = [(key, change.content) for key, change in self.changes.items() if isinstance(change.content, Oddity)]
+    def unscored(self) -> Mapping[Anomaly, frozenset[str]]:
+        changed = [(key, change.content) for key, change in self.changes.items() if isinstance(change.content, Anomaly)]
         return {
-            oddity: keys.difference(self.changes).union(key for key, other in changed if other is oddity)
-            for oddity, keys in self.base.odd.items()
+            anomaly: keys.difference(self.changes).union(key for key, other in changed if other is anomaly)
+            for anomaly, keys in self.base.unscored.items()
         }
 
     @cached_property

@@ -12,17 +12,18 @@ from weproxy.schema.release import OTHER_RELEASE
 from weproxy.sql.catalog import AttachedColumn
 
 
-class Poll(Protocol):
-    async def look(self) -> Inventory:
-        """It shows all that was committed before this call."""
+class Poller(Protocol):
+    async def poll(self) -> Inventory:
+        """The inventory shows all that was committed before this call."""
 
-    async def next_look(self) -> Inventory: ...
+    async def next_poll(self) -> Inventory: ...
 
 
 class Mirrors:
-    def __init__(self, database: Database, poll: Poll, cache: Path) -> None:
+    def __init__(self, database: Database, poller: Poller, cache: Path) -> None:
         self.inventory = Inventory()
-        self._database, self._poll, self._cache = database, poll, cache
+        self.generation = 0  # of the inventory's `planning_facts`
+        self._database, self._poller, self._cache = database, poller, cache
         self._followers: dict[int, SpaceFollower] = {}
         self._lock = asyncio.Lock()
 
@@ -39,17 +40,21 @@ class Mirrors:
             self._followers[space] = SpaceFollower(space, self._database, self._cache)
         return self._followers[space]
 
+    def start_catching_up(self, space: int) -> None:
+        if follower := self._followers.get(space):
+            follower.start_catching_up()
+
     async def is_installed(self) -> bool:
         if not self.inventory.is_installed and not self.inventory.fault:
-            await self.look()
+            await self.refresh()
         return self.inventory.is_installed
 
-    async def look(self) -> None:
+    async def refresh(self) -> None:
         """Learn of the spaces and indexes that were committed before this call."""
-        await self._take(await self._poll.look())
+        await self._apply(await self._poller.poll())
 
     async def built(self) -> None:
-        await self.look()
+        await self.refresh()
         for follower in self.followers:
             await follower.built()
         self._keep_indexes()
@@ -57,16 +62,17 @@ class Mirrors:
             await follower.indexes.loaded()
 
     async def follow(self) -> None:
-        """Until cancelled."""
+        """Apply the result of each poll, until cancelled."""
         try:
             while True:
-                await self._take(await self._poll.next_look())
+                await self._apply(await self._poller.next_poll())
         finally:
             for follower in self.followers:
                 await follower.close()
 
-    async def _take(self, inventory: Inventory) -> None:
+    async def _apply(self, inventory: Inventory) -> None:
         async with self._lock:
+            self.generation += inventory.planning_facts != self.inventory.planning_facts
             self.inventory = inventory
             if not inventory.can_be_followed:
                 for follower in self.followers:

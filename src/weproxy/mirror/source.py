@@ -7,18 +7,18 @@ import orjson
 
 from weproxy.mirror.mirror import Content, Mirror
 from weproxy.postgres.pool import Transaction
-from weproxy.postgres.vectors import MOST_DIMENSIONS, Oddity, SentRow, decode_rows
+from weproxy.postgres.vectors import MOST_DIMENSIONS, Anomaly, SentRow, decode_rows
 
 _BATCH_BYTES = 2 << 20
 _DESCRIBE = """
-    SELECT s.id, s.name, s.identity::text, s.dimensions, weproxy.shape(s),
+    SELECT s.id, s.name, s.identity::text, s.dimensions, weproxy.signature(s),
            (SELECT sum(greatest(reltuples, 0))::bigint FROM pg_class
             WHERE relkind = 'r' AND (oid = relation OR oid IN (SELECT relid FROM pg_partition_tree(relation)))),
            relation::text, quote_ident(key_column), key_type, sent, vector_type = 'halfvec', is_attached,
            EXISTS (SELECT FROM weproxy.readable_spaces r WHERE r.id = s.id), current_user::text
     FROM weproxy.spaces s, weproxy.layout(s) WHERE s.id = $1
 """
-_IS_IN_THE_WAY = (
+_IS_BLOCKING = (
     "SELECT EXISTS (SELECT FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid)))"
 )
 
@@ -28,14 +28,14 @@ class Unmirrorable(Exception):
 
 
 @dataclass(frozen=True)
-class Source:
+class SpaceSource:
     """A space as one snapshot sees it. Its methods take the transaction that has that snapshot."""
 
     id: int
     name: str
     identity: str
-    dimensions: int  # that its indexes have
-    shape: str
+    dimensions: int  # the width that its indexes were built for
+    signature: str
     estimated_rows: int | None
     table: str
     key: str
@@ -47,7 +47,7 @@ class Source:
     role: str
 
     @classmethod
-    async def describe(cls, transaction: Transaction, space: int) -> "Source":
+    async def describe(cls, transaction: Transaction, space: int) -> "SpaceSource":
         if not (rows := await transaction.fetch(_DESCRIBE, space)):
             raise Unmirrorable("the space has been dropped")
         return cls(*rows[0])
@@ -58,7 +58,7 @@ class Source:
             raise Unmirrorable(f'the table of space "{self.name}" has lost or changed its key or its vectors{remedy}')
         if not self.is_readable:
             raise Unmirrorable(f"""the proxy's role "{self.role}" may not read all of space "{self.name}\"""")
-        if not self.shape:
+        if not self.signature:
             cause = "a partition is locked, or " * self.is_attached + "its triggers are off"
             raise Unmirrorable(f'changes to space "{self.name}" are not tracked, as {cause}{remedy}')
 
@@ -73,7 +73,7 @@ class Source:
         await transaction.fetch(f"DECLARE mirror NO SCROLL CURSOR FOR {self._select}")
         while rows := await transaction.fetch(f"FETCH {_BATCH_BYTES // (4 * width + 200)} FROM mirror"):
             yield rows
-            if await transaction.value(_IS_IN_THE_WAY):  # the table's writers would queue behind that one
+            if await transaction.value(_IS_BLOCKING):  # the table's writers would queue behind the statement that waits
                 raise Unmirrorable(f'copying space "{self.name}" gave way to a statement that locks its table')
 
     async def rows(self, transaction: Transaction, keys: list[str]) -> Sequence[SentRow]:
@@ -84,8 +84,8 @@ class Source:
     def contents(self, keys: Sequence[str], rows: Sequence[SentRow], width: int) -> dict[str, Content]:
         """What `rows` say of each key."""
         decoded, found = decode_rows(rows, width, self.is_half), dict[str, Content]()
-        for key, content in (*zip(decoded.keys, decoded.vectors, strict=True), *decoded.odd):
-            found[key] = Oddity.IRREGULAR if key in found else content
+        for key, content in (*zip(decoded.keys, decoded.vectors, strict=True), *decoded.anomalies):
+            found[key] = Anomaly.IRREGULAR if key in found else content
         return dict.fromkeys(keys) | found
 
     async def differences(self, transaction: Transaction, mirror: Mirror, most: int) -> list[str] | None:
@@ -98,7 +98,7 @@ class Source:
         return None if keys is None else [*{*keys, *mirror.changed_since(token)}]
 
     async def record_version(self, transaction: Transaction, follower: str | None) -> str:
-        """It ends the reading. Returns the token, which counts once the transaction commits."""
+        """Call this after all reads. Returns the version's token, which counts once the transaction commits."""
         await transaction.allow_writes()
         if follower is None:  # a replica can use a base only once this commit reaches it, and a crash must not lose it
             await transaction.fetch("SET LOCAL synchronous_commit = local")

@@ -25,7 +25,7 @@ _COLUMNS = {
     "stats": "name text, value numeric, description text",
     "mirrors": "space text, worker integer, vectors bigint, age_seconds numeric(12, 3), fault text",
     "statements": "statement text, role text, calls bigint, accelerated bigint, errors bigint, total_ms numeric,"
-    " mean_ms numeric, proxy_ms numeric, last_run timestamptz, plan text",
+    " mean_ms numeric, proxy_ms numeric, missed bigint, last_miss text, last_run timestamptz, plan text",
     "shadow": "statement text, role text, compared bigint, differed bigint, missing_rows bigint, extra_rows bigint,"
     " postgres_ms numeric, weproxy_ms numeric, speedup numeric",
 }
@@ -111,8 +111,10 @@ def _statements(records: Records) -> list[dict[str, Any]]:
             "accelerated": record.accelerated,
             "errors": record.errors,
             "total_ms": round(1000 * record.seconds, 1),
-            "mean_ms": round(1000 * record.seconds / record.calls, 1),
+            "mean_ms": round(1000 * record.seconds / max(record.calls, 1), 2),
             "proxy_ms": round(1000 * record.proxy_seconds, 1),
+            "missed": record.missed,
+            "last_miss": record.last_miss or None,
             "last_run": datetime.fromtimestamp(record.last_at, UTC),
             "plan": record.plan or None,
         }

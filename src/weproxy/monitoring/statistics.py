@@ -1,14 +1,15 @@
 """What one process has done: counters, and a record of each shape of statement."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from itertools import pairwise
+from typing import NamedTuple
 
 import structlog
-from cachetools import LRUCache
 
 from weproxy.operators.pgvector.shadow import Comparison
+from weproxy.planner.plans import Plan
 from weproxy.sql.lexer import Kind, Token
 
 _MOST_SHAPES = 2000
@@ -21,7 +22,10 @@ COUNTERS = {
     "server_bytes": "Bytes received from Postgres for clients",
     "cancel_requests": "Cancel requests received",
     "statements": "Executions of statements with word operations or pgvector searches",
-    "accelerated_statements": "Those in which every search had a hint",
+    "accelerated_statements": "Those in which every search had a hint that held",
+    "missed_statements": "Those in which a hint was void or not enough, so that Postgres searched for itself",
+    "cached_statements": "Those that ran from a cached plan, in one round trip",
+    "retried_statements": "Times that a cached plan did not hold, and its statement was planned and sent again",
     "failed_statements": "Those that ended in an error",
     "statement_seconds": "Their time from arrival to completion",
     "proxy_seconds": "The part of that time spent binding, probing and searching",
@@ -30,6 +34,8 @@ COUNTERS = {
     "internal_errors": "Faults in the proxy's own code; the log has each",
 }
 
+LATE_MISSES = "late_misses"  # of cursors, which were counted as accelerated at first. A metric's counter must not fall.
+
 log = structlog.get_logger(__name__)
 
 
@@ -37,11 +43,13 @@ log = structlog.get_logger(__name__)
 class ShapeRecord:
     calls: int = 0
     accelerated: int = 0
+    missed: int = 0
     errors: int = 0
     seconds: float = 0
     proxy_seconds: float = 0
     last_at: float = 0
     plan: str = ""  # of the last call that had one
+    last_miss: str = ""  # its cause
     compared: int = 0  # in shadow mode, as are the rest
     differed: int = 0
     missing_rows: int = 0
@@ -53,10 +61,11 @@ class ShapeRecord:
         for name in _SUMS:
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.plan = (other.plan or self.plan) if other.last_at > self.last_at else (self.plan or other.plan)
+        self.last_miss = other.last_miss or self.last_miss
         self.last_at = max(self.last_at, other.last_at)
 
 
-_SUMS = [field.name for field in fields(ShapeRecord) if field.name not in ("last_at", "plan")]
+_SUMS = [field.name for field in fields(ShapeRecord) if field.name not in ("last_at", "plan", "last_miss")]
 
 
 @dataclass(frozen=True)
@@ -77,62 +86,96 @@ class Snapshot:
     shapes: dict[tuple[str, str], ShapeRecord]  # by role and text
 
 
+class Summary(NamedTuple):
+    """What the statistics say of one execution, as it was planned."""
+
+    role: str
+    text: str  # without constants
+    plan: str
+    is_accelerated: bool
+
+
 class Statistics:
     def __init__(self) -> None:
-        self.counters = dict.fromkeys(COUNTERS, 0.0)
-        self.shapes: LRUCache[tuple[str, str], ShapeRecord] = LRUCache(_MOST_SHAPES)
+        self.counters = dict.fromkeys([*COUNTERS, LATE_MISSES], 0.0)
+        self.shapes: dict[tuple[str, str], ShapeRecord] = {}  # by role and text, the most recently run last
 
     def note_bug(self, event: str, fault: BaseException) -> None:
         self.counters["internal_errors"] += 1
         log.error(event, exc_info=fault)
 
-    def record(self, role: str, shape: str, call: ShapeRecord) -> None:
-        self.shapes.setdefault((role, shape), ShapeRecord()).add(call)
-        counters = self.counters
-        counters["statements"] += call.calls
-        counters["accelerated_statements"] += call.accelerated
-        counters["failed_statements"] += call.errors
-        counters["statement_seconds"] += call.seconds
-        counters["proxy_seconds"] += call.proxy_seconds
-        counters["compared_statements"] += call.compared
-        counters["differing_statements"] += call.differed
-        if call.differed:
-            log.warning(
-                "shadow mode found a difference", statement=shape, missing=call.missing_rows, extra=call.extra_rows
-            )
+    def record_of(self, summary: Summary) -> ShapeRecord:
+        record = self.shapes.pop(key := summary[:2], None) or ShapeRecord()
+        self.shapes[key] = record
+        if len(self.shapes) > _MOST_SHAPES:
+            del self.shapes[next(iter(self.shapes))]
+        return record
 
 
 class Tally:
-    """Times one execution of a statement."""
+    """Counts one execution of a statement. It is made when the proxy's own work is done."""
 
-    comparison: Comparison | None = None
-    note_seconds: Callable[[float], None] | None = None
+    def __init__(self, statistics: Statistics, summary: Summary, started: float, comparison: Comparison | None = None):
+        self.summary = summary
+        self._statistics, self._started, self._comparison = statistics, started, comparison
+        self._proxy_seconds = time.monotonic() - started
+        self._is_finished, self._miss = False, ""
+        self.is_cached = False
 
-    def __init__(
-        self,
-        statistics: Statistics,
-        role: str,
-        tokens: Sequence[Token],
-        started: float,
-        plan: str,
-        is_accelerated: bool,
-    ) -> None:
-        """It is made when the proxy's own work is done."""
-        self._statistics, self._role, self._tokens, self._started = statistics, role, tokens, started
-        self._call = ShapeRecord(
-            calls=1, accelerated=is_accelerated, proxy_seconds=time.monotonic() - started, plan=plan
-        )
+    def note_miss(self, cause: str) -> None:
+        """A cursor's comes after its statement has finished."""
+        if self.summary.is_accelerated and not self._miss:
+            self._miss = cause
+            if self._is_finished:
+                self._statistics.counters[LATE_MISSES] += 1
+                self._count_miss()
 
     def finish(self, is_success: bool) -> None:
-        call = self._call
-        call.errors, call.seconds, call.last_at = not is_success, time.monotonic() - self._started, time.time()
-        if self.note_seconds:
-            self.note_seconds(call.seconds - call.proxy_seconds)
-        if found := self.comparison:
-            call.compared, call.differed = 1, bool(found.missing or found.extra)
-            call.missing_rows, call.extra_rows = found.missing, found.extra
-            call.plain_seconds, call.accelerated_seconds = found.plain_seconds, found.accelerated_seconds
-        self._statistics.record(self._role, without_constants(self._tokens), call)
+        summary, counters, seconds = self.summary, self._statistics.counters, time.monotonic() - self._started
+        record, self._is_finished = self._statistics.record_of(summary), True
+        record.calls += 1
+        record.accelerated += summary.is_accelerated
+        record.errors += not is_success
+        record.seconds += seconds
+        record.proxy_seconds += self._proxy_seconds
+        record.last_at, record.plan = time.time(), summary.plan or record.plan
+        counters["statements"] += 1
+        counters["accelerated_statements"] += summary.is_accelerated
+        counters["cached_statements"] += self.is_cached
+        counters["failed_statements"] += not is_success
+        counters["statement_seconds"] += seconds
+        counters["proxy_seconds"] += self._proxy_seconds
+        if self._miss:
+            self._count_miss()
+        if self._comparison:
+            self._count_comparison(self._comparison, record)
+
+    def _count_miss(self) -> None:
+        record, counters = self._statistics.record_of(self.summary), self._statistics.counters
+        record.accelerated, record.missed = max(record.accelerated - 1, 0), record.missed + 1
+        record.plan, record.last_miss = f"not accelerated after all, because {self._miss}", self._miss
+        counters["accelerated_statements"] -= 1
+        counters["missed_statements"] += 1
+
+    def _count_comparison(self, found: Comparison, record: ShapeRecord) -> None:
+        counters, differs = self._statistics.counters, bool(found.missing or found.extra)
+        record.compared += 1
+        record.differed += differs
+        record.missing_rows += found.missing
+        record.extra_rows += found.extra
+        record.plain_seconds += found.plain_seconds
+        record.accelerated_seconds += found.accelerated_seconds
+        counters["compared_statements"] += 1
+        counters["differing_statements"] += differs
+        if differs:
+            statement = self.summary.text
+            log.warning("shadow mode found a difference", statement=statement, missing=found.missing, extra=found.extra)
+
+
+def summarize(role: str, text: str, plans: Sequence[tuple[str, Plan]]) -> Summary:
+    lines = dict.fromkeys([plan.summarize(label) for label, plan in plans])
+    searches = [plan.is_accelerated for _, plan in plans if plan.has_search]
+    return Summary(role, text, "\n".join(lines), bool(searches) and all(searches))
 
 
 def without_constants(tokens: Sequence[Token]) -> str:

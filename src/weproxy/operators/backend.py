@@ -15,8 +15,8 @@ class Request:
     parameters: Sequence[Parameter]
 
     @classmethod
-    def of(cls, sql: str, *values: bytes) -> "Request":
-        return cls(sql, [Parameter.bytea(value) for value in values])
+    def of(cls, sql: str, *values: bytes | int) -> "Request":
+        return cls(sql, [*map(Parameter.of, values)])
 
 
 class Backend(Protocol):

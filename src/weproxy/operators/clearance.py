@@ -3,6 +3,7 @@
 from enum import Enum
 from functools import cache
 
+from weproxy.errors import NotAccelerated, Scope
 from weproxy.mirror.inventory import Inventory
 from weproxy.operators.backend import Backend, Request
 from weproxy.schema import release
@@ -21,6 +22,11 @@ async def obstacle_for(backend: Backend, inventory: Inventory, *, waits: bool = 
         return Obstacle.OTHER_RELEASE
     ((name,),) = await backend.fetch(_check(waits, inventory.allows_advisory_locks))
     return [*Obstacle][int.from_bytes(name)] if name else None
+
+
+async def require_clearance(backend: Backend, inventory: Inventory) -> None:
+    if obstacle := await obstacle_for(backend, inventory):
+        raise NotAccelerated(obstacle.value, Scope.EXECUTION if obstacle is Obstacle.INSTALLING else Scope.SESSION)
 
 
 def raising(sqlstate: str, message: str, hint: str) -> Request:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from weproxy.errors import StatementError
-from weproxy.index.crew import Crew, SearchCancelled, search_threads
+from weproxy.index.threads import SearchCancelled, SearchThreads, low_priority_threads
 from weproxy.operators.backend import Backend, Request
 from weproxy.protocol.messages import Row
 from weproxy.settings import Settings
@@ -15,16 +15,18 @@ from weproxy.settings import Settings
 _Result = TypeVar("_Result")
 
 # More threads than cores: the system then shares the cores, and a short search never queues behind long ones.
-_searchers = search_threads(64, "weproxy-search")
+_searchers = low_priority_threads(64, "weproxy-search")
 _detached: set[asyncio.Future[None]] = set()  # the loop itself keeps no task alive
 
 
 class ExecutionContext:
     """Postgres would drop a cancel request while the proxy searches, and its timer runs only during a query."""
 
-    def __init__(self, backend: Backend, threads: Callable[[], int], settings: Settings) -> None:
-        self.settings = settings
-        self.crew = Crew(threads)
+    def __init__(
+        self, backend: Backend, thread_count: Callable[[], int], settings: Settings, generation: object
+    ) -> None:
+        self.settings, self.generation = settings, generation  # plans of other generations are out of date
+        self.threads = SearchThreads(thread_count)
         self.started = time.monotonic()
         self.fetches = 0  # under way
         self.has_fetched = False
@@ -33,7 +35,7 @@ class ExecutionContext:
         self._timer: asyncio.TimerHandle | None = None
 
     def stop(self, cause: str) -> None:
-        self.crew.cancelled.set()
+        self.threads.cancelled.set()
         if not self._stopped.done():
             self._stopped.set_result(cause)
 

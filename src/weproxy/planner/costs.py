@@ -9,7 +9,7 @@ import numpy as np
 _EXACT_BATCH, _EXACT_TILE, _APPROXIMATE_BATCH = 64, 8, 1024  # queries, as the kernels take them
 
 
-class Labour(NamedTuple):
+class Cost(NamedTuple):
     """Counts, or the seconds that one of each takes."""
 
     calls: float
@@ -19,34 +19,39 @@ class Labour(NamedTuple):
     rows_compared: float
     rows_scored: float  # in floats
 
-    def seconds(self, unit_costs: "Labour") -> float:
+    def seconds(self, unit_costs: "Cost") -> float:
         return sum(count * cost for count, cost in zip(self, unit_costs, strict=True))
 
 
-def exact_labour(queries: int, rows: int, k: int) -> Labour:
+def exact_cost(queries: int, rows: int, k: int) -> Cost:
     """The rows that the bound lets through grow about as the root of rows * k."""
     padded = queries if queries <= 2 else ceil(queries / _EXACT_TILE) * _EXACT_TILE
     scored = queries * min(sqrt(rows * k), rows)
-    return Labour(1, queries, 0, rows * ceil(queries / _EXACT_BATCH), rows * padded, scored)
+    return Cost(1, queries, 0, rows * ceil(queries / _EXACT_BATCH), rows * padded, scored)
 
 
-def approximate_labour(queries: int, rows: int, share: float, probes: int, candidates: int, is_batched: bool) -> Labour:
+def typical_exact_seconds(queries: int, rows: int, k: int, width: int) -> float:
+    """For a space whose searches have not been timed, which happens only once it has an index."""
+    return exact_cost(queries, rows, k).seconds(Cost(30e-6, 10e-6, 0, 25e-12 * width, 6e-12 * width, 0.5e-9 * width))
+
+
+def approximate_cost(queries: int, rows: int, share: float, probes: int, candidates: int, is_batched: bool) -> Cost:
     """`share` is how much of the rows one query is compared with."""
     compared = read = queries * rows * share
     if is_batched:
         batches = ceil(queries / _APPROXIMATE_BATCH)
         read = batches * rows * (1 - (1 - min(share, 1)) ** (queries / batches))
-    return Labour(1, queries, queries * probes, read, compared, queries * min(candidates, rows))
+    return Cost(1, queries, queries * probes, read, compared, queries * min(candidates, rows))
 
 
-def fit_unit_costs(trials: Sequence[tuple[Labour, float]]) -> Labour:
+def fit_unit_costs(trials: Sequence[tuple[Cost, float]]) -> Cost:
     """The costs, none negative, that explain the trials' seconds with the least relative error."""
-    shares = np.array([np.array(labour) / seconds for labour, seconds in trials])
-    sizes, costs = shares.max(axis=0), np.zeros(len(Labour._fields))
+    shares = np.array([np.array(cost) / seconds for cost, seconds in trials])
+    sizes, costs = shares.max(axis=0), np.zeros(len(Cost._fields))
     used = np.flatnonzero(sizes)
     while True:
         fitted = np.linalg.lstsq(shares[:, used] / sizes[used], np.ones(len(trials)))[0]
         if fitted.min() >= 0:
             costs[used] = fitted / sizes[used]
-            return Labour(*costs.tolist())
+            return Cost(*costs.tolist())
         used = np.delete(used, fitted.argmin())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from weproxy.planner.costs import Labour
+from weproxy.planner.costs import Cost
 from weproxy.planner.curves import Curve, Curves
 from weproxy.planner.tuning import Tuning
 
@@ -13,8 +13,8 @@ MOST_DRIFT = 0.1  # the share of a space's words that may change before an index
 
 
 @dataclass(frozen=True)
-class Task:
-    questions: int
+class SearchTask:
+    queries: int
     k: int
     rows: int
     share: float | None = None  # of the space, if a set is searched
@@ -41,7 +41,7 @@ class IndexName(NamedTuple):
 class IndexFacts:
     name: IndexName
     curves: Curves
-    unit_costs: Labour
+    unit_costs: Cost
     share_per_probe: float  # of the rows, compared with a query
     batching: Sequence[bool]  # the ways in which it can take several queries
     is_exact_on_two_values: bool = False
@@ -59,13 +59,13 @@ class IndexFacts:
     def has_drifted(self) -> bool:
         return self.drift > MOST_DRIFT
 
-    def curve(self, task: Task) -> Curve:
+    def curve(self, task: SearchTask) -> Curve:
         return self.curves.curve(task.k, task.share, task.has_only_words)
 
     def probes(self, tuning: Tuning) -> int | None:
         return tuning.probes and min(tuning.probes, self.most_probes)
 
-    def best_recall(self, task: Task, tuning: Tuning) -> float:
+    def best_recall(self, task: SearchTask, tuning: Tuning) -> float:
         """With the settings that the request leaves open at their best."""
         curve, probes = self.curve(task), self.probes(tuning)
         verify = curve.verify[-1] if tuning.verify is None else tuning.verify
@@ -75,7 +75,7 @@ class IndexFacts:
 @dataclass(frozen=True, eq=False)
 class Facts:
     space: str
-    exact_costs: Labour | None = None  # measured only once there is an index to compare with
+    exact_costs: Cost | None = None  # measured only once there is an index to compare with
     indexes: Sequence[IndexFacts] = ()
     unready: Sequence[tuple[IndexName, str]] = ()  # each with the reason
 

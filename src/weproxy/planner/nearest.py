@@ -6,24 +6,25 @@ The unit costs are typical of a server whose table is in memory. They only have 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from math import ceil, inf, sqrt
+from math import ceil, sqrt
 from typing import Any
 
-from weproxy.planner.costs import Labour, exact_labour
-from weproxy.planner.facts import Facts, Task
+from weproxy.planner.costs import typical_exact_seconds
+from weproxy.planner.facts import Facts, SearchTask
 from weproxy.planner.plans import MOST_HINTED_ROWS, counted
-from weproxy.planner.searches import Choice, Way, choose_search, milliseconds
+from weproxy.planner.searches import AccessPath, Choice, choose_search, milliseconds
 from weproxy.planner.tuning import Tuning
 
 MOST_CANDIDATES = 20_000  # of one query
 MOST_POOLED = 500_000  # rows that filtering first may find
 
 MARGIN = 0.8  # Postgres's estimate counts for so much, as leaving a statement alone risks nothing
-LEAST_SECONDS = 1.2e-3  # of any accelerated statement
+LEAST_SECONDS = 0.3e-3  # of a statement that runs from a cached plan
+_PLANNING_SECONDS = 1.2e-3  # more, of one that does not
 
 _SPARE = 4  # candidates beyond the rows needed: to set the bound apart from them, and for rows that change
 _HOPED_SHARE, _STAKE = 1 / 16, 1 / 4
-_PROBE_SECONDS, _QUESTION_SECONDS = 0.6e-3, 70e-6
+_PROBE_SECONDS, _QUERY_SECONDS = 0.6e-3, 70e-6
 _FETCH_SECONDS, _CANDIDATE_SECONDS, _POOLED_SECONDS = 0.8e-6, 2.5e-6, 2.5e-6
 _SECONDS_PER_SCAN_COST = 1.2e-6
 _PARALLEL_GAIN = 1.6
@@ -66,7 +67,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class SearchRequest:
-    questions: int
+    queries: int
     needed: int  # rows for each
     rows: int  # in the table
     width: int
@@ -75,9 +76,10 @@ class SearchRequest:
     pool: Estimate | None = None  # the rows that filtering first would find; None if it cannot be done
     # Of the nearest rows, the share that passes. None: all do, so the result needs no check.
     shares: Mapping[Strategy, float | None] = field(default_factory=dict)
-    always_listed: int | None = 0  # changed and odd rows; None if they are too many to search first
-    odd_in_pool: int | None = None  # None until it has been fetched
+    always_listed: int | None = 0  # changed and unscored rows; None if they are too many to search first
+    unscored_in_pool: int | None = None  # None until it has been fetched
     ranks_by_angle: bool = True
+    is_cacheable: bool = False  # searching first would need no probe next time
     is_forced: bool = False  # by the setting always_accelerate
 
     @property
@@ -93,8 +95,8 @@ class Option:
     search: Choice | None = None
 
     @property
-    def way(self) -> Way:
-        return self.search.way if self.search else Way()
+    def path(self) -> AccessPath:
+        return self.search.path if self.search else AccessPath()
 
     def __str__(self) -> str:
         candidates = f", {counted(self.depth, 'candidate')}" if self.depth else ""
@@ -107,11 +109,6 @@ class Decision:
     losers: Sequence[Option] = ()
     reason: str = ""  # for leaving it to Postgres
 
-    @property
-    def postgres_seconds(self) -> float:
-        """Infinite if that is no option."""
-        return next((o.seconds for o in (self.option, *self.losers) if o.strategy is Strategy.POSTGRES), inf)
-
     def describe(self) -> list[str]:
         search = self.option.search.describe() if self.option.search else []
         lost = (f"lost by the_cheapest_wins: {option}" for option in self.losers)
@@ -123,72 +120,68 @@ def is_small(rows: int, width: int, vector_bytes: int) -> bool:
     return MARGIN * rows * (_FETCH_SECONDS / 4 + _distance_seconds(width, vector_bytes)) < LEAST_SECONDS
 
 
-def decide(demand: SearchRequest, tuning: Tuning, facts: Facts) -> Decision:
-    alone = Option(Strategy.POSTGRES, _postgres_seconds(demand))
-    options = sorted(filter(None, (_option(s, demand, tuning, facts) for s in demand.shares)), key=_seconds)
-    if index := demand.estimate.own_index:  # under a rule it has to give way, as it may find fewer rows than asked for
+def decide(request: SearchRequest, tuning: Tuning, facts: Facts) -> Decision:
+    alone = Option(Strategy.POSTGRES, _postgres_seconds(request))
+    options = sorted(filter(None, (_option(s, request, tuning, facts) for s in request.shares)), key=_seconds)
+    if index := request.estimate.own_index:  # under a rule it has to give way, as it may find fewer rows than asked for
         if tuning.is_exact or not options:
             return Decision(alone, reason=f"Postgres's own index {index} serves it")
         return Decision(options[0], options[1:])
     if not options:
         return Decision(alone, reason="it would take too many candidates")
-    if options[0].seconds > MARGIN * alone.seconds and not demand.is_forced:
-        is_narrow = demand.estimate.rows < demand.rows / 4
+    if options[0].seconds > MARGIN * alone.seconds and not request.is_forced:
+        is_narrow = request.estimate.rows < request.rows / 4
         return Decision(alone, options, "Postgres is faster" + ", as few rows pass its filters" * is_narrow)
     return Decision(options[0], [*options[1:], alone])
 
 
-def is_worth_the_risk(decision: Decision, risk: float) -> bool:
-    """Whether to do without an estimate and a check, if that leaves Postgres to search in this share of the cases."""
-    saved = 2 * _PROBE_SECONDS + decision.option.depth * _CANDIDATE_SECONDS
-    return risk * MARGIN * _PARALLEL_GAIN * decision.postgres_seconds < saved  # it would have no workers
-
-
-def first_share(demand: SearchRequest, tuning: Tuning, facts: Facts) -> float:
+def first_share(request: SearchRequest, tuning: Tuning, facts: Facts) -> float:
     """Postgres can only guess what passes a filter on JSON or the like. Where it would scan, a small try tells more."""
-    estimated = demand.estimated_share
-    hopeful = replace(demand, shares={Strategy.SEARCH_FIRST: _HOPED_SHARE})
-    trial = demand.estimate.scan_cost and _option(Strategy.SEARCH_FIRST, hopeful, tuning, facts)
-    return max(estimated, _HOPED_SHARE) if trial and trial.seconds < _STAKE * _postgres_seconds(demand) else estimated
+    estimated = request.estimated_share
+    hopeful = replace(request, shares={Strategy.SEARCH_FIRST: _HOPED_SHARE})
+    trial = request.estimate.scan_cost and _option(Strategy.SEARCH_FIRST, hopeful, tuning, facts)
+    return max(estimated, _HOPED_SHARE) if trial and trial.seconds < _STAKE * _postgres_seconds(request) else estimated
 
 
-def _option(strategy: Strategy, demand: SearchRequest, tuning: Tuning, facts: Facts) -> Option | None:
-    share, questions, needed = demand.shares[strategy], demand.questions, demand.needed
-    rows, seconds, listed = demand.rows, LEAST_SECONDS, demand.always_listed
+def rows_searched(strategy: Strategy, request: SearchRequest) -> int:
+    return ceil(request.pool.rows) if strategy is Strategy.FILTER_FIRST and request.pool else request.rows
+
+
+def _option(strategy: Strategy, request: SearchRequest, tuning: Tuning, facts: Facts) -> Option | None:
+    share, queries, needed = request.shares[strategy], request.queries, request.needed
+    rows, seconds, listed = rows_searched(strategy, request), LEAST_SECONDS, request.always_listed
     if strategy is Strategy.FILTER_FIRST:
-        if demand.pool is None or demand.pool.rows > MOST_POOLED:
+        if request.pool is None or request.pool.rows > MOST_POOLED:
             return None
-        rows, listed = ceil(demand.pool.rows), (listed or 0) + (demand.odd_in_pool or 0)
-        fetches = 1 + (share is not None) + (demand.odd_in_pool is None)
-        seconds += _PROBE_SECONDS + fetches * demand.pool.filter_seconds + rows * _POOLED_SECONDS
+        listed = (listed or 0) + (request.unscored_in_pool or 0)
+        fetches = 1 + (share is not None) + (request.unscored_in_pool is None)
+        seconds += _PROBE_SECONDS + fetches * request.pool.filter_seconds + rows * _POOLED_SECONDS
     # So many that enough of them pass nearly every time.
     depth = needed + _SPARE if share is None else ceil((needed + 2.5 * sqrt(needed) + 2) / share)
     depth = min(depth, rows + 1)
-    if listed is None or depth > MOST_CANDIDATES or questions * depth > MOST_HINTED_ROWS:
+    if listed is None or depth > MOST_CANDIDATES or queries * depth > MOST_HINTED_ROWS:
         return None
-    of_table = rows / demand.rows if strategy is Strategy.FILTER_FIRST else None
-    task = Task(questions, needed if share is None else depth, rows, of_table, has_only_words=False)
-    search = choose_search(replace(task, ranks_by_angle=demand.ranks_by_angle), tuning, facts)
-    seconds += search.way.seconds or exact_labour(questions, rows, depth).seconds(_exact_costs(demand.width))
+    of_table = rows / request.rows if strategy is Strategy.FILTER_FIRST else None
+    task = SearchTask(queries, needed if share is None else depth, rows, of_table, has_only_words=False)
+    search = choose_search(replace(task, ranks_by_angle=request.ranks_by_angle), tuning, facts)
+    seconds += search.path.seconds or typical_exact_seconds(queries, rows, depth, request.width)
     scored = depth * (share or 1) + listed
-    each = _QUESTION_SECONDS + (depth + listed) * _CANDIDATE_SECONDS
-    each += 2 * scored * _distance_seconds(demand.width, demand.vector_bytes)
-    seconds += questions * each if share is None else _PROBE_SECONDS + 2 * questions * each
+    each = _QUERY_SECONDS + (depth + listed) * _CANDIDATE_SECONDS
+    each += 2 * scored * _distance_seconds(request.width, request.vector_bytes)
+    seconds += queries * each
+    if strategy is Strategy.FILTER_FIRST or not request.is_cacheable:
+        seconds += _PLANNING_SECONDS + (_PROBE_SECONDS + queries * each) * (share is not None)
     return Option(strategy, seconds, depth, search)
 
 
-def _postgres_seconds(demand: SearchRequest) -> float:
-    estimate = demand.estimate
-    each = estimate.filter_seconds + estimate.rows * _distance_seconds(demand.width, demand.vector_bytes)
-    return demand.questions * each / (_PARALLEL_GAIN if estimate.is_parallel else 1)
+def _postgres_seconds(request: SearchRequest) -> float:
+    estimate = request.estimate
+    each = estimate.filter_seconds + estimate.rows * _distance_seconds(request.width, request.vector_bytes)
+    return request.queries * each / (_PARALLEL_GAIN if estimate.is_parallel else 1)
 
 
 def _distance_seconds(width: int, vector_bytes: int) -> float:
     return 0.1e-6 + 0.5e-9 * width + (4e-6 + 0.5e-9 * vector_bytes) * (vector_bytes > _INLINE_BYTES)
-
-
-def _exact_costs(width: int) -> Labour:
-    return Labour(30e-6, 10e-6, 0, 25e-12 * width, 6e-12 * width, 0.5e-9 * width)
 
 
 def _seconds(option: Option) -> float:

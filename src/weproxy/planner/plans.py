@@ -4,12 +4,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-MOST_QUESTIONS = 200_000  # distinct arguments of one call
+from weproxy.errors import NotAccelerated, Scope
+
+MOST_QUERIES = 200_000  # distinct arguments of one call
 MOST_HINTED_ROWS = 3_000_000  # for one statement; keeps its hint well within jsonb's 256 MB
-MOST_CHANGED_ROWS = 1_000  # a statement scores each of them for every question
+MOST_CHANGED_ROWS = 1_000  # a statement scores each of them for every query
+WORTH_AN_UPDATE = 16  # changed rows, before the next poll; weproxy.checked_in_full has it too
 LEAST_WORTH_A_HINT = 200  # values in a set that is searched once
 
 _MOST_LEFT_TO_POSTGRES = 200_000_000  # comparisons, of a call past those limits; they take minutes
+_SCORINGS_WORTH_A_WAIT = 200
 _BUILD_COST_IN_SCANS = 30  # a mirror takes about as long to build as this many searches by Postgres
 _ROWS_BUILT_IN_A_BLINK = 50_000
 
@@ -20,13 +24,13 @@ class Work:
 
     is_search: bool  # else it compares pairs
     is_complete: bool  # else the probe stopped at its limit
-    questions: int = 0
+    queries: int = 0
     answers: int = 0
     rows: int = 0  # in the largest set or space searched
 
-    def adding(self, questions: int, k: int, rows: int) -> "Work":
-        answers = self.answers + questions * min(k, rows)
-        return Work(self.is_search, self.is_complete, self.questions + questions, answers, max(self.rows, rows))
+    def adding(self, queries: int, k: int, rows: int) -> "Work":
+        answers = self.answers + queries * min(k, rows)
+        return Work(self.is_search, self.is_complete, self.queries + queries, answers, max(self.rows, rows))
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Plan:
     has_search: bool = True
     is_too_large: bool = False  # the statement fails, unless Postgres turns out to need only a few of the answers
     notes: Sequence[str] = ()  # for EXPLAIN
+    scope: Scope = Scope.STATEMENT
 
     def summarize(self, function: str) -> str:
         verdict = "accelerated:" if self.is_accelerated else "not accelerated, because"
@@ -48,19 +53,19 @@ class Plan:
         return [verdict, *(f"{function}:   {note}" for note in self.notes)]
 
 
-def left_to_postgres(reason: str, detail: str = "") -> Plan:
-    return Plan(False, reason, detail)
+def left_to_postgres(decline: NotAccelerated) -> Plan:
+    return Plan(False, decline.reason, decline.detail, scope=decline.scope)
 
 
 def past_the_limits(work: Work, hinted_rows: int) -> Plan | None:
     """The plan for a call that the proxy cannot take on. `hinted_rows` is what the statement's hint holds already."""
-    is_costly = work.is_search and work.questions * work.rows > _MOST_LEFT_TO_POSTGRES
+    is_costly = work.is_search and work.queries * work.rows > _MOST_LEFT_TO_POSTGRES
     if hinted_rows + work.answers > MOST_HINTED_ROWS:
         return Plan(
             False, f"its answers would take the statement past {MOST_HINTED_ROWS:,} rows", is_too_large=is_costly
         )
     if is_costly and not work.is_complete:
-        return Plan(False, f"it has more than {MOST_QUESTIONS:,} distinct values", is_too_large=True)
+        return Plan(False, f"it has more than {MOST_QUERIES:,} distinct values", is_too_large=True)
     return None
 
 
@@ -71,28 +76,33 @@ def is_small_set(members: Iterable[str]) -> bool:
 
 def accelerated(work: Work, kinds: Iterable[str]) -> Plan:
     if work.is_search:
-        what = " and ".join(kinds) + f" search of {counted(work.rows, 'vector')} for {counted(work.questions, 'value')}"
+        what = " and ".join(kinds) + f" search of {counted(work.rows, 'vector')} for {counted(work.queries, 'value')}"
     else:
-        what = f"{counted(work.questions, 'pair')} in one batch"
+        what = f"{counted(work.queries, 'pair')} in one batch"
     return Plan(True, what if work.is_complete else f"{what}; Postgres computes the rest")
 
 
-def spare_rows(questions: int, changed_words: int) -> int:
+def spare_rows(queries: int, changed_words: int) -> int:
     """Rows to list beyond k. One bounds the rest, and the others stand in for words that have changed.
 
     Each costs about 4% of a search. Only a small batch also gets one for a change that lands after the search.
     """
-    return 1 + (questions <= 256) + min(changed_words, 32)
+    return 1 + (queries <= 256) + min(changed_words, 32)
 
 
-def waits_for_mirror(questions: int, rows: int) -> bool:
+def waits_for_changes(queries: int, changed_rows: int) -> bool:
+    """Whether to wait for a mirror to catch up, rather than have Postgres score the changed rows for each query."""
+    return queries * changed_rows > _SCORINGS_WORTH_A_WAIT
+
+
+def waits_for_mirror(queries: int, rows: int) -> bool:
     """Whether to wait for a mirror that is being built, rather than have Postgres search."""
-    return rows <= _ROWS_BUILT_IN_A_BLINK or questions >= _BUILD_COST_IN_SCANS
+    return rows <= _ROWS_BUILT_IN_A_BLINK or queries >= _BUILD_COST_IN_SCANS
 
 
-def wide_probe_allowance(narrow_rows: int, is_filter: bool) -> int:
+def wide_probe_budget(narrow_rows: int, is_filter: bool) -> int:
     """How many arguments to answer in case Postgres evaluates a call for rows that the statement then drops."""
-    return min(MOST_QUESTIONS, (20_000 if is_filter else 512) + 8 * narrow_rows)
+    return min(MOST_QUERIES, (20_000 if is_filter else 512) + 8 * narrow_rows)
 
 
 def counted(number: int, noun: str) -> str:

@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import ceil
 
-from weproxy.planner.costs import approximate_labour, exact_labour
-from weproxy.planner.facts import Facts, IndexFacts, Task, build_command
+from weproxy.planner.costs import approximate_cost, exact_cost, typical_exact_seconds
+from weproxy.planner.facts import Facts, IndexFacts, SearchTask, build_command
 from weproxy.planner.rules import RULES, is_lossless
 from weproxy.planner.tuning import Tuning
 
-_BRIEF_SECONDS = 0.0005
+_BRIEF_SECONDS = 0.0008
 _PINNED_AIM = 0.95  # of the most that it could reach, for a plan that is named without a recall
 
 
 @dataclass(frozen=True)
-class Way:
+class AccessPath:
     """A plan for a search, with its settings and estimates."""
 
     index: IndexFacts | None = None  # None: the exact scan
@@ -29,10 +29,9 @@ class Way:
     def kind(self) -> str:
         return self.index.kind if self.index else "exact"
 
-    @property
-    def is_brief(self) -> bool:
-        """Handing it to a thread would cost the event loop nearly as much as doing it."""
-        return self.seconds is not None and self.seconds < _BRIEF_SECONDS
+    def is_brief(self, rows: int, k: int, width: int) -> bool:
+        """Whether one query is best searched for on the event loop, as a thread would add much of that time again."""
+        return (self.seconds or typical_exact_seconds(1, rows, k, width)) < _BRIEF_SECONDS
 
     def __str__(self) -> str:
         settings = []
@@ -53,18 +52,18 @@ class Loss:
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    way: Way
+    path: AccessPath
     losses: Sequence[Loss]
 
     def describe(self) -> list[str]:
         """Nothing if there was nothing to choose from."""
         lost = [f"lost by {loss.rule}: {loss.plan}" for loss in self.losses]
-        return [f"chosen: {self.way}", *lost] if lost else []
+        return [f"chosen: {self.path}", *lost] if lost else []
 
 
 @lru_cache(maxsize=4096)
-def choose_search(task: Task, tuning: Tuning, facts: Facts) -> Choice:
-    ways, losses = list[Way](), [*_absences(tuning, facts)]
+def choose_search(task: SearchTask, tuning: Tuning, facts: Facts) -> Choice:
+    paths, losses = list[AccessPath](), [*_absences(tuning, facts)]
     for index in facts.indexes:
         objections = (
             Loss(f"{index.name}: {why}", rule.__name__) for rule in RULES if (why := rule(task, tuning, index))
@@ -72,40 +71,40 @@ def choose_search(task: Task, tuning: Tuning, facts: Facts) -> Choice:
         if objection := next(objections, None):
             losses.append(objection)
         else:
-            ways.append(min(ways_of(task, tuning, index), key=_cost))
-    seconds = facts.exact_costs and exact_labour(task.questions, task.rows, task.depth).seconds(facts.exact_costs)
-    exact = Way(seconds=seconds or None)
-    if tuning.plan and ways:
+            paths.append(min(paths_of(task, tuning, index), key=_cost))
+    seconds = facts.exact_costs and exact_cost(task.queries, task.rows, task.depth).seconds(facts.exact_costs)
+    exact = AccessPath(seconds=seconds or None)
+    if tuning.plan and paths:
         losses.append(Loss(str(exact), "a_named_plan_runs"))
     else:
-        ways.append(exact)
-    winner, *slower = sorted(ways, key=_cost)
-    return Choice(winner, [*(Loss(str(way), "the_cheapest_wins") for way in slower), *losses])
+        paths.append(exact)
+    winner, *slower = sorted(paths, key=_cost)
+    return Choice(winner, [*(Loss(str(path), "the_cheapest_wins") for path in slower), *losses])
 
 
-def ways_of(task: Task, tuning: Tuning, index: IndexFacts) -> Iterator[Way]:
+def paths_of(task: SearchTask, tuning: Tuning, index: IndexFacts) -> Iterator[AccessPath]:
     """Every setting of an index that serves the request with no probe to spare, unbatched and batched."""
-    for way in _settings(task, tuning, index):
-        share, candidates = index.share_per_probe * way.probes, max(way.verify, task.depth)
-        for is_batched in index.batching if task.questions > 1 else (False,):
-            labour = approximate_labour(task.questions, task.rows, share, way.probes, candidates, is_batched)
-            yield replace(way, seconds=labour.seconds(index.unit_costs), is_batched=is_batched)
+    for path in _settings(task, tuning, index):
+        share, candidates = index.share_per_probe * path.probes, max(path.verify, task.depth)
+        for is_batched in index.batching if task.queries > 1 else (False,):
+            cost = approximate_cost(task.queries, task.rows, share, path.probes, candidates, is_batched)
+            yield replace(path, seconds=cost.seconds(index.unit_costs), is_batched=is_batched)
 
 
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1000:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1000:.3g} ms"
 
 
-def _settings(task: Task, tuning: Tuning, index: IndexFacts) -> Iterator[Way]:
+def _settings(task: SearchTask, tuning: Tuning, index: IndexFacts) -> Iterator[AccessPath]:
     if is_lossless(task, index):
-        yield Way(index)
+        yield AccessPath(index)
         return
     curve, probes = index.curve(task), index.probes(tuning)
     aim = tuning.recall or _PINNED_AIM * index.best_recall(task, tuning)
     is_known = index.curves.covers(task.k, task.share) and not index.has_drifted
     stretch = ceil(task.k / index.curves.ks[-1]) if tuning.verify is None else 1
     for fewest, verify in curve.settings_reaching(aim, probes, tuning.verify):
-        yield Way(index, None, curve.recall(fewest, verify) if is_known else None, fewest, verify * stretch)
+        yield AccessPath(index, None, curve.recall(fewest, verify) if is_known else None, fewest, verify * stretch)
 
 
 def _absences(tuning: Tuning, facts: Facts) -> Iterator[Loss]:
@@ -120,5 +119,5 @@ def _absences(tuning: Tuning, facts: Facts) -> Iterator[Loss]:
         )
 
 
-def _cost(way: Way) -> float:
-    return way.seconds or 0.0
+def _cost(path: AccessPath) -> float:
+    return path.seconds or 0.0

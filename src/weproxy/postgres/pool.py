@@ -16,7 +16,7 @@ import psycopg
 
 from weproxy.postgres.upstream import NO_TRANSACTION_TIMEOUT, AsyncConnection, Upstream
 
-Rows = list[tuple[Any, ...]]
+FetchedRows = list[tuple[Any, ...]]
 
 _IDLE_SECONDS = 60
 _KEPT_FROM_COPIES = 2  # connections, so that polls and updates never wait for a copy
@@ -34,14 +34,14 @@ _BEGIN_SNAPSHOT = f"""
 
 
 class Purpose(Enum):
-    LOOK = auto()  # briefly, in one snapshot
-    COPY = auto()  # the same, for as long as it takes to read a table
-    UPKEEP = auto()  # it writes to our own tables
+    READ = auto()  # a brief read, in one snapshot
+    COPY = auto()  # one snapshot, for as long as it takes to read a table
+    UPKEEP = auto()  # writes to our own tables
 
 
 class Transaction(ABC):
     @abstractmethod
-    async def fetch(self, query: str, *parameters: object) -> Rows: ...
+    async def fetch(self, query: str, *parameters: object) -> FetchedRows: ...
 
     @abstractmethod
     async def allow_writes(self) -> None:
@@ -54,21 +54,21 @@ class Transaction(ABC):
 
 class Database(Protocol):
     def transaction(self, purpose: Purpose) -> AbstractAsyncContextManager[Transaction]:
-        """It commits unless there is an exception."""
+        """The transaction commits unless there is an exception."""
 
 
 @dataclass(frozen=True)
-class _Idle:
+class _IdleConnection:
     connection: AsyncConnection
     upstream: Upstream
     since: float
 
 
-class _Direct(Transaction):
+class _PooledTransaction(Transaction):
     def __init__(self, connection: AsyncConnection) -> None:
         self._connection = connection
 
-    async def fetch(self, query: str, *parameters: object) -> Rows:
+    async def fetch(self, query: str, *parameters: object) -> FetchedRows:
         cursor = await self._connection.execute(query.encode(), parameters, binary=True)
         return await cursor.fetchall() if cursor.description else []
 
@@ -79,8 +79,8 @@ class _Direct(Transaction):
 class Pool:
     def __init__(self, size: int, upstream: Callable[[], Upstream]) -> None:
         self._size, self._upstream = size, upstream
-        self._places, self._copies = asyncio.Semaphore(size), asyncio.Semaphore(size - _KEPT_FROM_COPIES)
-        self._idle: list[_Idle] = []
+        self._slots, self._copies = asyncio.Semaphore(size), asyncio.Semaphore(size - _KEPT_FROM_COPIES)
+        self._idle: list[_IdleConnection] = []
         self._in_use = 0
 
     @asynccontextmanager
@@ -89,18 +89,18 @@ class Pool:
         # Locked tables must not fill the pool. And a lock's holder may be waiting for the proxy.
         begin += f"; SET LOCAL lock_timeout = {1000 if purpose is Purpose.COPY else 50}"
         async with self._copies if purpose is Purpose.COPY else nullcontext(), self._connection(begin) as connection:
-            yield _Direct(connection)
+            yield _PooledTransaction(connection)
             await connection.commit()
 
     async def run_alone(self, command: str) -> None:
-        """For a command that no transaction may hold."""
+        """Run a command that cannot run inside a transaction."""
         async with self._copies, self._connection("SELECT") as connection:
             await connection.execute(command.encode())
 
     @asynccontextmanager
-    async def spare_place(self) -> AsyncIterator[None]:
-        """For one who opens a connection by other means."""
-        async with self._place():
+    async def reserve_slot(self) -> AsyncIterator[None]:
+        """Count a connection that the caller opens itself toward the pool's size."""
+        async with self._slot():
             if self._in_use + len(self._idle) > self._size:
                 await self._idle.pop(0).connection.close()
             yield
@@ -110,8 +110,8 @@ class Pool:
             await self._idle.pop(0).connection.close()
 
     @asynccontextmanager
-    async def _place(self) -> AsyncIterator[None]:
-        async with self._places:
+    async def _slot(self) -> AsyncIterator[None]:
+        async with self._slots:
             self._in_use += 1
             try:
                 yield
@@ -120,7 +120,7 @@ class Pool:
 
     @asynccontextmanager
     async def _connection(self, begin: str) -> AsyncIterator[AsyncConnection]:
-        async with self._place():
+        async with self._slot():
             connection = await self._begun(upstream := self._upstream(), begin)
             try:
                 yield connection
@@ -130,7 +130,7 @@ class Pool:
                 raise
             finally:
                 if connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE:
-                    self._idle.append(_Idle(connection, upstream, time.monotonic()))
+                    self._idle.append(_IdleConnection(connection, upstream, time.monotonic()))
                 else:
                     await connection.close()
 

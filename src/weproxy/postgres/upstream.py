@@ -122,7 +122,7 @@ class Upstream:
 
     @property
     def needs_host_search(self) -> bool:
-        """Whether only a login tells which host will do. A client's own cannot be tried on several."""
+        """Whether only a login tells which host will do. A client's own login cannot be tried on several."""
         return len(self.hosts) > 1 and self.options.get("target_session_attrs", "any") != "any"
 
     async def find_host(self) -> Host:

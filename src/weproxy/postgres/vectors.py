@@ -17,7 +17,7 @@ _HEADER = 4
 _SHORTEST, _LONGEST = 1e-15, 1e15  # as in weproxy.has_direction
 
 
-class Oddity(StrEnum):
+class Anomaly(StrEnum):
     """Why a key has no vector that the kernels could score as pgvector does."""
 
     NULL = "null"
@@ -26,10 +26,10 @@ class Oddity(StrEnum):
 
 
 @dataclass(frozen=True)
-class Decoded:
+class DecodedRows:
     keys: list[str]
     vectors: Floats
-    odd: list[tuple[str, Oddity]]
+    anomalies: list[tuple[str, Anomaly]]
 
 
 def decode_vectors(sent: bytes, width: int, is_half: bool = False) -> Floats:
@@ -55,17 +55,19 @@ def has_direction(length: float) -> bool:
     return _SHORTEST <= length <= _LONGEST
 
 
-def decode_rows(rows: Sequence[SentRow], width: int, is_half: bool) -> Decoded:
+def decode_rows(rows: Sequence[SentRow], width: int, is_half: bool) -> DecodedRows:
     size = sent_size(width, is_half)
     fitting = [(key, sent) for key, sent in rows if sent and len(sent) == size]
-    odd = [(key, Oddity.IRREGULAR if sent else Oddity.NULL) for key, sent in rows if not sent or len(sent) != size]
+    anomalies = [
+        (key, Anomaly.IRREGULAR if sent else Anomaly.NULL) for key, sent in rows if not sent or len(sent) != size
+    ]
     keys, vectors = [key for key, _ in fitting], decode_vectors(b"".join(sent for _, sent in fitting), width, is_half)
     lengths = lengths_of(vectors).tolist()
     if all(is_regular := list(map(has_direction, lengths))):
-        return Decoded(keys, vectors, odd)
-    odd += [
-        (key, Oddity.IRREGULAR if length else Oddity.ZERO)
+        return DecodedRows(keys, vectors, anomalies)
+    anomalies += [
+        (key, Anomaly.IRREGULAR if length else Anomaly.ZERO)
         for key, length in zip(keys, lengths, strict=True)
         if not has_direction(length)
     ]
-    return Decoded(list(compress(keys, is_regular)), vectors[is_regular], odd)
+    return DecodedRows(list(compress(keys, is_regular)), vectors[is_regular], anomalies)

@@ -16,6 +16,9 @@ class Framer:
 
     Those are the ones with a `streamed` tag, and long ones whose head `may_stream` accepts. So data of any size
     passes without being held. `handle` may change `streamed` and `is_paused`.
+
+    `claim` is asked first about a whole message with a `claimed` tag. It gets all the bytes at hand and the message's
+    position, and may deal with several messages at once: it then returns where they end.
     """
 
     def __init__(
@@ -23,10 +26,12 @@ class Framer:
         handle: Callable[[int, bytes], None],
         stream: Callable[[bytes], None],
         may_stream: Callable[[int, bytes], bool] = lambda tag, head: False,
+        claim: Callable[[bytes, int], int] = lambda data, position: 0,
     ) -> None:
         self.streamed: Container[int] = b""
+        self.claimed: Container[int] = b""
         self.is_paused = False
-        self._handle, self._stream, self._may_stream = handle, stream, may_stream
+        self._handle, self._stream, self._may_stream, self._claim = handle, stream, may_stream, claim
         self._buffer = bytearray()
         self._awaited = 0  # the buffer's size at which there is something to do
         self._unstreamed = 0  # bytes still to come of a streamed message
@@ -47,17 +52,22 @@ class Framer:
     def is_between_messages(self) -> bool:
         return not (self._buffer or self._unstreamed or self.is_paused)
 
-    def is_whole(self, data: bytes, tags: Container[int], tail: int = 0) -> bool:
-        """Whether `data`, less its last `tail` bytes, would be read as nothing but whole messages with those tags."""
+    def is_whole(self, data: bytes, tags: Container[int], start: int = 0, tail: int = 0) -> bool:
+        """Whether `data[start:-tail]` would be read as nothing but whole messages with those tags."""
         if not self.is_between_messages:
             return False
-        position, end = 0, len(data) - tail
+        position, end = start, len(data) - tail
         while position + HEADER <= end:
             tag, length = _header(data, position)
             if tag not in tags or length < 4:
                 return False
             position += 1 + length
         return position == end
+
+    def unread(self, data: bytes) -> None:
+        """Put whole messages before all that is still to be handled. It must be paused."""
+        self._buffer[:0] = data
+        self._awaited = 0
 
     def feed(self, data: bytes = b"") -> None:
         if self._buffer or self.is_paused:
@@ -85,7 +95,10 @@ class Framer:
                 break
             if start < position:
                 self._stream(data[start:position])
-            self._handle(tag, data[position:end])
+            if tag in self.claimed and (claimed_to := self._claim(data, position)):
+                end = claimed_to
+            else:
+                self._handle(tag, data[position:end])
             start = position = end
             if self.is_paused:
                 break

@@ -1,15 +1,18 @@
 """The protocol messages that the proxy reads or writes. A message is its whole bytes: tag, length and body."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 from weproxy.errors import Refusal
 
 HEADER = 5
 LONGEST_AT_LOGIN = 1 << 16
 STATEMENT, PORTAL = b"S", b"P"
-_BYTEA = 17
+BYTEA, INT4 = 17, 23  # type OIDs
+_NULL = b"\xff\xff\xff\xff"
 
 Row = Sequence[bytes | None]
 
@@ -43,7 +46,7 @@ def execute(portal: bytes) -> bytes:
 
 
 def data_row(*values: bytes | None) -> bytes:
-    return message(b"D", *_values(values))
+    return message(b"D", _values(values))
 
 
 def notice(tag: bytes, fields: dict[bytes, bytes]) -> bytes:
@@ -67,21 +70,34 @@ class Reader:
 
     def take(self, size: int) -> bytes:
         if not 0 <= size <= len(self._data) - self._position:
-            raise ProtocolError("a message is shorter than its fields")
+            raise _too_short()
         self._position += size
         return self._data[self._position - size : self._position]
 
     def string(self) -> bytes:
-        return self.take(max(self._data.find(0, self._position) - self._position, -2) + 1)[:-1]
+        start, self._position = self._position, self._data.find(0, self._position) + 1
+        if not self._position:
+            raise _too_short()
+        return self._data[start : self._position - 1]
 
     def numbers(self, code: str) -> tuple[int, ...]:
         """A count, which is unsigned, and that many integers of the `struct` format `code`."""
-        layout = struct.Struct(f"!{int.from_bytes(self.take(2))}{code}")
-        return layout.unpack(self.take(layout.size))
+        layout = _counted(code, int.from_bytes(self._data[self._position : self._position + 2]))
+        return layout.unpack(self.take(layout.size))[1:]
 
     def values(self) -> Row:
-        sizes = (int.from_bytes(self.take(4), signed=True) for _ in range(int.from_bytes(self.take(2))))
-        return [None if size == -1 else self.take(size) for size in sizes]
+        data, position, found = self._data, self._position + 2, list[bytes | None]()
+        for _ in range(int.from_bytes(data[position - 2 : position])):
+            size, position = data[position : position + 4], position + 4
+            found.append(None if size == _NULL else data[position : (position := position + int.from_bytes(size))])
+        if position > len(data):
+            raise _too_short()
+        self._position = position
+        return found
+
+
+def _too_short() -> ProtocolError:
+    return ProtocolError("a message is shorter than its fields")
 
 
 def fields(data: bytes) -> dict[bytes, bytes]:
@@ -89,18 +105,17 @@ def fields(data: bytes) -> dict[bytes, bytes]:
     return {field[:1]: field[1:] for field in data[HEADER:].split(b"\0") if field}
 
 
-@dataclass(frozen=True)
-class Parameter:
+class Parameter(NamedTuple):
     type: int  # an OID
     is_binary: bool
     value: bytes | None
 
     @classmethod
-    def bytea(cls, value: bytes) -> "Parameter":
-        return cls(_BYTEA, True, value)
+    def of(cls, value: bytes | int) -> "Parameter":
+        return cls(INT4, True, value.to_bytes(4)) if isinstance(value, int) else cls(BYTEA, True, value)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Parse:
     name: bytes
     sql: bytes
@@ -115,7 +130,7 @@ class Parse:
         return message(b"P", self.name, b"\0", self.sql, b"\0", _numbers("I", self.types))
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Bind:
     portal: bytes
     statement: bytes
@@ -128,25 +143,48 @@ class Bind:
         reader = Reader(data)
         return cls(reader.string(), reader.string(), reader.numbers("h"), reader.values(), reader.numbers("h"))
 
+    @property
+    def all_formats(self) -> Sequence[int]:
+        return self.formats if len(self.formats) > 1 else [*(self.formats or [0])] * len(self.values)
+
     def parameters(self, types: Sequence[int]) -> list[Parameter]:
         """Empty if the counts disagree, which Postgres will report."""
-        formats = self.formats if len(self.formats) > 1 else [*(self.formats or [0])] * len(self.values)
-        if not len(types) == len(formats) == len(self.values):
+        if not len(types) == len(formats := self.all_formats) == len(self.values):
             return []
         return [Parameter(oid, bool(code), value) for oid, code, value in zip(types, formats, self.values, strict=True)]
 
     def __bytes__(self) -> bytes:
         names = self.portal + b"\0" + self.statement + b"\0"
         return message(
-            b"B", names, _numbers("h", self.formats), *_values(self.values), _numbers("h", self.result_formats)
+            b"B", names, _numbers("h", self.formats), _values(self.values), _numbers("h", self.result_formats)
         )
 
 
+def statement_of(data: bytes, bind: int = 0) -> bytes:
+    """The statement's name in the Bind that starts there."""
+    start = data.find(0, bind + HEADER) + 1
+    return data[start : data.find(0, start)]
+
+
+def split(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """Whole messages, each with its tag."""
+    end = 0
+    while (start := end) < len(data):
+        end = start + 1 + int.from_bytes(data[start + 1 : start + HEADER])
+        yield data[start], data[start:end]
+
+
 def _numbers(code: str, numbers: Sequence[int]) -> bytes:
-    return struct.pack(f"!H{len(numbers)}{code}", len(numbers), *numbers)
+    return _counted(code, len(numbers)).pack(len(numbers), *numbers)
 
 
-def _values(values: Sequence[bytes | None]) -> Iterable[bytes]:
-    yield len(values).to_bytes(2)
+@lru_cache(maxsize=256)
+def _counted(code: str, count: int) -> struct.Struct:
+    return struct.Struct(f"!H{count}{code}")
+
+
+def _values(values: Sequence[bytes | None]) -> bytes:
+    parts = [len(values).to_bytes(2)]
     for value in values:
-        yield from (b"\xff\xff\xff\xff",) if value is None else (len(value).to_bytes(4), value)
+        parts += (_NULL,) if value is None else (len(value).to_bytes(4), value)
+    return b"".join(parts)

@@ -7,13 +7,14 @@ after an error in the extended protocol Postgres ignores all up to Sync, and dur
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import repeat
 
 from weproxy.protocol.authentication import OK, SASL_FINAL, code_of
 from weproxy.protocol.framing import HEAD, Framer
 from weproxy.protocol.messages import HEADER, SYNC, ProtocolError
 
-_QUERY, _SYNC, _EXECUTE, _PASSWORD, _COPY_DONE, _COPY_FAIL = b"QSEpcf"
-_READY, _ERROR, _KEY, _SETTING, _NOTIFICATION, _COMPLETE, _COPY_IN, _AUTHENTICATION = b"ZEKSACGR"
+_QUERY, _PARSE, _SYNC, _EXECUTE, _PASSWORD, _COPY_DONE, _COPY_FAIL = b"QPSEpcf"
+_READY, _ERROR, _NOTICE, _KEY, _SETTING, _NOTIFICATION, _COMPLETE, _COPY_IN, _AUTHENTICATION = b"ZENKSACGR"
 _ENDS_OF_REPLY = {
     ord(tag): ends
     for tag, ends in {"P": b"1", "B": b"2", "C": b"3", "D": b"Tn", "E": b"CIs", "S": b"Z", "Q": b"Z", "F": b"Z"}.items()
@@ -27,6 +28,15 @@ _PLAIN_QUERY, _PLAIN_BATCH = (_QUERY, None), (_SYNC, None)  # all replies up to 
 class Filter:
     """Sees each client message before it is sent."""
 
+    @property
+    def may_resend(self) -> bool:
+        """Whether it may yet have the session read again what the client has sent."""
+        return False
+
+    def claims(self, data: bytes, position: int) -> int:
+        """It may take the Query, Parse or Bind there together with the next messages, and then returns their end."""
+        return 0
+
     def takes(self, tag: int, data: bytes) -> bool:
         """If so, it sends what it likes in the message's place, and may `hold` the client meanwhile."""
         return False
@@ -37,6 +47,14 @@ class Filter:
 
     def needs_whole(self, tag: int, head: bytes) -> bool:
         """If not, a long message is streamed, and its head is all that the filter sees."""
+        return False
+
+    def consumes(self, notice: bytes) -> bool:
+        """Whether a NoticeResponse is meant for the proxy."""
+        return False
+
+    def holds_again(self) -> bool:
+        """It is asked whenever a hold ends."""
         return False
 
     def forget_statements(self) -> None:
@@ -50,6 +68,13 @@ class Listener:
 
     def receive(self, tag: int, data: bytes) -> bytes:
         """Return what the client gets in place of this message."""
+        return data
+
+    def receive_all(self, data: bytes) -> bytes:
+        """The same for all the replies to a `send_request`, if they come at once and hold only results.
+
+        Neither `receive` nor `finish` is then called.
+        """
         return data
 
     def finish(self, is_answered: bool) -> None:
@@ -69,9 +94,10 @@ class Session:
         self.on_reply_while_held: Callable[[], None] = lambda: None
         self.check_authentication: Callable[[bytes], None] = lambda request: None  # it may raise a Refusal
         self._due: deque[tuple[int, Listener | None]] = deque()
+        self._sole: tuple[int, Listener | None] = 0, None  # the size of `_due` while that is one unanswered request
         self._is_skipping = self._is_copying = self._owes_password = False
         self._early: tuple[int, bytes] | None = None  # a message that came before login ended, or during a hold
-        self._client = Framer(self._from_client, self.to_server.append, self._streams)
+        self._client = Framer(self._from_client, self.to_server.append, self._streams, self._claim)
         self._server = Framer(self._from_server, self.to_client.append)
 
     @property
@@ -87,6 +113,8 @@ class Session:
     @property
     def has_sent_all(self) -> bool:
         """Whether nothing more will go to the server unless the client sends more."""
+        if self.filter.may_resend:
+            return False
         return self._owes_password or (not self._client.is_paused and (self._is_copying or not self.is_held))
 
     @property
@@ -112,8 +140,8 @@ class Session:
         return self._server.is_streaming
 
     @property
-    def knows_settings(self) -> bool:
-        """Postgres reports changed settings only with ReadyForQuery."""
+    def is_settled(self) -> bool:
+        """Whether `status` and `settings` are current. Postgres reports both only with ReadyForQuery."""
         return not self._due and not self.is_in_pipeline
 
     @property
@@ -125,15 +153,18 @@ class Session:
         if self._is_plain_request(data):
             self.to_server.append(data)
             self._due.append(_PLAIN_QUERY if data[0] == _QUERY else _PLAIN_BATCH)
+            self._sole = 1, None
             self.is_in_pipeline &= data[0] == _QUERY
         else:
             self._client.feed(data)
 
     def server_sent(self, data: bytes) -> None:
-        if self._is_plain_reply(data):
-            self.to_client.append(data)
+        (size, listener), self._sole = self._sole, (0, None)
+        if size and size == len(self._due) and not self.is_held and self._is_plain_reply(data):
             self._due.clear()
+            self._server.streamed = _RESULTS
             self.status = data[-1:]
+            self.to_client.append(listener.receive_all(data) if listener else data)
         else:
             self._server.feed(data)
 
@@ -141,30 +172,43 @@ class Session:
         """Most reads are one whole Query, or one batch with its Sync. Such a one need not be taken apart."""
         if self._due or self._is_skipping or not self.status or not HEADER < len(data) < HEAD:
             return False
+        if not self.filter.ignores(data):
+            return False
+        first_end = 1 + int.from_bytes(data[1:HEADER])
         if data[0] == _QUERY:
-            is_whole = int.from_bytes(data[1:HEADER]) == len(data) - 1 and self._client.is_between_messages
-        else:
-            is_whole = data.endswith(SYNC) and self._client.is_whole(data, b"PBDEC", tail=len(SYNC))
-        return is_whole and self.filter.ignores(data)
+            return first_end == len(data) and self._client.is_between_messages
+        start = first_end if data[0] == _PARSE and data[HEADER] == 0 else 0  # the filter sees every named Parse
+        return data.endswith(SYNC) and self._client.is_whole(data, b"BDEC", start, tail=len(SYNC))
 
     def _is_plain_reply(self, data: bytes) -> bool:
-        """Whether it is all that remains of the reply to a plain request, with nothing in it to take note of."""
-        return (
-            len(self._due) == 1
-            and not self.is_held
-            and self._due[0] in (_PLAIN_QUERY, _PLAIN_BATCH)
-            and data[-6:-1] == _READY_HEADER
-            and self._server.is_whole(data, b"123tTnDCs", tail=6)
-            and b" ALL\0" not in data
-        )
+        """Whether it is a whole reply, with nothing in it to take note of."""
+        is_whole = data[-6:-1] == _READY_HEADER and self._server.is_whole(data, b"123tTnDCs", tail=6)
+        return is_whole and b" ALL\0" not in data
 
     def hold(self) -> None:
         self.is_held = self._client.is_paused = True
         self._client.streamed = b""  # or the proxy's own messages could land in the middle of a script's COPY data
 
     def release(self) -> None:
-        self.is_held, self._client.streamed = False, _COPY_DATA
-        self._resume()
+        if not self.filter.holds_again():
+            self.is_held, self._client.streamed = False, _COPY_DATA
+            self._resume()
+
+    def unread(self, data: bytes) -> None:
+        """During a hold, put whole messages before those that the client has sent since."""
+        self._client.unread(data)
+
+    def send_request(self, data: bytes, tags: bytes, listener: Listener) -> None:
+        """Send several messages, which run a statement, and have these tags."""
+        self.to_server.append(data)
+        if tags[-1] in _ANSWERED_BY_READY and not (self._due or self._is_skipping):
+            self._due.extend(zip(tags, repeat(listener)))
+            self._sole = len(tags), listener
+            self._watch()
+        else:
+            for tag in tags:
+                self._expect(tag, listener)
+        self.is_in_pipeline = self.is_in_pipeline if tags[-1] == _QUERY else tags[-1] != _SYNC
 
     def send(self, data: bytes, listener: Listener | None = None) -> None:
         """Send one message to the server, and note the reply that is due."""
@@ -199,6 +243,9 @@ class Session:
         if tag in _PIPELINE_MARKS and not was_held:  # only now, as the filter asks what came before the message
             self.is_in_pipeline = tag != _SYNC
 
+    def _claim(self, data: bytes, position: int) -> int:
+        return 0 if self.is_held or self._is_copying or self._is_skipping else self.filter.claims(data, position)
+
     def _streams(self, tag: int, head: bytes) -> bool:
         """Whether a long message may pass as it comes. If so, it is now under way."""
         if not self.status:
@@ -226,6 +273,8 @@ class Session:
             self.status = data[HEADER:]
         elif tag == _COMPLETE and data.endswith((b"DEALLOCATE ALL\0", b"DISCARD ALL\0")):
             self.filter.forget_statements()
+        elif tag == _NOTICE and self.filter.consumes(data):
+            return None
         if not self._due or tag in (_SETTING, _NOTIFICATION):
             return self.to_client.append(data)
         sent, listener = self._due[0]
@@ -251,7 +300,7 @@ class Session:
         self.to_client.append(data)
         if tag == _READY:
             self.status = data[HEADER:]
-            self._client.streamed = _COPY_DATA
+            self._client.streamed, self._client.claimed = _COPY_DATA, b"QPB"
             self._watch()
             self._resume()
 

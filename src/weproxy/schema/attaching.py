@@ -14,7 +14,7 @@ from weproxy.postgres.upstream import Connection
 from weproxy.postgres.vectors import MOST_DIMENSIONS
 from weproxy.schema import installation
 from weproxy.schema.installation import scalar
-from weproxy.schema.locks import between_other_locks
+from weproxy.schema.locks import with_lock_retries
 
 _BYTES_PER_NUMBER, _SHARED_BYTES_PER_ROW, _OWN_BYTES_PER_ROW = 4.5, 30, 190
 
@@ -30,7 +30,8 @@ _TABLE = """
             WHERE attrelid = c.oid AND attname = %s AND NOT attisdropped) AS column_type
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = to_regclass(%s)
 """
-# The best first. A primary key of several columns, as a partitioned table needs, may have one that would do alone.
+# Candidate keys, the best first. In a primary key of several columns, as a partitioned table needs, one column may
+# do alone.
 _KEYS = """
     SELECT attname AS name, weproxy.key_type(attrelid, attname) IS NOT NULL AS fits,
            bool_or(indisunique AND indnkeyatts = 1) AS is_unique,
@@ -55,7 +56,7 @@ class Attachment:
 
     @property
     def shared_bytes(self) -> int:
-        """Of the mirror's files, which a proxy maps."""
+        """The size of the mirror's files, which a proxy maps."""
         return int(self.rows * (_BYTES_PER_NUMBER * (self.width or 0) + _SHARED_BYTES_PER_ROW))
 
     @property
@@ -71,7 +72,7 @@ class Detachment:
 
 
 def attach(connection: Connection, column: str, key: str | None = None, *, is_dry_run: bool = False) -> Attachment:
-    """All or nothing. It also mends a column whose triggers were turned off, or whose table was made anew."""
+    """Attach a column, all or nothing, or mend one whose triggers were turned off or whose table was made anew."""
     table_name, vector = split_column(connection, column)
     if (installed := installation.installed_version(connection)) and not installation.is_current(installed):
         if is_dry_run:
@@ -90,7 +91,7 @@ def attach(connection: Connection, column: str, key: str | None = None, *, is_dr
             raise UserError(f"cannot attach {column}: it has {width:,} dimensions, and {MOST_DIMENSIONS:,} is the most")
         name = scalar(connection, "SELECT weproxy.column_name(%s::oid, %s)", oid, vector)
         tracked = """SELECT key_column FROM weproxy.spaces s WHERE name = %s AND relation = %s::oid
-                       AND weproxy.shape(s) IS NOT NULL AND weproxy.key_type(relation, key_column) IS NOT NULL"""
+                       AND weproxy.signature(s) IS NOT NULL AND weproxy.key_type(relation, key_column) IS NOT NULL"""
         tracked_key = scalar(connection, tracked, name, oid)
         chosen = _suitable_key(connection, table, oid, key or tracked_key)
         rows = scalar(connection, sql.SQL("SELECT count(*) FROM {}").format(sql.SQL(table)))
@@ -105,11 +106,11 @@ def attach(connection: Connection, column: str, key: str | None = None, *, is_dr
         script += f"-- This lists the column in weproxy.spaces, and makes:\n{made}{register.as_string()}\n{triggers}"
         return Attachment(name, chosen, rows, width, tracked_key == chosen, installs_schema, script)
 
-    return between_other_locks(connection, attempt, is_dry_run=is_dry_run)
+    return with_lock_retries(connection, attempt, is_dry_run=is_dry_run)
 
 
 def detach(connection: Connection, column: str) -> Detachment:
-    """If it was the last space, the schema goes too."""
+    """If the column was the last space, the schema goes too."""
     table_name, vector = split_column(connection, column)
     if installation.installed_version(connection) is None:
         raise UserError(f"{column} is not attached, nor is anything else")
@@ -119,7 +120,7 @@ def detach(connection: Connection, column: str) -> Detachment:
     if (name := scalar(connection, query, vector, table_name, column)) is None:
         known = scalar(connection, "SELECT string_agg(name, ', ' ORDER BY name) FROM weproxy.spaces WHERE is_attached")
         raise UserError(f"{column} is not attached (attached: {known or 'none'})")
-    contexts = between_other_locks(connection, lambda: scalar(connection, "SELECT weproxy.unregister(%s)", name))
+    contexts = with_lock_retries(connection, lambda: scalar(connection, "SELECT weproxy.unregister(%s)", name))
     return Detachment(name, contexts, _remove_unused_schema(connection))
 
 
@@ -142,7 +143,7 @@ def _require_right_to_attach(connection: Connection) -> None:
 
 
 def _suitable_table(connection: Connection, name: str, vector: str) -> tuple[str, int]:
-    """Its full name and its OID."""
+    """The table's full name and its OID, or a UserError that says why it cannot be attached."""
     table: Any = connection.cursor(row_factory=namedtuple_row).execute(_TABLE, (vector, name)).fetchone()
     if table is None:
         raise UserError(f"there is no table {name}")
@@ -162,7 +163,7 @@ def _suitable_table(connection: Connection, name: str, vector: str) -> tuple[str
 
 
 def _suitable_key(connection: Connection, table: str, oid: int, wanted: str | None) -> str:
-    """Rows that share a key are searched by Postgres, so it need only be nearly unique."""
+    """Rows that share a key are searched by Postgres, so the key need only be nearly unique."""
     distinct = sql.SQL("SELECT count(*) - count(DISTINCT {}) <= least(100, count(*) / 10) FROM {}")
     for name, fits, is_unique, is_primary in connection.execute(_KEYS, (oid,)).fetchall():
         is_candidate = fits and (name == wanted if wanted else is_unique or is_primary)
@@ -186,5 +187,5 @@ def _remove_unused_schema(connection: Connection) -> bool:
         return is_still_unused
 
     with suppress(UserError):
-        return bool(scalar(connection, is_unused)) and between_other_locks(connection, attempt)
+        return bool(scalar(connection, is_unused)) and with_lock_retries(connection, attempt)
     return False

@@ -14,9 +14,9 @@ from weproxy.errors import UserError
 from weproxy.index.approximate import Parameters, Track
 from weproxy.index.arrays import Arrays, slices
 from weproxy.index.calibration import Split, calibrate
-from weproxy.index.crew import CORES, Crew
 from weproxy.index.exact import ExactIndex
 from weproxy.index.kinds import KINDS
+from weproxy.index.threads import CORES, SearchThreads
 from weproxy.kernels.jit import Floats
 from weproxy.kernels.scores import normalize
 from weproxy.planner.curves import Curves
@@ -33,7 +33,7 @@ _WIDTH = "SELECT coalesce(weproxy.width(relation, vector_column), dimensions) FR
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltIndex:
     name: str
     words: int
     parameters: Parameters
@@ -63,13 +63,15 @@ class IndexStatus:
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _SpaceRows:
     units: Floats
-    words: int  # with those that have no vector
-    witnesses: list[str]
+    words: int  # counting rows that have no vector
+    witnesses: list[str]  # digests of a sample of the rows, by which drift is measured
 
 
-def build(connection: Connection, space: str, kind: str, options: Parameters, name: str | None, track: Track) -> Built:
+def build(
+    connection: Connection, space: str, kind: str, options: Parameters, name: str | None, track: Track
+) -> BuiltIndex:
     """Train and calibrate an index, and store it in place of any of that name. It locks out no reader or writer."""
     index_type = KINDS[kind]
     for option, value in options.items():
@@ -93,8 +95,8 @@ def build(connection: Connection, space: str, kind: str, options: Parameters, na
     exact = ExactIndex.of_units(rows.units, np.ones(count, np.float32))
     model = index_type.train(rows.units, split.training, parameters, track)
     index = index_type.encode(model, rows.units, track)
-    with threadpool_limits(1):  # the crew divides the work
-        curves = calibrate(index, exact, split, Crew(lambda: CORES), track)
+    with threadpool_limits(1):  # our own threads divide the work
+        curves = calibrate(index, exact, split, SearchThreads(lambda: CORES), track)
     with connection.transaction():
         # The lock waits for a load, which may be changing the width.
         connection.execute("SELECT pg_advisory_xact_lock(hashtext('weproxy.load'), hashtext(%s))", (space,))
@@ -110,7 +112,7 @@ def build(connection: Connection, space: str, kind: str, options: Parameters, na
                VALUES (%s, %s, %s, %s, %s, %s, %s, %s, %s)""",
             (space_id, name, kind, _written_model(model), rows.words, *documents),
         )
-    return Built(name, count, parameters, curves, index.is_exact)
+    return BuiltIndex(name, count, parameters, curves, index.is_exact)
 
 
 def drop(connection: Connection, space: str, name: str) -> None:
@@ -154,7 +156,7 @@ def _own_space(connection: Connection, space: str) -> int:
     return spaces.find(connection, space)[0]
 
 
-def _read_rows(connection: Connection, space: int, track: Track) -> _Rows:
+def _read_rows(connection: Connection, space: int, track: Track) -> _SpaceRows:
     with connection.transaction():
         connection.execute("""
             SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SET LOCAL row_security = off;
@@ -178,4 +180,4 @@ def _read_rows(connection: Connection, space: int, track: Track) -> _Rows:
             for _ in track(slices(total, size), "Reading the vectors"):
                 batch = normalize(decode_rows(cursor.fetchmany(size), width, is_half).vectors)[0]
                 units[count : count + len(batch)], count = batch, count + len(batch)
-    return _Rows(units[:count], total, witnesses)
+    return _SpaceRows(units[:count], total, witnesses)

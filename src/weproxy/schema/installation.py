@@ -14,8 +14,8 @@ from psycopg import sql
 from weproxy.errors import UserError
 from weproxy.postgres.upstream import Connection
 from weproxy.schema import publications, release
-from weproxy.schema.locks import between_other_locks
-from weproxy.schema.release import Installed
+from weproxy.schema.locks import with_lock_retries
+from weproxy.schema.release import InstalledSchema
 
 FIRST_STEPS = "start with: weproxy load FILE --space NAME, or weproxy attach TABLE.COLUMN"
 
@@ -44,24 +44,24 @@ _MAY_REPAIR = """
 """
 
 
-def installed_version(connection: Connection) -> Installed | None:
+def installed_version(connection: Connection) -> InstalledSchema | None:
     if not scalar(connection, release.IS_INSTALLED):
         return None
     try:
-        return Installed(*connection.execute(release.installed_query().encode()).fetchall()[0])
+        return InstalledSchema(*connection.execute(release.installed_query().encode()).fetchall()[0])
     except psycopg.errors.InsufficientPrivilege as error:
         remedy = "after a restore without privileges, its owner's weproxy status grants them again"
         raise UserError(f"cannot read the schema weproxy ({error.diag.message_primary}); {remedy}") from error
 
 
-def is_current(installed: Installed | None) -> bool:
+def is_current(installed: InstalledSchema | None) -> bool:
     return installed is not None and installed.is_ours and installed.fits_server
 
 
 def install(connection: Connection) -> str:
-    """Bring the schema up to date and repair it, all or nothing. Returns the SQL that the former took."""
+    """Bring the schema up to date and repair it, all or nothing. Returns the SQL of the upgrade, if any."""
     if connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE:
-        return between_other_locks(connection, partial(install, connection))
+        return with_lock_retries(connection, partial(install, connection))
     with connection.transaction():
         script = "" if is_current(installed_version(connection)) else _upgrade(connection)
         if scalar(connection, _MAY_REPAIR):

@@ -18,8 +18,8 @@ class StillLocked(UserError):
     pass
 
 
-def between_other_locks(connection: Connection, work: Callable[[], _Result], *, is_dry_run: bool = False) -> _Result:
-    """Everyone queues behind a statement that waits for a strong lock. So it waits only briefly, and tries again."""
+def with_lock_retries(connection: Connection, work: Callable[[], _Result], *, is_dry_run: bool = False) -> _Result:
+    """Everyone queues behind a statement that waits for a strong lock. So `work` waits briefly, and is retried."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:

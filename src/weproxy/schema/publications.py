@@ -13,7 +13,7 @@ _COPY_TABLES = "pg_dump --schema-only --schema=weproxy THIS_DATABASE | psql SUBS
 
 
 def accept(connection: Connection, is_accepted: bool) -> None:
-    """For the rest of a command."""
+    """If `is_accepted`, allow new tables despite a publication, for the rest of the command."""
     if is_accepted:
         connection.execute("SET weproxy.despite_publication = on")
 

@@ -8,14 +8,15 @@ from importlib.resources import files
 
 # All that the proxy adds to a pgvector search. A role that lacks any of it is served by Postgres alone.
 SEARCH_FUNCTIONS = (
-    *("decoded", "encoded", "describe", "probe", "literal", "syntax_fault", "analysis_fault", "takes_hints"),
-    *("current_view", "may_read", "may_read_all", "logger", "partitions", "shape", "unseen", "survey_columns", "sent"),
-    *("shortlists_setting", "leave_shortlists", "suspend_jit", "shortlists", "shortlist", "lacks_hint", "compare"),
+    *("decoded", "encoded", "describe", "session_state", "resolution", "inspect", "probe", "literal", "compare"),
+    *("syntax_fault", "analysis_fault", "may_read", "may_read_all", "key_type", "logger", "partitions", "log_files"),
+    *("signature", "unseen", "takes_hints", "void_by_session", "leave_hint", "left_hint", "hint", "checked_in_full"),
+    *("void", "report_miss", "sent", "shortlist", "miss", "guard", "short_digest", "refuse_stand_in"),
     *("owns_lexicons", "strays", "suspects", "resemble", "column_names", "cluster_id"),
 )
 SEARCH_RELATIONS = (
-    *("spaces", "readable_spaces", "readable_changes", "change_logs", "mirror_versions"),
-    *("contexts", "context_columns", "derived_spaces", "rules_seen"),
+    *("spaces", "readable_spaces", "readable_changes", "change_logs", "mirror_versions", "current_versions"),
+    *("contexts", "context_columns", "contexts_with_lexicon", "derived_spaces", "rules_seen", "rules_version"),
     *("column_pins", "live_columns", "renamed_columns", "ruled_columns", "missing_columns"),
 )
 OTHER_RELEASE = "another release has installed the schema weproxy; upgrade and restart this proxy"
@@ -31,7 +32,7 @@ IS_INSTALLED = """
 
 
 @dataclass(frozen=True)
-class Installed:
+class InstalledSchema:
     """A row of `installed_query()`."""
 
     version: int

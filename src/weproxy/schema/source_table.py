@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from psycopg import sql
 
 from weproxy.formats import VectorFile
-from weproxy.formats.reader import FormatError, RawRows, Reader, blaming, checked_dimensions, excerpt
+from weproxy.formats.reader import FormatError, FormatReader, RawRows, blaming, checked_dimensions, excerpt
 from weproxy.postgres.upstream import Connection, connect
 from weproxy.schema.installation import scalar
 
@@ -52,7 +52,7 @@ class SourceTable:
 
 
 @dataclass(frozen=True)
-class _Relation:
+class _TableDescription:
     quoted_name: str
     estimated_rows: int | None
     columns: list[str]
@@ -85,7 +85,7 @@ def open_table(
         yield VectorFile(name, reader, limit, lambda: on_progress(reader.position, relation.estimated_rows))
 
 
-class TableReader(Reader):
+class TableReader(FormatReader):
     unit = "row"
 
     def __init__(self, rows: Iterable[tuple[bytes, bytes | None]], decode: Decoder, prefix: bytes) -> None:
@@ -151,17 +151,17 @@ def _explaining(connection: Connection) -> Iterator[None]:
         raise _unreadable(error) from error
 
 
-def _find(connection: Connection, table: SourceTable) -> _Relation:
+def _find(connection: Connection, table: SourceTable) -> _TableDescription:
     if (row := connection.execute(_RELATION, (table.name,)).fetchone()) is None:
         raise FormatError(f'there is no such table or view in database "{connection.info.dbname}"')
-    relation = _Relation(*row)
+    relation = _TableDescription(*row)
     for option, column in (("--key", table.key), ("--vector", table.vector)):
         if column not in relation.columns:
             raise FormatError(f'it has no column "{column}"; give {option} one of: {", ".join(relation.columns)}')
     return relation
 
 
-def _query(connection: Connection, table: SourceTable, relation: _Relation) -> tuple[sql.Composed, Decoder]:
+def _query(connection: Connection, table: SourceTable, relation: _TableDescription) -> tuple[sql.Composed, Decoder]:
     key, vector = sql.Identifier("source", table.key), sql.Identifier("source", table.vector)
     source = sql.SQL("FROM {} source").format(sql.SQL(relation.quoted_name))
     # A result's description, unlike the catalog, gives a domain as its base type.

@@ -12,7 +12,7 @@ import psycopg
 from psycopg import sql
 
 from weproxy.errors import UserError, did_you_mean
-from weproxy.formats import Batch, Tally
+from weproxy.formats import AnomalyCount, VectorBatch
 from weproxy.postgres.upstream import Connection
 from weproxy.schema import installation, publications
 from weproxy.schema.installation import scalar
@@ -30,28 +30,28 @@ _MADE_FROM = """
       WHERE space = given.id AND kind NOT IN ('align', 'axis')
     ) things (made)
 """
-_STOPPED_DUMPERS = """
+_BLOCKED_DUMP_ROLES = """
     SELECT ARRAY(SELECT rolname::text FROM pg_roles, pg_database WHERE datname = current_database()
                    AND (pg_roles.oid = datdba OR pg_roles.oid IN (SELECT weproxy.dumpers()))
                    AND NOT has_table_privilege(pg_roles.oid, %s, 'SELECT') ORDER BY 1)
 """
 
 
-class Vectors(Protocol):
+class VectorSource(Protocol):
     @property
     def dimensions(self) -> int: ...
 
-    def batches(self) -> Iterable[Batch]: ...
+    def batches(self) -> Iterable[VectorBatch]: ...
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadResult:
     table: str
     words: int
-    duplicates: Tally | None
+    duplicates: AnomalyCount | None
     replaced: bool
     lost_indexes: Sequence[str]
-    stopped_dumpers: Sequence[str] = ()  # roles whose dumps of the database may fail for this table
+    blocked_dump_roles: Sequence[str] = ()  # roles whose dumps of the database may fail for this table
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,10 @@ class SpaceStatus:
 def load(
     connection: Connection,
     name: str,
-    source: Vectors,
+    source: VectorSource,
     readers: Sequence[str] = (),
     on_replaced: Callable[[], None] = lambda: None,
-) -> Loaded:
+) -> LoadResult:
     """Make `source` the content of a space, all or nothing. Until it commits, readers go on with the old content."""
     if not _SPACE_NAME.fullmatch(name):
         raise UserError(f"{name!r} cannot name a space: use up to 40 letters, digits, underscores and hyphens")
@@ -86,14 +86,14 @@ def load(
             connection.execute("SELECT weproxy.calibrate('default')")
         for role in readers:
             connection.execute(sql.SQL("GRANT SELECT ON {} TO {}").format(sql.SQL(loaded.table), sql.Identifier(role)))
-        loaded = replace(loaded, stopped_dumpers=scalar(connection, _STOPPED_DUMPERS, loaded.table))
+        loaded = replace(loaded, blocked_dump_roles=scalar(connection, _BLOCKED_DUMP_ROLES, loaded.table))
         connection.execute("SELECT weproxy.admit_dumpers()")
         if loaded.replaced:
             on_replaced()
     return loaded
 
 
-def fill(connection: Connection, name: str, source: Vectors) -> Loaded:
+def fill(connection: Connection, name: str, source: VectorSource) -> LoadResult:
     """Create a space of any name, or replace its words."""
     table = sql.Identifier("weproxy", f"space_{name}")
     vector = sql.SQL(f"{installation.vector_schema(connection)}.vector({source.dimensions})")
@@ -117,7 +117,7 @@ def fill(connection: Connection, name: str, source: Vectors) -> Loaded:
                 connection.execute("CALL weproxy.refresh_aliases(%s)", (context,))
         connection.execute(sql.SQL("ANALYZE {} (word, position)").format(table))
     table_name = scalar(connection, "SELECT relation::text FROM weproxy.spaces WHERE name = %s", name)
-    return Loaded(table_name, words, duplicates, old_dimensions is not None, lost_indexes)
+    return LoadResult(table_name, words, duplicates, old_dimensions is not None, lost_indexes)
 
 
 def drop(connection: Connection, name: str) -> None:
@@ -171,7 +171,7 @@ def statuses(connection: Connection) -> list[SpaceStatus]:
                coalesce(pg_size_pretty(coalesce(
                  (SELECT sum(pg_total_relation_size(relid)) FROM pg_partition_tree(relation)),
                  pg_total_relation_size(relation))), ''),
-               weproxy.shape(s) IS NOT NULL
+               weproxy.signature(s) IS NOT NULL
         FROM weproxy.spaces s ORDER BY name
     """).fetchall()
     count = sql.SQL("SELECT count(*) FROM {}")
@@ -186,7 +186,9 @@ def _contexts_of(connection: Connection, space: str) -> list[str]:
     return [name for (name,) in connection.execute(query, (space,))]
 
 
-def _copy(connection: Connection, table: sql.Identifier, vector: sql.SQL, source: Vectors) -> tuple[int, Tally | None]:
+def _copy(
+    connection: Connection, table: sql.Identifier, vector: sql.SQL, source: VectorSource
+) -> tuple[int, AnomalyCount | None]:
     """Create `table` and fill it. Returns the number of words, and the duplicates dropped."""
     connection.execute(
         sql.SQL("""
@@ -210,7 +212,7 @@ def _copy(connection: Connection, table: sql.Identifier, vector: sql.SQL, source
     return cursor.rowcount - duplicates.count, duplicates
 
 
-def _drop_duplicates(connection: Connection, table: sql.Identifier) -> Tally:
+def _drop_duplicates(connection: Connection, table: sql.Identifier) -> AnomalyCount:
     """Of equal words the first stays. Postgres finds them, so memory here stays flat."""
     query = sql.SQL("""
         WITH ranked AS (SELECT ctid, row_number() OVER (PARTITION BY word ORDER BY position) FROM {table}),
@@ -219,12 +221,12 @@ def _drop_duplicates(connection: Connection, table: sql.Identifier) -> Tally:
     """)
     # The table has no key yet, and a publication refuses deletes from one without a replica identity.
     connection.execute(sql.SQL("ALTER TABLE {} REPLICA IDENTITY FULL").format(table))
-    dropped = Tally(*connection.execute(query.format(table=table)).fetchall()[0])
+    dropped = AnomalyCount(*connection.execute(query.format(table=table)).fetchall()[0])
     connection.execute(sql.SQL("ALTER TABLE {} REPLICA IDENTITY DEFAULT").format(table))
     return dropped
 
 
-def _copy_rows(batch: Batch) -> bytes:
+def _copy_rows(batch: VectorBatch) -> bytes:
     """Rows in COPY's binary format. All that follows the word has a fixed size, so numpy writes it."""
     count, width = batch.vectors.shape
     vector = [("vector_size", ">i4"), ("width", ">i2"), ("unused", ">i2"), ("values", ">f4", (width,))]
@@ -266,7 +268,7 @@ def _change_width(
 
 
 def _drop_outdated_indexes(connection: Connection, name: str) -> list[str]:
-    """Their codebooks would tell the space's readers of vectors that it no longer has."""
+    """An outdated index's codebooks would tell the space's readers of vectors that it no longer has."""
     query = """DELETE FROM weproxy.indexes i WHERE CASE WHEN space = (SELECT id FROM weproxy.spaces WHERE name = %s)
                THEN weproxy.drift(i) > 0.5 END RETURNING name"""
     return [index for (index,) in connection.execute(query, (name,))]

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-Result = TypeVar("Result")
+_Result = TypeVar("_Result")
 
 
-def in_background(work: Callable[[], Result]) -> "asyncio.Future[Result]":
-    outcome: Future[Result] = Future()
+def in_background(work: Callable[[], _Result]) -> "asyncio.Future[_Result]":
+    outcome: Future[_Result] = Future()
     outcome.set_running_or_notify_cancel()
 
     def run() -> None:

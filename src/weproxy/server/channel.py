@@ -20,7 +20,7 @@ class Channel:
         self._answering: set[asyncio.Task[None]] = set()
 
     async def serve(self, served: object) -> None:
-        """Until either end closes."""
+        """Answer the other end's calls on `served`, until either end closes."""
         try:
             with suppress(asyncio.IncompleteReadError, ConnectionError):
                 while True:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from weproxy.postgres.upstream import Upstream
-from weproxy.server.login import Gate
+from weproxy.server.login import LoginPolicy
 from weproxy.server.tls import PemFiles
 from weproxy.settings import Settings
 
@@ -21,8 +21,8 @@ class Configuration:
         database = Upstream.of(settings.database)
         backend = Upstream.of(settings.database, settings.backend) if settings.backend else database
         configuration = cls(settings, database, backend, PemFiles())
-        configuration.gate()
+        configuration.policy()
         return configuration
 
-    def gate(self) -> Gate:
-        return Gate.of(self.settings, self.backend, self.files)
+    def policy(self) -> LoginPolicy:
+        return LoginPolicy.of(self.settings, self.backend, self.files)

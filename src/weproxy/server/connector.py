@@ -19,32 +19,32 @@ from weproxy.postgres.upstream import Host, Upstream
 from weproxy.protocol import messages
 from weproxy.protocol.messages import ProtocolError
 from weproxy.server.hostnames import is_for_host
-from weproxy.server.legs import Leg, prepare_socket
 from weproxy.server.options import refuse_unhonoured
 from weproxy.server.startup import CANCEL, TLS_REQUEST, packet
+from weproxy.server.streams import Stream, prepare_socket
 from weproxy.server.tls import ALPN, PemFiles, UpstreamTls
 
 FindHost = Callable[[], Awaitable[Host]]
 
-_NO_RULE_ADMITS, _NOT_NOW = b"28000", b"57P03"
+_INVALID_AUTHORIZATION, _CANNOT_CONNECT_NOW = b"28000", b"57P03"
 
 log = structlog.get_logger(__name__)
 
 
 @dataclass(frozen=True)
-class Line:
+class ServerStream:
     """An open connection to Postgres."""
 
-    leg: Leg
+    stream: Stream
     host: Host
     peer: Peer
 
 
 @dataclass(frozen=True)
-class Answered:
-    """A line on which Postgres has replied to a StartupMessage."""
+class StartupResponse:
+    """Postgres's first reply to a StartupMessage, and the connection on which it came."""
 
-    line: Line
+    server: ServerStream
     negotiation: bytes
     reply: bytes
 
@@ -60,7 +60,7 @@ class Connector:
         self.tls = UpstreamTls.of(upstream.options, files)
         self._seconds = upstream.connect_seconds
 
-    async def start(self, startup: bytes, find_host: FindHost) -> Answered:
+    async def start(self, startup: bytes, find_host: FindHost) -> StartupResponse:
         """If every attempt fails, Postgres's own refusal is returned in preference to one of ours."""
         refused, fault = None, Exception()
         try:
@@ -69,13 +69,13 @@ class Connector:
             hosts, fault = [], error
         for host in hosts:
             try:
-                answered = await self._start_on(host, startup)
+                response = await self._start_on(host, startup)
             except (OSError, ProtocolError) as error:
                 fault = error
                 continue
-            if answered.sqlstate != _NOT_NOW:
-                return answered
-            refused = answered
+            if response.sqlstate != _CANNOT_CONNECT_NOW:
+                return response
+            refused = response
         if refused:
             return refused
         log.warning("cannot reach Postgres", reason=repr(fault))
@@ -86,51 +86,55 @@ class Connector:
         for wants_tls in self._attempts(host):
             with suppress(OSError):
                 async with asyncio.timeout(self._seconds):
-                    leg = (await self._open(host, wants_tls)).leg
+                    stream = (await self._open(host, wants_tls)).stream
                     try:
-                        leg.write(packet(CANCEL + key))
-                        return await leg.closed()
+                        stream.write(packet(CANCEL + key))
+                        return await stream.closed()
                     finally:
-                        leg.close()
+                        stream.close()
         return None
 
-    async def _start_on(self, host: Host, startup: bytes) -> Answered:
+    async def _start_on(self, host: Host, startup: bytes) -> StartupResponse:
         """`allow` and `prefer` go on to their second choice if the first is turned down."""
         first, *others = self._attempts(host)
         refused = None
         try:
-            refused = answered = await self._ask(host, first, startup)
-            if not others or answered.sqlstate != _NO_RULE_ADMITS or bool(answered.line.leg.tls) == others[0]:
-                return answered
+            refused = response = await self._send_startup(host, first, startup)
+            if (
+                not others
+                or response.sqlstate != _INVALID_AUTHORIZATION
+                or bool(response.server.stream.tls) == others[0]
+            ):
+                return response
         except ssl.SSLError:
             if not others:
                 raise
         try:
-            return await self._ask(host, others[0], startup)
+            return await self._send_startup(host, others[0], startup)
         except OSError:
             if refused:
                 return refused
             raise
 
-    async def _ask(self, host: Host, wants_tls: bool, startup: bytes) -> Answered:
+    async def _send_startup(self, host: Host, wants_tls: bool, startup: bytes) -> StartupResponse:
         async with asyncio.timeout(self._seconds):
-            line = await self._open(host, wants_tls)
+            server = await self._open(host, wants_tls)
             try:
-                line.leg.write(startup)
-                negotiation, reply = b"", await line.leg.read_message()
+                server.stream.write(startup)
+                negotiation, reply = b"", await server.stream.read_message()
                 if reply.startswith(b"v"):
-                    negotiation, reply = reply, await line.leg.read_message()
+                    negotiation, reply = reply, await server.stream.read_message()
             except BaseException:
-                line.leg.close()
+                server.stream.close()
                 raise
         if reply.startswith(b"E"):
-            line.leg.close()
-        return Answered(line, negotiation, reply)
+            server.stream.close()
+        return StartupResponse(server, negotiation, reply)
 
     def _attempts(self, host: Host) -> tuple[bool, ...]:
         return (False,) if host.socket_path else self.tls.attempts
 
-    async def _open(self, host: Host, wants_tls: bool) -> Line:
+    async def _open(self, host: Host, wants_tls: bool) -> ServerStream:
         loop = asyncio.get_running_loop()
         with await _connected(host) as connection:
             peer, tls = Peer.of(connection), dict[str, Any]()
@@ -140,11 +144,11 @@ class Connector:
                 tls = {"ssl": self.tls.context, "server_hostname": host.name if self.tls.sends_name else ""}
             elif wants_tls and False not in self.tls.attempts:
                 raise ConnectionRefusedError("it does not offer TLS, which sslmode requires")
-            _, leg = await loop.create_connection(Leg, sock=socket.socket(fileno=connection.detach()), **tls)
-        if tls and (fault := self._fault_of(leg.tls, host)):
-            leg.transport.abort()
+            _, stream = await loop.create_connection(Stream, sock=socket.socket(fileno=connection.detach()), **tls)
+        if tls and (fault := self._fault_of(stream.tls, host)):
+            stream.transport.abort()
             raise fault
-        return Line(leg, host, peer)
+        return ServerStream(stream, host, peer)
 
     def _fault_of(self, tls: ssl.SSLObject | None, host: Host) -> ssl.SSLError | None:
         if tls is None or (self.tls.is_direct and tls.selected_alpn_protocol() != ALPN):
@@ -155,7 +159,7 @@ class Connector:
 
 
 async def _offers_tls(connection: socket.socket) -> bool:
-    """It reads one byte only: whatever follows that in the clear must fail the handshake."""
+    """Read one byte only: whatever follows that in the clear must fail the handshake."""
     loop = asyncio.get_running_loop()
     await loop.sock_sendall(connection, TLS_REQUEST)
     return await loop.sock_recv(connection, 1) == b"S"
@@ -186,7 +190,7 @@ def _require_user(peer: Peer, name: str) -> None:
 
 
 def _in_brief(fault: Exception) -> str:
-    """For a client that has not logged in, and so without names or addresses."""
+    """The fault without names or addresses, as it goes to a client that has not logged in."""
     if isinstance(fault, ssl.SSLError):
         is_untrusted = isinstance(fault, ssl.SSLCertVerificationError)
         return "its certificate fails the check" if is_untrusted else "the TLS handshake failed"

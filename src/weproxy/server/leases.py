@@ -6,10 +6,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, Protocol
 
-from weproxy.postgres.pool import Pool, Purpose, Rows, Transaction
+from weproxy.postgres.pool import FetchedRows, Pool, Purpose, Transaction
 
 
-class Lender(Protocol):
+class LeasesRpc(Protocol):
+    """The methods of `Leases` that a worker calls on the supervisor."""
+
     async def step(self, number: int, method: str, *arguments: object) -> Any: ...
 
     async def abandon(self, number: int) -> None: ...
@@ -27,7 +29,7 @@ class Leases:
         self._open: dict[int, _Lease] = {}
 
     async def step(self, number: int, method: str, *arguments: Any) -> Any:
-        """`begin`, any of `Transaction`'s methods, or `commit`."""
+        """Run one step of a transaction. `method` is `begin`, any of `Transaction`'s methods, or `commit`."""
         if method == "begin":
             self._open[number] = _Lease(self._pool, *arguments)
         try:
@@ -61,7 +63,7 @@ class _Lease:
         return reply.result() if reply.done() else self._task.result()
 
     def abandon(self) -> None:
-        """A rollback keeps the connection. Cancelling also stops a query, or the wait for a place."""
+        """A rollback keeps the connection. Cancelling also stops a query, or the wait for a pool slot."""
         self._steps.put_nowait(("rollback", (), asyncio.get_running_loop().create_future()))
         if not self._is_between_steps:
             self._task.cancel()
@@ -78,31 +80,31 @@ class _Lease:
 
 
 class LeasedDatabase:
-    """The worker's side."""
+    """The worker's side: a `Database` whose transactions the supervisor runs."""
 
-    def __init__(self, lender: Lender) -> None:
-        self._lender = lender
+    def __init__(self, leases: LeasesRpc) -> None:
+        self._leases = leases
         self._numbers = itertools.count()
 
     @asynccontextmanager
     async def transaction(self, purpose: Purpose) -> AsyncIterator[Transaction]:
         number = next(self._numbers)
         try:
-            await self._lender.step(number, "begin", purpose)
-            yield _Leased(self._lender, number)
-            await self._lender.step(number, "commit")
+            await self._leases.step(number, "begin", purpose)
+            yield _LeasedTransaction(self._leases, number)
+            await self._leases.step(number, "commit")
         except BaseException:
-            await self._lender.abandon(number)
+            await self._leases.abandon(number)
             raise
 
 
-class _Leased(Transaction):
-    def __init__(self, lender: Lender, number: int) -> None:
-        self._lender, self._number = lender, number
+class _LeasedTransaction(Transaction):
+    def __init__(self, leases: LeasesRpc, number: int) -> None:
+        self._leases, self._number = leases, number
 
-    async def fetch(self, query: str, *parameters: object) -> Rows:
-        rows: Rows = await self._lender.step(self._number, "fetch", query, *parameters)
+    async def fetch(self, query: str, *parameters: object) -> FetchedRows:
+        rows: FetchedRows = await self._leases.step(self._number, "fetch", query, *parameters)
         return rows
 
     async def allow_writes(self) -> None:
-        await self._lender.step(self._number, "allow_writes")
+        await self._leases.step(self._number, "allow_writes")

@@ -15,7 +15,7 @@ _BACKLOG = 4096
 
 @contextmanager
 def tcp_listeners(address: str, option: str) -> Iterator[list[socket.socket]]:
-    """One for each address that the name has, all on the same port."""
+    """One listener for each address that the host name has, all on the same port."""
     host, port = host_and_port(address)
     with ExitStack() as stack:
         listeners = []
@@ -33,7 +33,7 @@ def tcp_listeners(address: str, option: str) -> Iterator[list[socket.socket]]:
 
 @contextmanager
 def unix_listener(folder: Path, port: int) -> Iterator[socket.socket]:
-    """Named as libpq expects it. As with Postgres, the folder's permissions decide who may connect."""
+    """The socket is named as libpq expects. As with Postgres, the folder's permissions decide who may connect."""
     path = folder / f".s.PGSQL.{port}"
     with socket.socket(socket.AF_UNIX) as listener:
         try:

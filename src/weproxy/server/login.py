@@ -1,4 +1,4 @@
-"""Start a client's login: refuse what would be unsafe through a proxy, and stand in where SCRAM cannot be relayed."""
+"""Start a client's login: refuse what would be unsafe through a proxy, and bridge SCRAM where it cannot be relayed."""
 
 import asyncio
 import os
@@ -22,10 +22,10 @@ from weproxy.protocol.authentication import (
     mechanisms_of,
 )
 from weproxy.protocol.messages import ProtocolError
-from weproxy.server.connector import Connector, FindHost, Line
-from weproxy.server.legs import Leg
+from weproxy.server.connector import Connector, FindHost, ServerStream
 from weproxy.server.options import options_for_clients
 from weproxy.server.startup import Startup
+from weproxy.server.streams import Stream
 from weproxy.server.tls import OwnCertificate, PemFiles
 from weproxy.settings import Settings
 
@@ -34,7 +34,7 @@ scramp.core.IterationCount.MIN_ITERATION_COUNT = scramp.core.Salt.MIN_LENGTH = 1
 
 
 @dataclass(frozen=True)
-class Gate:
+class LoginPolicy:
     """The settings, with the files that they name read in."""
 
     settings: Settings
@@ -43,7 +43,7 @@ class Gate:
     options: str  # for each client's startup packet
 
     @classmethod
-    def of(cls, settings: Settings, backend: Upstream, files: PemFiles) -> "Gate":
+    def of(cls, settings: Settings, backend: Upstream, files: PemFiles) -> "LoginPolicy":
         path = settings.tls_certificate
         certificate = OwnCertificate.read(path, settings.tls_key, files) if path else None
         return cls(
@@ -56,73 +56,77 @@ class Gate:
 
 
 class Login:
-    def __init__(self, gate: Gate, client: Leg, peer: Peer, find_host: FindHost) -> None:
-        self._gate, self._client, self._peer, self._find_host = gate, client, peer, find_host
+    def __init__(self, policy: LoginPolicy, client: Stream, peer: Peer, find_host: FindHost) -> None:
+        self._policy, self._client, self._peer, self._find_host = policy, client, peer, find_host
         self._is_client_private = bool(client.tls) or peer.is_local
-        self.requirement = Requirement(gate.connector.upstream.options.get("require_auth", ""))
+        self.requirement = Requirement(policy.connector.upstream.options.get("require_auth", ""))
 
-    async def start(self, startup: Startup) -> Line:
-        """What remains of the login afterwards can be relayed as it is, while `requirement` checks it."""
-        gate = self._gate
-        if gate.certificate and gate.settings.require_tls and not self._is_client_private:
+    async def start(self, startup: Startup) -> ServerStream:
+        """Connect to Postgres. The rest of the login can be relayed as it is, while `requirement` checks it."""
+        policy = self._policy
+        if policy.certificate and policy.settings.require_tls and not self._is_client_private:
             raise Refusal("28000", "weproxy requires TLS; connect with sslmode=require or stricter")
-        if gate.settings.address_in_application_name:
-            startup = startup.naming(str(self._peer))
-        answered = await gate.connector.start(startup.with_options(gate.options).for_postgres(), self._find_host)
-        line = answered.line
+        if policy.settings.address_in_application_name:
+            startup = startup.with_client_address(str(self._peer))
+        response = await policy.connector.start(startup.with_options(policy.options).for_postgres(), self._find_host)
+        server = response.server
         try:
-            self._client.write(startup.negotiation(answered.negotiation))
-            line.leg.unread(answered.reply if answered.sqlstate else await self._meet(answered.reply, line))
+            self._client.write(startup.negotiation(response.negotiation))
+            server.stream.unread(
+                response.reply if response.sqlstate else await self._adapt_request(response.reply, server)
+            )
         except BaseException:
-            line.leg.close()
+            server.stream.close()
             raise
-        return line
+        return server
 
-    async def _meet(self, request: bytes, line: Line) -> bytes:
+    async def _adapt_request(self, request: bytes, server: ServerStream) -> bytes:
         """The message that the client gets in place of Postgres's first."""
         if not request.startswith(b"R"):
             raise ProtocolError("Postgres did not start with an authentication request")
         self.requirement.check(request)
         method, offered = code_of(request), mechanisms_of(request)
-        must_bind = self._gate.connector.upstream.options.get("channel_binding") == "require"
-        if must_bind and not (line.leg.tls and SCRAM_PLUS in offered):
+        must_bind = self._policy.connector.upstream.options.get("channel_binding") == "require"
+        if must_bind and not (server.stream.tls and SCRAM_PLUS in offered):
             raise Refusal("28000", "weproxy is set to channel_binding=require, and Postgres does not offer it")
         if method == authentication.OK:
-            self._check_passwordless(line)
+            self._check_passwordless(server)
         elif method == authentication.CLEAR_PASSWORD or BEARER_TOKEN in offered:
-            self._check_privacy(line)
+            self._check_privacy(server)
         elif SCRAM_PLUS in offered and (must_bind or self._client.tls):
-            return request if self._client.tls and self._shares_certificate(line) else await self._stand_in(line)
+            return (
+                request if self._client.tls and self._shares_certificate(server) else await self._bridge_scram(server)
+            )
         elif SCRAM_PLUS in offered:  # libpq gives up if it is offered this without TLS
             return messages.message(b"R", authentication.SASL, SCRAM, b"\0\0")
         return request
 
-    def _check_passwordless(self, line: Line) -> None:
+    def _check_passwordless(self, server: ServerStream) -> None:
         """Postgres saw the proxy's address, OS user and certificate. That must give the client nothing new."""
-        could_connect_alike = self._peer.is_loopback and line.peer.is_loopback and not _has_ident_server()
-        shows_certificate = line.leg.tls and self._gate.connector.tls.shows_certificate
+        could_connect_alike = self._peer.is_loopback and server.peer.is_loopback and not _has_ident_server()
+        shows_certificate = server.stream.tls and self._policy.connector.tls.shows_certificate
         is_harmless = self._peer.uid == os.geteuid() or (could_connect_alike and not shows_certificate)
-        if not is_harmless and not self._gate.settings.trust_clients:
+        if not is_harmless and not self._policy.settings.trust_clients:
             raise Refusal(
                 "28000",
                 "Postgres asked for no password, so its rule may be meant for the proxy's address or user and not for"
                 " you; require a password in pg_hba.conf, or set trust_clients in weproxy's settings",
             )
 
-    def _check_privacy(self, line: Line) -> None:
+    def _check_privacy(self, server: ServerStream) -> None:
         if not self._is_client_private:
             raise Refusal("28000", "this login sends the password itself, so it needs TLS between you and weproxy")
-        if not line.leg.tls and not line.peer.is_local:
+        if not server.stream.tls and not server.peer.is_local:
             raise Refusal("28000", "this login sends the password itself, so it needs TLS between weproxy and Postgres")
 
-    def _shares_certificate(self, line: Line) -> bool:
-        """Then the client binds its proof to what Postgres expects."""
-        ours, theirs = self._gate.certificate, line.leg.tls
+    def _shares_certificate(self, server: ServerStream) -> bool:
+        """With the same certificate on both, the client binds its SCRAM proof to what Postgres expects."""
+        ours, theirs = self._policy.certificate, server.stream.tls
         return bool(ours and theirs and ours.encoded == theirs.getpeercert(binary_form=True))
 
-    async def _stand_in(self, line: Line) -> bytes:
+    async def _bridge_scram(self, server: ServerStream) -> bytes:
         """SCRAM over TLS is made to fail through a go-between. So ask for the password, and prove it to Postgres."""
-        self._check_privacy(line)
+        self._check_privacy(server)
         self._client.write(messages.message(b"R", authentication.CLEAR_PASSWORD))
         try:
             reply = await self._client.read_message()
@@ -135,12 +139,12 @@ class Login:
         if not reply.startswith(b"p"):
             raise ProtocolError("expected a password")
         try:
-            return await _prove(messages.Reader(reply).string(), line.leg, self.requirement)
+            return await _prove(messages.Reader(reply).string(), server.stream, self.requirement)
         except scramp.ScramException as error:
             raise Refusal("28000", f"weproxy's SCRAM exchange with Postgres failed: {error}") from None
 
 
-async def _prove(password: bytes, server: Leg, requirement: Requirement) -> bytes:
+async def _prove(password: bytes, server: Stream, requirement: Requirement) -> bytes:
     """Returns Postgres's verdict: an error, or what follows its own proof."""
     # Postgres ignores this user name.
     scram = scramp.ScramClient([SCRAM_PLUS.decode()], "-", "", ("tls-server-end-point", server.tls))
@@ -173,7 +177,7 @@ def _details(request: bytes, expected: bytes) -> str:
 
 
 def _has_ident_server() -> bool:
-    """If so, Postgres may have asked it who connects on loopback, and been told of the proxy's user."""
+    """Postgres may have asked an ident server who connects on loopback, and been told of the proxy's user."""
     for table in Path("/proc/net").glob("tcp*"):
         with table.open() as lines:  # listening sockets, of state 0A, come first
             listening = takewhile(lambda fields: fields[3] == "0A", map(str.split, islice(lines, 1, None)))

@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from weproxy.monitoring.statistics import COUNTERS, Snapshot
+from weproxy.monitoring.statistics import COUNTERS, LATE_MISSES, Snapshot
 from weproxy.server.background import in_background
 from weproxy.server.worker_pool import WorkerPool
 
@@ -65,7 +65,8 @@ class _Metrics(Collector):
         for name, description in COUNTERS.items():
             counter = CounterMetricFamily(f"weproxy_{name}", description, labels=["worker"])
             for number, snapshot in self.snapshots.items():
-                counter.add_metric([str(number)], snapshot.counters[name])
+                taken_back = snapshot.counters[LATE_MISSES] if name == "accelerated_statements" else 0
+                counter.add_metric([str(number)], snapshot.counters[name] + taken_back)
             yield counter
         up, vectors, age = (
             GaugeMetricFamily(f"weproxy_mirror_{name}", description, labels=["worker", "space"])

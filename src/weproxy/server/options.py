@@ -39,9 +39,10 @@ def refuse_unhonoured(options: Mapping[str, str]) -> None:
 
 
 def options_for_clients(options: Mapping[str, str], backend: str | None) -> str:
-    """`backend`'s own `options`. Those of `database` are for the proxy's login, but for a word such as endpoint=NAME.
+    """Clients get all of `backend`'s `options`, but of `database`'s only a word such as endpoint=NAME.
 
-    Postgres would refuse a word that is no switch, so it is for a router in between, which clients must pass too.
+    The switches of `database` are for the proxy's own login. Postgres would refuse a word that is no switch, so such a
+    word is for a router in between, which clients must pass too.
     """
     words = _SWITCH_OR_WORD.findall(options.get("options", ""))
     is_for_clients = "options" in conninfo_to_dict(backend or "")

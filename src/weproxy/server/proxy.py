@@ -18,11 +18,11 @@ from weproxy.monitoring.statistics import MirrorState, Snapshot, Statistics
 from weproxy.peers import Peer
 from weproxy.postgres.upstream import Host
 from weproxy.protocol import messages
-from weproxy.server.connector import Line
-from weproxy.server.legs import Leg, prepare_socket
-from weproxy.server.login import Gate, Login
+from weproxy.server.connector import ServerStream
+from weproxy.server.login import Login, LoginPolicy
 from weproxy.server.relay import SHUTDOWN, Relay
-from weproxy.server.startup import CANCEL, Startup, greet
+from weproxy.server.startup import CANCEL, Startup, read_first_packet
+from weproxy.server.streams import Stream, prepare_socket
 
 _QUIET_SECONDS = 1.0
 _TOO_SLOW = "57014", "the login took longer than weproxy's login_timeout"
@@ -30,17 +30,17 @@ _TOO_SLOW = "57014", "the login took longer than weproxy's login_timeout"
 log = structlog.get_logger(__name__)
 
 
-class WorkerPool(Protocol):
-    """What takes all of the proxy's processes."""
+class WorkerPoolRpc(Protocol):
+    """The calls to the supervisor for what concerns all of the proxy's processes."""
 
     async def admit(self) -> None:
-        """Take one of the places for clients, or raise a Refusal."""
+        """Take one of the max_clients slots, or raise a Refusal."""
 
     async def leave(self) -> None:
-        """Give that place back."""
+        """Give back the slot that `admit` took."""
 
     async def find_host(self) -> Host:
-        """For a client, among several, by one of the proxy's own connections."""
+        """Choose a client's host among several, by logging in with one of the proxy's own connections."""
 
     async def cancel(self, key: bytes) -> bool:
         """Cancel the statement of the client with this key. False if there is no such client."""
@@ -50,17 +50,17 @@ class WorkerPool(Protocol):
 
 
 class Proxy:
-    def __init__(self, gate: Gate, mirrors: Mirrors, worker_pool: WorkerPool) -> None:
-        self.gate = gate
+    def __init__(self, policy: LoginPolicy, mirrors: Mirrors, worker_pool: WorkerPoolRpc) -> None:
+        self.policy = policy
         self._worker_pool, self._mirrors, self._statistics = worker_pool, mirrors, Statistics()
         self._counters = self._statistics.counters
-        self._shared = Shared(mirrors, self._statistics, worker_pool.gather, lambda: self.gate.settings)
+        self._shared = Shared(mirrors, self._statistics, worker_pool.gather, lambda: self.policy.settings)
         self._relays: set[Relay] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_draining = False
 
     def accept(self, connection: socket.socket) -> None:
-        task = asyncio.create_task(self._attend(connection))
+        task = asyncio.create_task(self._handle_connection(connection))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -80,7 +80,7 @@ class Proxy:
     async def cancel(self, key: bytes) -> bool:
         for relay in self._relays:
             if relay.session.key and hmac.compare_digest(relay.session.key, key):
-                await relay.cancel(self.gate.connector.cancel(relay.line.host, key))
+                await relay.cancel(self.policy.connector.cancel(relay.host, key))
                 return True
         return False
 
@@ -97,22 +97,24 @@ class Proxy:
         ]
         return Snapshot(counters, len(self._relays), mirrors, dict(self._statistics.shapes) if with_shapes else {})
 
-    async def _attend(self, connection: socket.socket) -> None:
-        """A connection that ends before its first packet is not worth a word, as health checks do just that."""
-        gate = self.gate
-        deadline = asyncio.get_running_loop().time() + gate.settings.login_timeout
+    async def _handle_connection(self, connection: socket.socket) -> None:
+        """A connection that ends before its first packet is not warned of, as health checks do just that."""
+        policy = self.policy
+        deadline = asyncio.get_running_loop().time() + policy.settings.login_timeout
         try:
             with connection:
                 prepare_socket(connection)
                 peer = Peer.of(connection)
                 async with asyncio.timeout_at(deadline):
-                    client, packet = await greet(connection, gate.certificate.context if gate.certificate else None)
+                    client, packet = await read_first_packet(
+                        connection, policy.certificate.context if policy.certificate else None
+                    )
         except (OSError, Refusal) as fault:
             log.debug("no startup packet", reason=repr(fault))
             return
         with closing(client), suppress(OSError):
             try:
-                gate.check_address(peer)
+                policy.check_address(peer)
                 if packet.startswith(CANCEL):
                     await self._pass_on_cancel(packet.removeprefix(CANCEL))
                 else:
@@ -125,30 +127,30 @@ class Proxy:
         """The client's socket stays open until Postgres has acted, or the request could hit its next statement."""
         self._counters["cancel_requests"] += 1
         if not await self._worker_pool.cancel(key):  # it may be for a client of another proxy behind the same address
-            connector = self.gate.connector
+            connector = self.policy.connector
             await asyncio.gather(*(connector.cancel(host, key) for host in connector.upstream.hosts))
 
-    async def _serve(self, client: Leg, peer: Peer, startup: Startup, deadline: float) -> None:
+    async def _serve(self, client: Stream, peer: Peer, startup: Startup, deadline: float) -> None:
         self._counters["connections"] += 1
         relay = None
         try:
             await self._worker_pool.admit()
             try:
-                login = Login(self.gate, client, peer, self._worker_pool.find_host)
-                line = await _log_in(login, startup, deadline)
-                with closing(line.leg):
+                login = Login(self.policy, client, peer, self._worker_pool.find_host)
+                server = await _log_in(login, startup, deadline)
+                with closing(server.stream):
                     log.debug("client connected", client=str(peer), user=startup.user.decode(errors="replace"))
-                    relay = Relay(client, line, self._statistics)
+                    relay = Relay(client, server, self._statistics)
                     relay.session.check_authentication = login.requirement.check
                     await self._relay(relay, startup, deadline)
-                await client.flushed()  # a proxy that drains exits once the last place is given back
+                await client.flushed()  # a proxy that drains exits once the last slot is given back
             finally:
                 await self._worker_pool.leave()
         finally:
             self._counters["failed_logins"] += not (relay and relay.session.status)
 
     async def _relay(self, relay: Relay, startup: Startup, deadline: float) -> None:
-        if startup.database == self.gate.connector.upstream.database.encode() and not startup.is_replication:
+        if startup.database == self.policy.connector.upstream.database.encode() and not startup.is_replication:
             relay.accelerate(self._shared, partial(self._threads, relay))
         if self._is_draining:
             relay.drain()
@@ -156,7 +158,7 @@ class Proxy:
         self._relays.add(relay)
         try:
             if await relay.run() and relay.session.key:  # Postgres would not notice before the query ends
-                await self.gate.connector.cancel(relay.line.host, relay.session.key)
+                await self.policy.connector.cancel(relay.host, relay.session.key)
         finally:
             timer.cancel()
             self._relays.remove(relay)
@@ -164,13 +166,13 @@ class Proxy:
             self._counters["server_bytes"] += relay.server_bytes
 
     def _threads(self, searching: Relay) -> int:
-        """All of them, but for one core that is left to the relay while other clients are active."""
+        """How many threads a search gets: all, less one for relaying while other clients are active."""
         since = time.monotonic() - _QUIET_SECONDS
         is_shared = any(relay.active_at > since and relay is not searching for relay in tuple(self._relays))
-        return max(1, self.gate.settings.threads - is_shared)
+        return max(1, self.policy.settings.threads - is_shared)
 
 
-async def _log_in(login: Login, startup: Startup, deadline: float) -> Line:
+async def _log_in(login: Login, startup: Startup, deadline: float) -> ServerStream:
     try:
         async with asyncio.timeout_at(deadline):
             return await login.start(startup)

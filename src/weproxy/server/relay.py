@@ -1,4 +1,4 @@
-"""Connect a Session to its two legs."""
+"""Connect a Session to its two streams: the client's and Postgres's."""
 
 import asyncio
 import time
@@ -7,57 +7,58 @@ from collections.abc import Awaitable, Callable
 from weproxy.errors import Refusal
 from weproxy.executor.exchange import Exchange, Hidden
 from weproxy.executor.executor import Executor, Shared
-from weproxy.executor.interceptor import Interceptor, Work
+from weproxy.executor.interceptor import Interceptor
+from weproxy.executor.one_trip import HeldWork
 from weproxy.monitoring.statistics import Statistics
 from weproxy.protocol import messages
 from weproxy.protocol.session import Session
-from weproxy.server.connector import Line
-from weproxy.server.legs import Leg
-from weproxy.server.parting import see_off
+from weproxy.server.connector import ServerStream
+from weproxy.server.hang_up import finish_after_hang_up
+from weproxy.server.streams import Stream
 
 _MOST_BACKLOG = 1 << 20
-_MOST_UNHEARD = 1 << 20  # bytes of replies to a client that is gone; Postgres alone gives up far sooner
+_MOST_UNDELIVERED = 1 << 20  # bytes of replies to a client that is gone; Postgres alone gives up far sooner
 SHUTDOWN = Refusal("57P01", "terminating connection because weproxy is shutting down")
 
 
 class Relay:
-    def __init__(self, client: Leg, line: Line, statistics: Statistics) -> None:
+    def __init__(self, client: Stream, server: ServerStream, statistics: Statistics) -> None:
         self.session = Session()
-        self.line = line
+        self.host = server.host
         self.active_at = 0.0
         self.client_bytes = self.server_bytes = 0
-        self._client, self._server, self._statistics = client, line.leg, statistics
+        self._client, self._server, self._statistics = client, server.stream, statistics
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._is_draining = False
-        self._cancels = 0  # on their way to Postgres
+        self._cancels = 0  # cancel requests on their way to Postgres
         self._interceptor: Interceptor | None = None
         self._work: asyncio.Task[None] | None = None
-        self._parting: asyncio.Task[None] | None = None
-        self._unheard = 0
+        self._finishing: asyncio.Task[None] | None = None
+        self._undelivered = 0
 
-    def accelerate(self, shared: Shared, threads: Callable[[], int]) -> None:
-        """Without this, it only passes messages on."""
+    def accelerate(self, shared: Shared, thread_count: Callable[[], int]) -> None:
+        """Without this, the relay only passes messages on."""
         exchange = Exchange(self.session, self._flush)
         self.session.filter = self._interceptor = Interceptor(
-            exchange, Executor(exchange, shared, threads), self._spawn
+            exchange, Executor(exchange, shared, thread_count), self._spawn
         )
 
     async def run(self) -> bool:
-        """Until either side is done, or a fault ends it. Returns whether that left a query of the proxy's running."""
+        """Relay until either side is done, or a fault occurs. Returns whether a query of the proxy's still runs."""
         try:
             self._server.hand_over(self._from_server, self._flush, self._end)
-            self._client.hand_over(self._from_client, self._flush, self._part)
+            self._client.hand_over(self._from_client, self._flush, self._on_hang_up)
             await self._ended
             execution = self._interceptor and self._interceptor.execution
             return bool(execution and execution.fetches and isinstance(self.session.listener, Hidden))
         finally:
             self._end()
             self._stop_execution()
-            for task in filter(None, (self._work, self._parting)):
+            for task in filter(None, (self._work, self._finishing)):
                 task.cancel()
 
     async def cancel(self, tell_postgres: Awaitable[None]) -> None:
-        """It is for the statement that runs now, which may be an earlier one than that on which the proxy works."""
+        """A cancel request is for the statement that runs now, which may precede the one that the proxy works on."""
         if not self.session.is_awaiting or isinstance(self.session.listener, Hidden):
             self._stop_execution()
         self._cancels += 1
@@ -88,18 +89,20 @@ class Relay:
         if not self._ended.done():
             self._ended.set_result(None)
 
-    def _part(self) -> None:
+    def _on_hang_up(self) -> None:
         """The client sends no more. What it has sent still runs."""
         if self.session.has_sent_all and not self.session.is_awaiting:
             self._end()
         elif not self._ended.done():
-            self._parting = asyncio.create_task(see_off(self.session, self._client, self._server, self._is_dispensable))
-            self._parting.add_done_callback(self._parted)
+            self._finishing = asyncio.create_task(
+                finish_after_hang_up(self.session, self._client, self._server, self._is_dispensable)
+            )
+            self._finishing.add_done_callback(self._on_finished)
 
-    def _parted(self, parting: asyncio.Task[None]) -> None:
-        if parting.cancelled():
+    def _on_finished(self, finishing: asyncio.Task[None]) -> None:
+        if finishing.cancelled():
             return
-        if fault := parting.exception():
+        if fault := finishing.exception():
             self._fail(fault)
         self._give_up()
 
@@ -135,7 +138,7 @@ class Relay:
         self.refuse(fault)
 
     def _flush(self) -> None:
-        """A leg that cannot keep up stops the other from being read, so nothing piles up here."""
+        """A stream that cannot keep up stops the other from being read, so nothing piles up here."""
         session, client, server = self.session, self._client, self._server
         if self._ended.done():
             return
@@ -146,8 +149,8 @@ class Relay:
             client.write(replies := b"".join(pieces))
             pieces.clear()
             if client.is_lost:
-                self._unheard += len(replies)
-                if self._unheard > _MOST_UNHEARD:
+                self._undelivered += len(replies)
+                if self._undelivered > _MOST_UNDELIVERED:
                     self._give_up()
         server.set_reading(not client.is_full)
         client.set_reading(not server.is_full and session.backlog < _MOST_BACKLOG)
@@ -158,12 +161,12 @@ class Relay:
         if self._interceptor and self._interceptor.execution:
             self._interceptor.execution.stop("user request")
 
-    def _spawn(self, work: Work) -> None:
+    def _spawn(self, work: HeldWork) -> None:
         self._work = asyncio.create_task(work)
         self._work.add_done_callback(lambda _: self._release())
 
     def _release(self) -> None:
-        """Not while a cancel request is on its way to Postgres, where it would hit the client's next statement."""
+        """Resume the session after held work, unless a cancel request in flight could hit the next statement."""
         if not (work := self._work) or not work.done() or work.cancelled():
             return
         if fault := work.exception():

@@ -19,7 +19,7 @@ from weproxy.server.background import in_background
 from weproxy.server.configuration import Configuration
 
 _RETRY_SECONDS = 1.0
-_PING_SECONDS, _SET_UP_SECONDS = 0.5, 3.0  # that a client waits
+_PING_SECONDS, _SET_UP_SECONDS = 0.5, 3.0  # how long a client waits for each
 
 log = structlog.get_logger(__name__)
 
@@ -37,7 +37,7 @@ def set_up(configuration: Configuration) -> None:
 
 
 async def reinstall(pool: Pool, configuration: Configuration) -> None:
-    async with pool.spare_place():
+    async with pool.reserve_slot():
         await in_background(partial(_update_schema, configuration))
 
 
@@ -47,19 +47,19 @@ def _update_schema(configuration: Configuration) -> None:
             installation.install(connection)
 
 
-class FirstSetUp:
+class InitialSetup:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._is_done = self._is_down = False
         self._attempt: asyncio.Future[None] | None = None
 
-    async def insist(self, configuration: Callable[[], Configuration]) -> None:
+    async def retry_until_done(self, configuration: Callable[[], Configuration]) -> None:
         """Only a server that is down, or a lock, is waited for. A wrong password or a bad rule is an error."""
         while not self._is_done:
             await asyncio.shield(self._current_attempt(configuration()))
             await asyncio.sleep(0 if self._is_done else _RETRY_SECONDS)
 
-    async def precede_client(self, configuration: Configuration) -> None:
+    async def hold_client(self, configuration: Configuration) -> None:
         """No client is served under old rules just because it found Postgres up first.
 
         While the database is down, clients go ahead: either their server is another, or they will find that out.
@@ -78,7 +78,7 @@ class FirstSetUp:
         return self._attempt
 
     async def _try_in_background(self, configuration: Configuration) -> None:
-        async with self._pool.spare_place():
+        async with self._pool.reserve_slot():
             await in_background(partial(self._try, configuration))
 
     def _try(self, configuration: Configuration) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from weproxy.errors import Refusal
 from weproxy.protocol import messages
 from weproxy.protocol.messages import HEADER, ProtocolError
-from weproxy.server.legs import Leg
+from weproxy.server.streams import Stream
 from weproxy.server.tls import ALPN
 
 CANCEL = (80877102).to_bytes(4)
@@ -20,10 +20,10 @@ _NEWEST_VERSION = 3 << 16 | 2
 _EXTENSION = b"_pq_."
 
 
-async def greet(connection: socket.socket, tls: ssl.SSLContext | None) -> tuple[Leg, bytes]:
-    """Settle encryption. Returns the leg, and the body of the packet that came next.
+async def read_first_packet(connection: socket.socket, tls: ssl.SSLContext | None) -> tuple[Stream, bytes]:
+    """Settle encryption. Returns the stream, and the body of the packet that came next.
 
-    Until then it reads the bare socket and never ahead, so that no plain byte can pass for an encrypted one.
+    Until then the bare socket is read, and never ahead, so that no plain byte can pass for an encrypted one.
     """
     loop, unasked = asyncio.get_running_loop(), {TLS_REQUEST, _GSS_REQUEST}
     is_direct = is_encrypted = tls is not None and await _first_byte(connection) == _TLS_HANDSHAKE
@@ -32,18 +32,18 @@ async def greet(connection: socket.socket, tls: ssl.SSLContext | None) -> tuple[
         unasked.remove(start)
         is_encrypted = tls is not None and start == TLS_REQUEST
         await loop.sock_sendall(connection, b"S" if is_encrypted else b"N")
-    owned = socket.socket(fileno=connection.detach())  # from here on, the leg closes it
-    leg = Leg()
-    await loop.connect_accepted_socket(lambda: leg, owned, ssl=tls if is_encrypted else None)
+    owned = socket.socket(fileno=connection.detach())  # from here on, the stream closes it
+    stream = Stream()
+    await loop.connect_accepted_socket(lambda: stream, owned, ssl=tls if is_encrypted else None)
     try:
-        if is_direct and leg.tls and leg.tls.selected_alpn_protocol() != ALPN:
+        if is_direct and stream.tls and stream.tls.selected_alpn_protocol() != ALPN:
             raise ProtocolError("a direct TLS connection needs ALPN")
-        start = await leg.read(8) if is_encrypted else start
+        start = await stream.read(8) if is_encrypted else start
         if not 8 <= (length := int.from_bytes(start[:4])) <= _LONGEST_STARTUP:
             raise ProtocolError("invalid length of startup packet")
-        return leg, start[4:] + await leg.read(length - 8)
+        return stream, start[4:] + await stream.read(length - 8)
     except BaseException:
-        leg.close()
+        stream.close()
         raise
 
 
@@ -101,19 +101,19 @@ class Startup:
         value = self.parameters.get(b"replication", b"off").lower()
         return not any(word.startswith(value) for word in (b"off", b"false", b"no", b"0"))
 
-    def naming(self, address: str) -> "Startup":
+    def with_client_address(self, address: str) -> "Startup":
         name = b"%s [%s]" % (self.parameters.get(b"application_name", b"")[: 60 - len(address)], address.encode())
         return replace(self, parameters={**self.parameters, b"application_name": name.strip()})
 
     def with_options(self, defaults: str) -> "Startup":
-        """The client's own come last, and so they win. A router may refuse a word that it gets twice."""
+        """The client's own options come after `defaults`, and so win. A router may refuse a word that it gets twice."""
         own = self.parameters.get(b"options", b"")
         if not defaults or defaults.encode() in own.split():
             return self
         return replace(self, parameters={**self.parameters, b"options": b"%s %s" % (defaults.encode(), own)})
 
     def for_postgres(self) -> bytes:
-        """Without any later version or extension of the protocol, whose messages the proxy could not follow."""
+        """The packet, without any later protocol version or extension, whose messages the proxy could not follow."""
         pairs = (b"%s\0%s\0" % pair for pair in self.parameters.items() if not pair[0].startswith(_EXTENSION))
         return packet(b"".join((min(self.version, _NEWEST_VERSION).to_bytes(4), *pairs, b"\0")))
 

@@ -72,7 +72,7 @@ class Supervisor:
                 *map(self._accept, listeners),
                 self._start(lambda: on_ready(listeners[0].getsockname()[1], self._console)),
                 self._reload_on_request(),
-                self._watch(),
+                self._poll_database(),
             ]
             running = list(map(tasks.create_task, duties))
             await self._stop_requests.get()
@@ -107,7 +107,7 @@ class Supervisor:
         return listeners
 
     async def _accept(self, listener: socket.socket) -> None:
-        """It goes on while draining, as cancel requests come this way too."""
+        """Accepting goes on while draining, as cancel requests come this way too."""
         listener.setblocking(False)
         while True:
             try:
@@ -121,20 +121,20 @@ class Supervisor:
             await asyncio.sleep(0)  # a stream of connections must not starve the other duties
 
     async def _start(self, announce: Callable[[], None]) -> None:
-        await self._worker_pool.first_set_up.insist(lambda: self._worker_pool.configuration)
+        await self._worker_pool.initial_setup.retry_until_done(lambda: self._worker_pool.configuration)
         self._worker_pool.may_follow.set()
         await self._worker_pool.until(lambda: self._worker_pool.is_ready)
         announce()
 
-    async def _watch(self) -> None:
+    async def _poll_database(self) -> None:
         await self._worker_pool.may_follow.wait()
-        await asyncio.gather(self._worker_pool.watcher.poll(), self._worker_pool.watcher.keep_up())
+        await asyncio.gather(self._worker_pool.poller.keep_polling(), self._worker_pool.poller.keep_maintaining())
 
     async def _reload_on_request(self) -> None:
         while True:
             await self._reload_requests.get()
             try:
-                async with self._worker_pool.pool.spare_place():
+                async with self._worker_pool.pool.reserve_slot():
                     configuration = await in_background(self._reconfigured)
                 await self._worker_pool.reconfigure(configuration)
             except Exception as fault:
@@ -156,7 +156,7 @@ class Supervisor:
         return configuration
 
     async def _drain(self) -> None:
-        """Until the last transaction ends, the time is up, or another signal comes."""
+        """Wait until the last transaction ends, the time is up, or another signal comes."""
         log.info("draining", clients=self._worker_pool.clients)
         endings = [asyncio.create_task(ending) for ending in (self._worker_pool.drain(), self._stop_requests.get())]
         await asyncio.wait(endings, timeout=self._settings.drain_timeout, return_when=asyncio.FIRST_COMPLETED)

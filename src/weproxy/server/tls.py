@@ -1,4 +1,4 @@
-"""TLS settings for both legs."""
+"""TLS settings for the connections to clients and to Postgres."""
 
 import errno
 import os
@@ -42,7 +42,7 @@ class PemFiles:
 
 @dataclass(frozen=True)
 class OwnCertificate:
-    """What the proxy shows its clients."""
+    """The certificate that the proxy shows its clients."""
 
     context: ssl.SSLContext
     encoded: bytes

@@ -13,40 +13,40 @@ import numpy as np
 import uvloop
 from threadpoolctl import threadpool_limits
 
-from weproxy.index.crew import Crew
 from weproxy.index.exact import ExactIndex
 from weproxy.index.keyed import KeyedIndex, keys_array
+from weproxy.index.threads import SearchThreads
 from weproxy.logs import configure_logs
-from weproxy.mirror.mirrors import Mirrors, Poll
+from weproxy.mirror.mirrors import Mirrors, Poller
 from weproxy.monitoring.statistics import Snapshot
 from weproxy.server.channel import Channel
 from weproxy.server.configuration import Configuration
-from weproxy.server.leases import LeasedDatabase, Lender
-from weproxy.server.proxy import Proxy, WorkerPool
+from weproxy.server.leases import LeasedDatabase, LeasesRpc
+from weproxy.server.proxy import Proxy, WorkerPoolRpc
 
 _CLOSING_SECONDS = 2
 
 
-class Supervisor(WorkerPool, Lender, Poll, Protocol):
-    """All that a worker can call."""
+class SupervisorRpc(WorkerPoolRpc, LeasesRpc, Poller, Protocol):
+    """All that a worker can call on the supervisor."""
 
 
 class Worker:
     """Its public coroutines are what the supervisor can call."""
 
-    def __init__(self, supervisor: Supervisor, inbox: socket.socket, tasks: asyncio.TaskGroup) -> None:
+    def __init__(self, supervisor: SupervisorRpc, inbox: socket.socket, tasks: asyncio.TaskGroup) -> None:
         self._supervisor, self._inbox, self._tasks = supervisor, inbox, tasks
         self._following: asyncio.Task[None] | None = None
 
     async def start(self, configuration: Configuration) -> None:
         configure_logs(configuration.settings.log_format, configuration.settings.log_level)
         self._mirrors = Mirrors(LeasedDatabase(self._supervisor), self._supervisor, configuration.settings.cache)
-        self._proxy = Proxy(configuration.gate(), self._mirrors, self._supervisor)
+        self._proxy = Proxy(configuration.policy(), self._mirrors, self._supervisor)
         self._inbox.setblocking(False)
         asyncio.get_running_loop().add_reader(self._inbox, self._take_connection)
 
     async def reconfigure(self, configuration: Configuration) -> None:
-        self._proxy.gate = configuration.gate()
+        self._proxy.policy = configuration.policy()
         configure_logs(configuration.settings.log_format, configuration.settings.log_level)
 
     async def follow(self) -> None:
@@ -84,7 +84,7 @@ class Worker:
 
 
 async def _work(calls: socket.socket, inbox: socket.socket) -> None:
-    """It ends when the supervisor closes the channel, or dies."""
+    """Serve until the supervisor closes the channel, or dies."""
     channel = Channel(*await asyncio.open_connection(sock=calls))
     async with asyncio.TaskGroup() as tasks:
         await channel.serve(worker := Worker(channel.other, inbox, tasks))
@@ -98,7 +98,7 @@ def _warm_up() -> None:
     vectors = np.random.default_rng(0).normal(size=(256, 8)).astype(np.float32)
     index = KeyedIndex([(ExactIndex.of_vectors(vectors).subset(np.arange(256)), keys_array([""] * 256))])
     for k in (1, 256):
-        index.cosines(vectors[:1], index.search(vectors[:1], k, Crew()).rows)
+        index.cosines(vectors[:1], index.search(vectors[:1], k, SearchThreads()).rows)
 
 
 def main() -> None:

@@ -21,36 +21,36 @@ from weproxy.protocol import messages
 from weproxy.server.channel import Channel
 from weproxy.server.configuration import Configuration
 from weproxy.server.leases import Leases
-from weproxy.server.setup import FirstSetUp, reinstall
-from weproxy.server.watcher import Watcher
+from weproxy.server.poller import DatabasePoller
+from weproxy.server.setup import InitialSetup, reinstall
 
 if TYPE_CHECKING:
     from weproxy.server.worker import Worker
 
-Result = TypeVar("Result")
+_Result = TypeVar("_Result")
 
 _RESTART_SECONDS = 0.5
 _MOST_FALSE_STARTS = 4
 _PATIENCE_SECONDS = 20  # for a worker to start
-_ANSWER_SECONDS = 5  # for one to answer a call, or to exit
+_ANSWER_SECONDS = 5  # for a worker to answer a call, or to exit
 
 log = structlog.get_logger(__name__)
 
 
-class Member:
+class WorkerHandle:
     """One worker process. Its public coroutines are what that worker can call."""
 
     def __init__(self, worker_pool: "WorkerPool", number: int, worker: "Worker", inbox: socket.socket) -> None:
         self.number, self.worker, self.inbox = number, worker, inbox
         self.clients = 0
         self.cancel, self.gather, self.find_host = worker_pool.cancel, worker_pool.gather, worker_pool.find_host
-        self.look, self.next_look = worker_pool.watcher.look, worker_pool.watcher.next_look
+        self.poll, self.next_poll = worker_pool.poller.poll, worker_pool.poller.next_poll
         self.leases = Leases(worker_pool.pool)
         self.step, self.abandon = self.leases.step, self.leases.abandon
         self._worker_pool = worker_pool
 
     async def admit(self) -> None:
-        await self._worker_pool.make_room()
+        await self._worker_pool.check_admission()
         self.clients += 1
 
     async def leave(self) -> None:
@@ -62,24 +62,24 @@ class WorkerPool:
     def __init__(self, configuration: Configuration) -> None:
         self.configuration = configuration
         self.pool = Pool(configuration.settings.max_own_connections, lambda: self.configuration.database)
-        self.first_set_up = FirstSetUp(self.pool)
-        self.watcher = Watcher(self.pool, lambda: reinstall(self.pool, self.configuration))
+        self.initial_setup = InitialSetup(self.pool)
+        self.poller = DatabasePoller(self.pool, lambda: reinstall(self.pool, self.configuration))
         self.may_follow = asyncio.Event()
         self.changed = asyncio.Event()
         self.is_draining = False
         self.restarts = 0
-        self._members: deque[Member] = deque()
+        self._handles: deque[WorkerHandle] = deque()
         self._ready: set[int] = set()
         self._host_search: asyncio.Task[Host] | None = None
 
     @property
     def clients(self) -> int:
-        return sum(member.clients for member in self._members)
+        return sum(handle.clients for handle in self._handles)
 
     @property
     def is_ready(self) -> bool:
         """Whether each worker has at some time had its mirrors, and one runs now."""
-        return len(self._ready) == self.configuration.settings.workers and bool(self._members)
+        return len(self._ready) == self.configuration.settings.workers and bool(self._handles)
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
@@ -87,7 +87,7 @@ class WorkerPool:
             await self.changed.wait()
 
     async def keep_running(self, number: int) -> None:
-        """One worker, started anew whenever it dies."""
+        """Run one worker, and start it anew whenever it dies."""
         for attempt in itertools.count(1):
             status = await self._run(number)
             if attempt == _MOST_FALSE_STARTS and number not in self._ready:
@@ -97,20 +97,20 @@ class WorkerPool:
             await asyncio.sleep(_RESTART_SECONDS)
 
     async def hand_over(self, connection: socket.socket) -> None:
-        """To each worker in turn, passing over any that is too busy to take it."""
+        """Give connections to the workers in turn, passing over any worker that is too busy to take one."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while time.monotonic() < deadline:
-            for _ in range(len(self._members)):
-                self._members.rotate()
+            for _ in range(len(self._handles)):
+                self._handles.rotate()
                 with suppress(OSError):
-                    socket.send_fds(self._members[0].inbox, [b"c"], [connection.fileno()])
+                    socket.send_fds(self._handles[0].inbox, [b"c"], [connection.fileno()])
                     return
             await asyncio.sleep(0.01)
         with suppress(OSError):
             connection.send(messages.fatal(Refusal("57P03", "none of weproxy's workers takes connections")))
 
-    async def make_room(self) -> None:
-        await self.first_set_up.precede_client(self.configuration)
+    async def check_admission(self) -> None:
+        await self.initial_setup.hold_client(self.configuration)
         if self.is_draining:
             raise Refusal("57P03", "weproxy is shutting down")
         if self.clients >= (most := self.configuration.settings.max_clients):
@@ -120,7 +120,7 @@ class WorkerPool:
         """Clients that come together share a search."""
 
         async def search() -> Host:
-            async with self.pool.spare_place():
+            async with self.pool.reserve_slot():
                 return await self.configuration.backend.find_host()
 
         if self._host_search is None or self._host_search.done():
@@ -147,16 +147,16 @@ class WorkerPool:
         return await self._ask_all(lambda worker: worker.snapshot(with_shapes))
 
     async def _ask_all(
-        self, question: Callable[["Worker"], Awaitable[Result]], suffices: Callable[[Result], bool] = lambda _: False
-    ) -> dict[int, Result]:
-        """By worker number, without any that are dead or stuck, or that had not answered when an answer sufficed."""
-        answers: dict[int, Result] = {}
+        self, question: Callable[["Worker"], Awaitable[_Result]], suffices: Callable[[_Result], bool] = lambda _: False
+    ) -> dict[int, _Result]:
+        """The answers by worker number. Dead or stuck workers are left out, as are all after an answer suffices."""
+        answers: dict[int, _Result] = {}
 
-        async def ask(member: Member) -> None:
+        async def ask(handle: WorkerHandle) -> None:
             with suppress(ConnectionError):
-                answers[member.number] = await question(member.worker)
+                answers[handle.number] = await question(handle.worker)
 
-        waiting = {asyncio.create_task(ask(member)) for member in self._members}
+        waiting = {asyncio.create_task(ask(handle)) for handle in self._handles}
         try:
             with suppress(TimeoutError):
                 for answered in asyncio.as_completed(waiting, timeout=_ANSWER_SECONDS):
@@ -180,16 +180,16 @@ class WorkerPool:
                 *command, pass_fds=theirs, start_new_session=True, env=variables
             )
         channel = Channel(*await asyncio.open_connection(sock=calls))
-        member = Member(self, number, channel.other, inbox)
+        handle = WorkerHandle(self, number, channel.other, inbox)
         try:
             async with asyncio.TaskGroup() as tasks:
-                starting = tasks.create_task(self._enlist(member, channel))
-                await channel.serve(member)
+                starting = tasks.create_task(self._start_worker(handle, channel))
+                await channel.serve(handle)
                 starting.cancel()
         finally:
-            if member in self._members:
-                self._members.remove(member)
-            member.leases.abandon_all()
+            if handle in self._handles:
+                self._handles.remove(handle)
+            handle.leases.abandon_all()
             self.changed.set()
             inbox.close()
             with suppress(TimeoutError):
@@ -199,18 +199,18 @@ class WorkerPool:
                 process.kill()
         return await process.wait()
 
-    async def _enlist(self, member: Member, channel: Channel) -> None:
+    async def _start_worker(self, handle: WorkerHandle, channel: Channel) -> None:
         try:
-            await member.worker.start(configuration := self.configuration)
-            self._members.append(member)
+            await handle.worker.start(configuration := self.configuration)
+            self._handles.append(handle)
             self.changed.set()
             if self.configuration is not configuration:
-                await member.worker.reconfigure(self.configuration)
+                await handle.worker.reconfigure(self.configuration)
             await self.may_follow.wait()
-            await member.worker.follow()
+            await handle.worker.follow()
         except Exception as error:
-            log.error("a worker failed to start", worker=member.number, reason=repr(error))
+            log.error("a worker failed to start", worker=handle.number, reason=repr(error))
             channel.close()
         else:
-            self._ready.add(member.number)
+            self._ready.add(handle.number)
             self.changed.set()

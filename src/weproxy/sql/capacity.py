@@ -8,6 +8,9 @@ from collections.abc import Callable, Sequence
 
 from sqlglot import exp
 
+from weproxy.errors import NotAccelerated, unsupported
+
+TOO_COMPLEX = "it is too complex"
 MOST_TOKENS = 600_000  # nine for each parameter that the protocol allows, as in VALUES (CAST($1 AS text)), ...
 MOST_NESTING = 100  # brackets and CASEs inside each other
 LONGEST_CHAIN = 5_000  # tokens that sqlglot may have to take in by recursion
@@ -26,24 +29,19 @@ _DESCENDING = frozenset({"select", "from", "with", "join", "straight_join", "if"
 _NESTED_TYPES = frozenset({"array", "list", "map", "struct", "object", "nested", "nullable", "range", "union", "file"})
 
 
-class Unreadable(Exception):
-    """The message completes "not accelerated, because"."""
-
-
-class Exhausted(Exception):
-    """A statement has used up its allowance."""
-
-
 class WorkBudget:
     """The steps that one pass over a statement may take. They are counted, so the outcome is the same every time."""
 
-    def __init__(self, tokens: int) -> None:
-        self._left = _BASE_STEPS + _STEPS_PER_TOKEN * tokens
+    def __init__(self, tokens: int, reason: str = TOO_COMPLEX) -> None:
+        self._left, self._reason = _BASE_STEPS + _STEPS_PER_TOKEN * tokens, reason
 
     def spend(self, steps: int) -> None:
         self._left -= steps
         if self._left < 0:
-            raise Exhausted
+            raise self.exhausted()
+
+    def exhausted(self) -> NotAccelerated:
+        return unsupported(self._reason)
 
     def walk(self, node: exp.Expr, prune: Callable[[exp.Expr], bool] | None = None) -> list[exp.Expr]:
         nodes = list(node.walk(prune=prune))
@@ -59,7 +57,7 @@ def most_nodes(tokens: int) -> int:
 def check_words(words: Sequence[str]) -> None:
     """sqlglot is compiled, so where it recurses too deeply there is no RecursionError: the process dies."""
     if len(words) > MOST_TOKENS:
-        raise Unreadable(f"it has more than {MOST_TOKENS:,} tokens")
+        raise unsupported(f"it has more than {MOST_TOKENS:,} tokens")
     around: list[tuple[str, int, int]] = []  # each open bracket's closer, and the two counts outside it
     chain = floor = 0  # a separator takes the chain back to the floor
     previous = ""
@@ -69,14 +67,14 @@ def check_words(words: Sequence[str]) -> None:
             around.append((_CLOSERS[word], chain, floor))
             floor = chain
             if len(around) > MOST_NESTING:
-                raise Unreadable(f"it nests brackets or CASE more than {MOST_NESTING} deep")
+                raise unsupported(f"it nests brackets or CASE more than {MOST_NESTING} deep")
         elif around and word == around[-1][0] and not (word == "end" and previous == "."):
             _, chain, floor = around.pop()
         else:
             floor += word in _DESCENDING or (word == "<" and previous in _NESTED_TYPES)
             chain = floor if word in _SEPARATORS else chain
         if chain > LONGEST_CHAIN:
-            raise Unreadable(f"it chains more than {LONGEST_CHAIN:,} tokens in one expression or clause")
+            raise unsupported(f"it chains more than {LONGEST_CHAIN:,} tokens in one expression or clause")
         previous = word
 
 
@@ -85,4 +83,4 @@ def check_tree(tree: exp.Expr) -> None:
     for _ in range(MOST_DEPTH):
         if not (level := [part for node in level for part in node.iter_expressions()]):
             return
-    raise Unreadable(f"its expressions are more than {MOST_DEPTH:,} levels deep")
+    raise unsupported(f"its expressions are more than {MOST_DEPTH:,} levels deep")

@@ -1,12 +1,15 @@
 """What a statement's names mean on one connection, at one moment."""
 
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from typing import Any
 
 import orjson
 from sqlglot import exp
 
+from weproxy.metric import DISTANCES
 from weproxy.sql.lexer import Token, called_names, quoted, tokenize
 from weproxy.sql.shape import parse, shape_of
 
@@ -17,23 +20,25 @@ class Names:
 
     tables: frozenset[str]
     functions: frozenset[str]
+    distances: frozenset[str] = frozenset()  # operators and functions that pgvector has too
 
     @classmethod
     def of(cls, tokens: Sequence[Token], tree: exp.Expr | None) -> "Names":
         tables = (table_key(table) for table in tree.find_all(exp.Table) if table.name) if tree else ()
-        return cls(frozenset(filter(None, tables)), frozenset(called_names(_without_our_names(tokens))))
+        distances = DISTANCES.intersection(token.name or token.text for token in tokens)
+        return cls(frozenset(filter(None, tables)), frozenset(called_names(_without_our_names(tokens))), distances)
 
     def __or__(self, other: "Names") -> "Names":
-        return Names(self.tables | other.tables, self.functions | other.functions)
+        return Names(self.tables | other.tables, self.functions | other.functions, self.distances)
 
     @cached_property
-    def request(self) -> bytes:
+    def as_json(self) -> dict[str, list[str]]:
         """The argument of weproxy.describe."""
-        return orjson.dumps({"tables": sorted(self.tables), "functions": sorted(self.functions)})
+        return {"tables": sorted(self.tables), "functions": sorted(self.functions), "distances": sorted(self.distances)}
 
 
 @dataclass(frozen=True)
-class Missing:
+class MissingColumn:
     """A column that a rule lists, and that cannot be found."""
 
     context: str
@@ -46,7 +51,9 @@ class Relation:
     is_view: bool = False
     view_query: exp.Expr | None = None  # None for a view that sqlglot cannot read
     view_names: Names = Names(frozenset(), frozenset())
-    suspects: Mapping[str, Missing] = field(default_factory=dict)  # columns that may be such a one, renamed
+    suspects: Mapping[str, MissingColumn] = field(default_factory=dict)  # columns that may be a lost one, renamed
+    key_types: Mapping[int, str | None] = field(default_factory=dict)  # by the space of each attached column
+    is_temporary: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,8 @@ class Catalog:
     visible: frozenset[str]  # names of functions on the search path that are not weproxy's
     ruled: frozenset[str]  # names of columns that have a rule in some table
     set_returning: frozenset[str] = frozenset()  # names of functions
+    vector_schema: str | None = None  # pgvector's, if the query's distances are that extension's
+    digest: str = ""
 
     def relation(self, table: exp.Table) -> Relation | None:
         return self.relations.get(table_key(table))
@@ -101,19 +110,25 @@ class Catalog:
 
 @lru_cache(maxsize=1024)
 def read_catalog(reply: bytes) -> Catalog:
-    """Read weproxy.describe's `catalog`. Equal replies give the same object, so it can key a cache."""
+    """Read weproxy.describe's reply. Equal replies give the same object, so it can key a cache."""
     found = orjson.loads(reply)
-    relations = {
-        key: _relation(table["columns"] or {}, table["view"]) for key, table in found["tables"].items() if table
-    }
+    relations = {key: _relation(table) for key, table in found["tables"].items() if table}
     for key, strays in (found.get("strays") or {}).items():
         if strays and (relation := relations.get(key)):
             ruled = strays["ruled"] or {}
-            suspects = {column: Missing(*missing) for column, missing in (strays["suspects"] or {}).items()}
+            suspects = {column: MissingColumn(*missing) for column, missing in (strays["suspects"] or {}).items()}
             relations[key] = replace(relation, columns={**relation.columns, **ruled}, suspects=suspects)
             found["ruled"] += [*ruled, *suspects]
     kinds = ("volatile", "visible", "ruled", "set_returning")
-    return Catalog(relations, *(frozenset(found.get(kind) or ()) for kind in kinds))
+    volatile, visible, ruled_names, set_returning = (frozenset(found.get(kind) or ()) for kind in kinds)
+    return Catalog(
+        relations, volatile, visible, ruled_names, set_returning, found.get("vector_schema"), short_digest(reply)
+    )
+
+
+def short_digest(content: bytes) -> str:
+    """The same digest as the SQL function weproxy.short_digest gives."""
+    return hashlib.sha256(content).hexdigest()[:24]
 
 
 def table_key(table: exp.Table) -> str:
@@ -137,10 +152,12 @@ def _without_our_names(tokens: Sequence[Token]) -> Sequence[Token]:
     return [token for at, token in enumerate(tokens) if at not in ours]
 
 
-def _relation(columns: Mapping[str, str | None], definition: str | None) -> Relation:
-    if definition is None:
-        return Relation(columns)
+def _relation(table: Mapping[str, Any]) -> Relation:
+    columns, is_temporary = table["columns"] or {}, bool(table.get("is_temporary"))
+    if (definition := table["view"]) is None:
+        key_types = {int(space): key_type for space, key_type in (table.get("spaces") or {}).items()}
+        return Relation(columns, key_types=key_types, is_temporary=is_temporary)
     tokens = tokenize(definition.removesuffix(";"))
     parsed = parse(shape_of(tokens))
     tree = parsed.tree if parsed else None
-    return Relation(columns, True, tree, Names.of(tokens, tree))
+    return Relation(columns, True, tree, Names.of(tokens, tree), is_temporary=is_temporary)

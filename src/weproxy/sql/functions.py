@@ -32,7 +32,7 @@ class Function:
     parameters: tuple[str, ...]
     operation: Operation | None = None  # None: it searches nothing
     columns: Mapping[str, str | None] = field(default_factory=dict)  # each with the parameter that its text comes from
-    plan: str | None = None  # if its name fixes one
+    plan: str | None = None  # the plan that the function's name fixes, if any
     verify: int | None = None  # unless the call says otherwise
     optional: tuple[str, ...] = ()  # parameters that may follow by position
     gives_score: bool = False

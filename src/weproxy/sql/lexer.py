@@ -125,6 +125,13 @@ def bracketed(words: Sequence[str], opening: int) -> tuple[list[range], int]:
     return items, position
 
 
+def array_items(token: Token) -> list[Token] | None:
+    """The tokens between the commas of an ARRAY[...] of constants. None for any other token."""
+    if token.kind is not Kind.STRING or token.text[:5].lower() != "array":
+        return None
+    return [item for item in tokenize(token.text[5:])[1:-1] if item.text != ","]
+
+
 def called_names(tokens: Sequence[Token]) -> set[str]:
     """Every name that stands before a parenthesis."""
     return {name for token, after in pairwise(tokens) if after.text == "(" and (name := token.name)}

@@ -48,14 +48,14 @@ def may_stop_early(node: exp.Expr, scopes: Scopes) -> bool:
 
 
 def aggregates(node: exp.Expr, scopes: Scopes) -> bool:
-    parts = scopes.allowance.walk(node, prune=lambda part: isinstance(part, exp.Query))
+    parts = scopes.budget.walk(node, prune=lambda part: isinstance(part, exp.Query))
     return any(isinstance(part, exp.AggFunc | exp.Window) for part in parts)
 
 
 def _is_under_limit(node: exp.Expr | None, scopes: Scopes) -> bool:
-    """Checked first, as it spares each call a look at the whole select list."""
+    """Whether a LIMIT or EXISTS encloses a node. Checking this first spares each call a look at the select list."""
     while node is not None and not (isinstance(node, exp.Exists) or node.args.get("limit")):
-        scopes.allowance.spend(1)
+        scopes.budget.spend(1)
         node = node.parent
     return node is not None
 
@@ -74,6 +74,6 @@ def _passes_rows_on(select: exp.Expr, scopes: Scopes) -> exp.Expr | None:
 
 
 def _is_input_column(key: exp.Expr, select: exp.Expr, scopes: Scopes) -> bool:
-    scopes.allowance.spend(len(select.expressions))
+    scopes.budget.spend(len(select.expressions))
     is_alias = any(item.alias == key.name for item in select.expressions)
     return isinstance(key, exp.Column) and not is_alias and scopes.resolve(key) is not None

@@ -9,7 +9,7 @@ from sqlglot import exp
 from weproxy.errors import StatementError
 from weproxy.sql.calls import Call
 from weproxy.sql.capacity import WorkBudget
-from weproxy.sql.catalog import Catalog, Missing
+from weproxy.sql.catalog import Catalog, MissingColumn
 from weproxy.sql.functions import COLUMN_SYNONYMS
 
 _STATEMENTS = (exp.Select, exp.Update, exp.Delete, exp.Insert, exp.Merge)
@@ -33,7 +33,7 @@ class Output:
     inputs: tuple[exp.Expr, ...] = ()
     branches: tuple["Output", ...] = ()  # of a set operation
     rule: str | None = None  # the context that a rule gives it
-    may_be: Missing | None = None
+    may_be: MissingColumn | None = None  # a rule's lost column, which may have been renamed to this one
     call: Call | None = None
     call_column: str = ""
     is_opaque: bool = False  # it comes from a view that cannot be read
@@ -66,8 +66,8 @@ class Reference:
 
 
 class Scopes:
-    def __init__(self, catalog: Catalog, calls: Iterable[Call], allowance: WorkBudget) -> None:
-        self.catalog, self.allowance = catalog, allowance
+    def __init__(self, catalog: Catalog, calls: Iterable[Call], budget: WorkBudget) -> None:
+        self.catalog, self.budget = catalog, budget
         # sqlglot nodes compare by content, so all maps of them go by identity.
         self.calls = {id(call.node): call for call in calls}
         self._calls_by_item = {id(call.item): call for call in self.calls.values()}
@@ -78,7 +78,7 @@ class Scopes:
         self._cte_columns: dict[int, tuple[list[Output], Output | None]] = {}
 
     def levels(self, node: exp.Expr) -> Sequence[Level]:
-        """From the inside out. All parts of an expression have the same, so a long one is climbed only once."""
+        """The statements around a node, innermost first. An expression's parts share them, so it is climbed once."""
         climbed = []
         while id(node) not in self._levels and isinstance(node.parent, exp.Condition):
             climbed.append(id(node))
@@ -93,11 +93,11 @@ class Scopes:
         while (parent := path[-1].parent) is not None:
             if isinstance(parent, _STATEMENTS) or (_is_bracketed_join(parent) and parent.alias):
                 items = from_items(parent)
-                self.allowance.spend(len(path) + _STEPS_PER_ITEM * len(items))
+                self.budget.spend(len(path) + _STEPS_PER_ITEM * len(items))
                 clause, items = _visible_items(parent, items, path)
                 yield Level(parent, clause, [self.source(item) for item in items])
             path.append(parent)
-        self.allowance.spend(len(path))
+        self.budget.spend(len(path))
 
     def cte_of(self, table: exp.Table) -> exp.CTE | None:
         """The CTE that a table name refers to, if any."""
@@ -107,7 +107,7 @@ class Scopes:
         while not is_qualified and (parent := child.parent) is not None:
             inside = child if isinstance(child, exp.CTE) else inside
             with_ = parent.args.get("with_")
-            self.allowance.spend(1 + len(with_.expressions) if with_ else 1)
+            self.budget.spend(1 + len(with_.expressions) if with_ else 1)
             for cte in with_.expressions if with_ else ():
                 if cte is inside and with_ and not with_.args.get("recursive"):
                     break
@@ -120,7 +120,7 @@ class Scopes:
         unsure, table = None, column.table
         for level in self.levels(column):
             sources = [source for source in level.sources if table in ("", source.name)]
-            self.allowance.spend(1 + (len(level.sources) + sum(len(source.outputs) for source in sources)) // 4)
+            self.budget.spend(1 + (len(level.sources) + sum(len(source.outputs) for source in sources)) // 4)
             if not sources and table in _TARGET_ALIASES and not isinstance(level.statement, exp.Select):
                 sources = [*level.sources[:1]]
             if reference := _listed(sources, column.name) or _by_synonym(sources, column.name):
@@ -136,7 +136,7 @@ class Scopes:
         """The columns that a query gives."""
         if (outputs := self._outputs.get(id(query))) is None:
             outputs = self._list_outputs(query)
-            self.allowance.spend(_STEPS_PER_ITEM * len(outputs))
+            self.budget.spend(_STEPS_PER_ITEM * len(outputs))
             if not self._expanding:  # else they may lack those of a recursive CTE
                 self._outputs[id(query)] = outputs
         return outputs
@@ -148,7 +148,7 @@ class Scopes:
             return self.outputs(query.this)
         if isinstance(query, exp.SetOperation):
             sides = [self.outputs(side) for side in _operands(query)]
-            self.allowance.spend(len(sides) * len(sides[0]))
+            self.budget.spend(len(sides) * len(sides[0]))
             return [
                 Output(output.name, branches=tuple(side[i] for side in sides if i < len(side)))
                 for i, output in enumerate(sides[0])
@@ -164,7 +164,7 @@ class Scopes:
             yield from self._star(top_items(query))
         elif isinstance(item, exp.Column) and isinstance(item.this, exp.Star):
             for source in map(self.source, from_items(query)):
-                self.allowance.spend(_STEPS_PER_ITEM + len(source.outputs))
+                self.budget.spend(_STEPS_PER_ITEM + len(source.outputs))
                 yield from source.outputs if source.name == item.table else ()
         else:
             yield Output(_output_name(item), (item.unalias(),))
@@ -177,7 +177,7 @@ class Scopes:
             item = top.this if isinstance(top, exp.Join) else top
             is_flattened = _is_bracketed_join(item) and not item.alias
             right = self._star([item.this]) if is_flattened else list(self.source(item).outputs)
-            self.allowance.spend(_STEPS_PER_ITEM + len(before_comma) + len(left) + len(right))
+            self.budget.spend(_STEPS_PER_ITEM + len(before_comma) + len(left) + len(right))
             if not isinstance(top, exp.Join) or not any(
                 top.args.get(part) for part in ("on", "using", "method", "kind")
             ):
@@ -186,7 +186,7 @@ class Scopes:
             on_the_right = {output.name for output in right}
             common = [output.name for output in left if output.name in on_the_right]
             shared = common if top.method else [name.name for name in top.args.get("using") or ()]
-            self.allowance.spend(len(shared) * (len(left) + len(right)))
+            self.budget.spend(len(shared) * (len(left) + len(right)))
             merged = [Output(name, branches=tuple(o for o in left + right if o.name == name)) for name in shared]
             left = merged + [output for output in left + right if output.name not in shared]
             if _joins(item):  # a JOIN b JOIN c ON ... ON ...
@@ -200,7 +200,7 @@ class Scopes:
             self._expanding.add(id(item))
             name, outputs, unlisted = self._describe(item)
             self._expanding.remove(id(item))
-            self.allowance.spend(len(outputs))
+            self.budget.spend(len(outputs))
             self._sources[id(item)] = Source(item.alias or name, item, _renamed(outputs, item), unlisted)
         return self._sources[id(item)]
 
@@ -229,7 +229,7 @@ class Scopes:
         return name, outputs, Output("", arguments)
 
     def _describe_cte(self, cte: exp.CTE) -> tuple[list[Output], Output | None]:
-        """The earlier ones come first, so that a long chain of them needs no deep recursion."""
+        """Earlier CTEs are described first, so that a long chain of them needs no deep recursion."""
         if id(cte) not in self._cte_columns:
             is_recursive = cte.parent is None or cte.parent.args.get("recursive")
             earlier = cte.parent.expressions[: cte.index] if cte.parent and not is_recursive else []
@@ -246,7 +246,7 @@ class Scopes:
             for o in outputs
             if any(not isinstance(part.parent, exp.Alias) and not isinstance(part, exp.Column) for part in o.inputs)
         )
-        is_unsure = guessed or any(isinstance(node, exp.Star) for node in self.allowance.walk(query))
+        is_unsure = guessed or any(isinstance(node, exp.Star) for node in self.budget.walk(query))
         return Output("", branches=guessed) if is_unsure else None
 
     def _describe_relation(self, table: exp.Table) -> tuple[list[Output], Output | None]:

@@ -10,7 +10,8 @@ import sqlglot
 from sqlglot import exp
 from sqlglot.dialects.postgres import Postgres
 
-from weproxy.sql.capacity import Unreadable, check_tree, check_words, most_nodes
+from weproxy.errors import NotAccelerated, unsupported
+from weproxy.sql.capacity import check_tree, check_words, most_nodes
 from weproxy.sql.lexer import Kind, Token, quoted, tokenize
 
 Shape = tuple[str, ...]
@@ -53,14 +54,14 @@ def shape_of(tokens: Sequence[Token]) -> Shape:
     return tuple(words)
 
 
-class Parsed:
+class ParseTree:
     """sqlglot's tree of some words, and the way back from its nodes to their positions.
 
     Trees are shared, so nobody may change them.
     """
 
     def __init__(self, words: Sequence[str]) -> None:
-        """Raises Unreadable."""
+        """Raises NotAccelerated."""
         check_words(words)
         spelled = list(map(_for_sqlglot, ["", *words], words, [*words[1:], ""]))
         for position in _conflicts_after_joins(words):
@@ -70,18 +71,18 @@ class Parsed:
             self.tree = sqlglot.parse_one(" ".join(spelled), dialect=DIALECT, max_nodes=most_nodes(len(words)))
         except Exception as error:  # on odd input sqlglot also raises TypeError and others
             is_costly = isinstance(error, RecursionError) or str(error).startswith("Maximum number of AST nodes")
-            raise Unreadable("it is too intricate to parse" if is_costly else CANNOT_BE_PARSED) from None
+            raise unsupported("it is too intricate to parse" if is_costly else CANNOT_BE_PARSED) from None
         check_tree(self.tree)
 
     def position(self, node: exp.Expr) -> int:
-        """That of the word in which a node starts. sqlglot takes some words apart, such as $1 into a sign and a 1."""
+        """The position of the word in which a node starts. sqlglot splits some words, such as $1 into $ and 1."""
         return bisect_right(self._starts, int(node.meta["start"])) - 1
 
 
-def parse(words: Shape) -> Parsed | None:
+def parse(words: Shape) -> ParseTree | None:
     try:
-        return Parsed(words)
-    except Unreadable:
+        return ParseTree(words)
+    except NotAccelerated:
         return None
 
 
@@ -115,7 +116,7 @@ def _for_sqlglot(before: str, word: str, after: str) -> str:
     return quoted(word) if word.isidentifier() and after in ("=>", ":=") else word
 
 
-class Gap(NamedTuple):
+class Placeholder(NamedTuple):
     """The place of a constant or a parameter in SQL that was made from a shape."""
 
     is_parameter: bool
@@ -127,22 +128,22 @@ class Template:
 
     def __init__(self, sql: str) -> None:
         self._texts: list[str] = []
-        self._gaps: list[Gap] = []
+        self._placeholders: list[Placeholder] = []
         end = 0
         for token in tokenize(sql):
-            if (gap := gap_of(token)) is not None:
+            if (placeholder := placeholder_of(token)) is not None:
                 self._texts.append(sql[end : token.start])
-                self._gaps.append(gap)
+                self._placeholders.append(placeholder)
                 end = token.end
         self._texts.append(sql[end:])
         self.parameters = sorted(
-            {number for is_parameter, number in self._gaps if is_parameter and 0 < number <= MOST_PARAMETERS}
+            {number for is_parameter, number in self._placeholders if is_parameter and 0 < number <= MOST_PARAMETERS}
         )
 
     def fill(self, tokens: Sequence[Token], parameters: Mapping[int, str]) -> str:
         """A template for Postgres's format(). `parameters` is put in as it is; all else has its % doubled."""
         parts = [self._texts[0].replace("%", "%%")]
-        for (is_parameter, number), text in zip(self._gaps, self._texts[1:], strict=True):
+        for (is_parameter, number), text in zip(self._placeholders, self._texts[1:], strict=True):
             parts += (
                 parameters[number] if is_parameter else tokens[number].text.replace("%", "%%"),
                 text.replace("%", "%%"),
@@ -150,16 +151,23 @@ class Template:
         return "".join(parts)
 
     def text(self, tokens: Sequence[Token], parameters: Mapping[int, str]) -> str:
-        """As SQL, in which the other parameters stay parameters."""
-        fillings = (parameters.get(n, f"${n}") if is_parameter else tokens[n].text for is_parameter, n in self._gaps)
+        """The filled template as plain SQL. A parameter that `parameters` lacks stays a parameter."""
+        fillings = (
+            parameters.get(n, f"${n}") if is_parameter else tokens[n].text for is_parameter, n in self._placeholders
+        )
         return "".join(part for pair in zip(self._texts, [*fillings, ""], strict=True) for part in pair)
 
 
-def gap_of(token: Token) -> Gap | None:
+def placeholder_of(token: Token) -> Placeholder | None:
     if token.kind is Kind.PARAMETER:
-        return Gap(True, int(token.text[1:]))
+        return Placeholder(True, int(token.text[1:]))
     if token.kind is Kind.STRING and token.text.startswith("'#") and token.text[2:-1].isdigit():
-        return Gap(False, int(token.text[2:-1]))
+        return Placeholder(False, int(token.text[2:-1]))
     if token.kind is Kind.NUMBER and token.text.isdigit() and int(token.text) >= _NUMBER_BASE:
-        return Gap(False, int(token.text) - _NUMBER_BASE)
+        return Placeholder(False, int(token.text) - _NUMBER_BASE)
     return None
+
+
+def placeholders_in(words: Shape, *spans: range) -> list[Placeholder]:
+    tokens = (token for span in spans for token in tokenize(" ".join(words[span.start : span.stop])))
+    return [placeholder for token in tokens if (placeholder := placeholder_of(token))]

@@ -11,7 +11,7 @@ from weproxy.sql.statement import Statement
 @dataclass(frozen=True)
 class Spliced:
     text: str
-    stretches: list[tuple[int, int, bool]]  # (start here, start in the client's text, whether it was copied from there)
+    segments: list[tuple[int, int, bool]]  # (start here, start in the client's text, whether it was copied from there)
 
     @classmethod
     def unchanged(cls, statement: Statement) -> "Spliced":
@@ -19,13 +19,13 @@ class Spliced:
 
     def source_of(self, position: int) -> int:
         """Where a character came from in the client's text. Added text counts as the token that it was added to."""
-        start, source, is_copy = self.stretches[bisect_right(self.stretches, position, key=lambda s: s[0]) - 1]
+        start, source, is_copy = self.segments[bisect_right(self.segments, position, key=lambda s: s[0]) - 1]
         return source + (position - start) * is_copy
 
 
 @dataclass
 class Edits:
-    """By token position. Make an outer expression's edits before those inside it."""
+    """Edits by token position. Make an outer expression's edits before those inside it."""
 
     _before: dict[int, str] = field(default_factory=dict)
     _instead: dict[int, str] = field(default_factory=dict)
@@ -47,13 +47,13 @@ class Edits:
 
     def on_text(self, statement: Statement) -> Spliced:
         parts: list[str] = []
-        stretches: list[tuple[int, int, bool]] = []
+        segments: list[tuple[int, int, bool]] = []
         length, copied_to = 0, statement.offset
 
         def add(text: str, source: int, is_copy: bool) -> None:
             nonlocal length
             parts.append(text)
-            stretches.append((length, source, is_copy))
+            segments.append((length, source, is_copy))
             length += len(text)
 
         for at in sorted({*self._before, *self._instead, *self._after}):
@@ -66,7 +66,7 @@ class Edits:
             add(self._after.get(at, ""), token.start, False)
             copied_to = token.end
         add(statement.text[copied_to - statement.offset :], copied_to, True)
-        return Spliced("".join(parts), stretches)
+        return Spliced("".join(parts), segments)
 
     def _touches_a_word(self, statement: Statement, at: int) -> bool:
         if not at or self._instead.get(at - 1) == "":

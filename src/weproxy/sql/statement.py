@@ -50,6 +50,11 @@ class Statement:
     name: str | None = None  # of the prepared statement that it makes, runs or drops
     arguments: Sequence[str] = ()  # PREPARE's types, or EXECUTE's values
 
+    @property
+    def is_plain_query(self) -> bool:
+        """Whether it is a query with no EXPLAIN, COPY or the like around it."""
+        return self.use is Use.RUN and len(self.query) == len(self.tokens)
+
     def source(self, first: Token, last: Token) -> str:
         return self.text[first.start - self.offset : last.end - self.offset]
 

@@ -20,7 +20,7 @@ class Alias:
 
 
 def likely_aliases(values: Sequence[str], unknown_words: Mapping[str, int], has_vector: Collection[str]) -> list[Alias]:
-    """`unknown_words` counts those of each value that the space lacks. An alias has more of them than its target."""
+    """`unknown_words` counts each value's words that the space lacks. An alias has more of them than its target."""
     targets = [value for value in values if value in has_vector]
     by_initials, by_letters = defaultdict(set), defaultdict(list)
     for target in targets:

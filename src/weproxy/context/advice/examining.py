@@ -13,7 +13,7 @@ from psycopg.types.json import Jsonb
 from weproxy.context.advice import measures
 from weproxy.context.advice.aliases import Alias, likely_aliases
 from weproxy.context.advice.measures import FEWEST_VALUES, Coherence
-from weproxy.context.columns import Column, estimated_rows, find_column, find_relations, read_groups, read_values
+from weproxy.context.columns import TableColumn, estimated_rows, find_column, find_relations, read_groups, read_values
 from weproxy.context.lexicons import grouping_of
 from weproxy.context.methods.senses import SenseFinder
 from weproxy.context.rules import Context
@@ -23,10 +23,10 @@ from weproxy.context.words import (
     USUAL_WORDS,
     Space,
     check_language,
+    content_words,
     match,
     read_vocabulary,
     stacked,
-    telling_words,
     word_spaces,
 )
 from weproxy.errors import UserError
@@ -70,7 +70,7 @@ class RelationReport:
 @dataclass(frozen=True)
 class SpaceReport:
     name: str
-    steps: Mapping[str, int]  # the values that each is the first to find, and `none`
+    steps: Mapping[str, int]  # how many values each match step is the first to find, and `none` for the rest
     coverage: float
     coherence: Coherence | None
     relations: Sequence[RelationReport]
@@ -93,14 +93,14 @@ class Outlier:
 @dataclass(frozen=True)
 class Advice:
     column: str
-    context: str | None  # that it has now
-    name: str  # for its context
+    context: str | None  # the context that the column has now
+    name: str  # for the context of the suggested rule
     settings: Mapping[str, Any]  # of the context that it has now, or else of `default`, as a rule has them
     language: str
     rows: int
     is_sampled: bool
     values: int
-    spaces: Sequence[SpaceReport]  # the best first; all below is about that
+    spaces: Sequence[SpaceReport]  # the best first; the fields below are about that space
     unmatched: Sequence[str]
     ambiguous: Sequence[Ambiguity]
     outliers: Sequence[Outlier]
@@ -125,8 +125,8 @@ def advise(connection: Connection, written: str, language: str | None = None) ->
         context, contexts = scalar(connection, _CONTEXT, *column.address), stored_contexts(connection)
         present = contexts.get(context or "default", Context.model_construct())
         sample = _take_sample(connection, column, language := language or present.language)
-        readings = [_Reading(connection, sample, space) for space in _usable_spaces(connection)]
-        best, *_ = readings = sorted(readings, key=lambda reading: -reading.report.fit)
+        analyses = [_SpaceAnalysis(connection, sample, space) for space in _usable_spaces(connection)]
+        best, *_ = analyses = sorted(analyses, key=lambda analysis: -analysis.report.fit)
         if (rows := estimated_rows(connection, column)) <= SAMPLE_ROWS:
             rows = scalar(
                 connection, f"SELECT count(*) FROM (SELECT FROM {column.relation} LIMIT {20 * SAMPLE_ROWS}) some_rows"
@@ -140,7 +140,7 @@ def advise(connection: Connection, written: str, language: str | None = None) ->
             rows,
             rows > SAMPLE_ROWS,
             len(sample.values),
-            [reading.report for reading in readings],
+            [analysis.report for analysis in analyses],
             [value for value in sample.values if value not in best.matches][:_MOST_SHOWN],
             best.ambiguous(),
             best.outliers(),
@@ -149,13 +149,13 @@ def advise(connection: Connection, written: str, language: str | None = None) ->
         )
 
 
-def _unused_name(column: Column, taken: Collection[str]) -> str:
-    """A rule with the name of another context would replace that."""
+def _unused_name(column: TableColumn, taken: Collection[str]) -> str:
+    """A rule with the name of another context would replace that context."""
     stem = re.sub("[^a-z0-9]", "_", f"{column.table}_{column.name}".lower())
     return next(name for name in chain([stem], (f"{stem}_{number}" for number in count(2))) if name not in taken)
 
 
-def _take_sample(connection: Connection, column: Column, language: str) -> _Sample:
+def _take_sample(connection: Connection, column: TableColumn, language: str) -> _Sample:
     if not column.is_text or not column.is_readable:
         raise UserError(f"{column} holds no text" if column.is_readable else f"the role may not read {column}")
     check_language(connection, language)
@@ -163,7 +163,7 @@ def _take_sample(connection: Connection, column: Column, language: str) -> _Samp
         raise UserError(f"{column} has no values to examine")
     relations = [relation for relation in find_relations(connection, column) if relation.is_categorical]
     pairs = {r.name: read_groups(connection, r, _MOST_PAIRS, SAMPLE_ROWS) for r in relations[:_MOST_RELATIONS]}
-    return _Sample(language, values, telling_words(connection, values, language), pairs)
+    return _Sample(language, values, content_words(connection, values, language), pairs)
 
 
 def _usable_spaces(connection: Connection) -> list[Space]:
@@ -173,7 +173,7 @@ def _usable_spaces(connection: Connection) -> list[Space]:
     raise UserError("the role can read no space of words; run: weproxy load FILE --space NAME --grant ROLE")
 
 
-class _Reading:
+class _SpaceAnalysis:
     """A sample, as one space sees it."""
 
     def __init__(self, connection: Connection, sample: _Sample, space: Space) -> None:

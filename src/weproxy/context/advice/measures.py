@@ -45,7 +45,7 @@ def coherence(units: Floats, common: Floats) -> Coherence:
 
 
 def outliers(units: Floats) -> list[tuple[int, float]]:
-    """Each with its similarity to the mean of the others, the farthest first."""
+    """The outlying rows, each with its similarity to the mean of the others, the farthest first."""
     fits = np.einsum("ij,ij->i", units, unit(units.sum(axis=0) - units))
     middle = np.median(fits)
     limit = middle - _OUTLYING * 1.4826 * np.median(np.abs(fits - middle))
@@ -77,7 +77,10 @@ def agreement(units: Floats, grouping: Grouping) -> Agreement | None:
 
 
 def contradictions(units: Floats, grouping: Grouping, most: int) -> list[tuple[int, int, int]]:
-    """(member, its group, a nearer one that it is not in), the clearest first. Its own is taken without it."""
+    """(member, its group, a nearer group that it is not in), the clearest first.
+
+    A member does not count toward the mean of its own group.
+    """
     centred = unit(units - units.mean(axis=0))
     sums, large = grouping.sums(centred), top(grouping.sizes.astype(float), _MOST_GROUPS_COMPARED)
     large = large[grouping.sizes[large] >= _SMALLEST_TELLING_GROUP]

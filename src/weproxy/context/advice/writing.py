@@ -8,8 +8,8 @@ from weproxy.context.rules import as_toml, printable
 from weproxy.context.words import STEPS
 from weproxy.planner.plans import counted
 
-_COHERENT, _LOOSE = 0.85, 0.65  # separation
-_WORTH_IMPUTING = 0.02  # of the values
+_COHERENT, _LOOSE = 0.85, 0.65  # thresholds of `Coherence.separation`
+_WORTH_IMPUTING = 0.02  # as a share of the values
 
 
 def report(advice: Advice) -> str:
@@ -41,7 +41,7 @@ def findings(advice: Advice) -> dict[str, list[str]]:
 
 
 def rule_file(advice: Advice) -> str:
-    """It keeps all that the column's context has. Advice that would change such a setting is commented out."""
+    """The file keeps all settings of the column's context. Advice that would change one is commented out."""
     lines = [
         "# Written by weproxy advise. Apply the folder of this file with: weproxy rules apply DIR",
         *(f"# Then: {command}" for command, _ in _adaptations(advice)),

@@ -46,11 +46,11 @@ class Grouping:
         return np.bincount(self.groups)
 
     def sums(self, vectors: Floats) -> Floats:
-        """For each group, of its members' vectors."""
+        """For each group, the sum of its members' vectors."""
         return sums_by(self.groups, vectors, self.members, len(self.sizes))
 
     def spread(self, by_group: Floats, count: int) -> Floats:
-        """For each of so many members, the mean over its groups. Zero if it has none."""
+        """For each of `count` members, the mean of `by_group` over its groups. Zero if it has none."""
         times = np.maximum(np.bincount(self.members, minlength=count), 1).astype(np.float32)
         return sums_by(self.members, by_group, self.groups, count) / times[:, None]
 
@@ -62,19 +62,19 @@ def sums_by(keys: Rows, vectors: Floats, rows: Rows, count: int) -> Floats:
 
 
 def unit(vectors: NDArray[np.floating[Any]]) -> Floats:
-    """Along the last axis. Zero stays zero."""
+    """Scale to length 1 along the last axis. Zero stays zero."""
     lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
     return np.asarray(vectors / np.where(lengths > 0, lengths, 1), np.float32)
 
 
 def top(scores: NDArray[np.floating[Any]], count: int) -> Rows:
-    """The positions of the highest, best first."""
+    """The positions of the `count` highest scores, best first."""
     best = np.argpartition(scores, -min(count, len(scores)))[-count:]
     return best[np.argsort(-scores[best], kind="stable")]
 
 
 def powers(covariance: NDArray[np.floating[Any]], shrinkage: float, *exponents: float) -> list[Floats]:
-    """Of a covariance matrix that was first blended with a sphere of the same size."""
+    """Powers of a covariance matrix, which is first blended with a sphere of the same size."""
     variances, axes = np.linalg.eigh(covariance.astype(np.float64))
     variances = (1 - shrinkage) * np.maximum(variances, 0) + shrinkage * max(variances.mean(), 1e-12)
     return [((axes * variances**exponent) @ axes.T).astype(np.float32) for exponent in exponents]

@@ -23,9 +23,9 @@ class Word:
 
 
 @dataclass(frozen=True)
-class Imputed:
+class Imputation:
     total: Floats  # about as long as the sum of its words' unit vectors
-    tokens: Sequence[str]  # those that it accounts for
+    tokens: Sequence[str]  # the tokens that `total` accounts for
     entries: Sequence[str]
     note: str
 
@@ -40,13 +40,13 @@ class Imputer:
         for spelling in self._ranks:
             self._by_length.setdefault(len(spelling), []).append(spelling)
 
-    def impute(self, tokens: Sequence[str], known: Mapping[str, Word], related: Floats) -> Imputed | None:
-        """`related` is zero if no row is."""
+    def impute(self, tokens: Sequence[str], known: Mapping[str, Word], related: Floats) -> Imputation | None:
+        """`related` is the guess from related rows, or zero if there are none."""
         words, notes = [known[token] for token in tokens if token in known], []
         setting = unit(self._mean(words) + related + self._column_mean)
         unknown = [token for token in tokens if token not in known]
         if len(tokens) > 1 and unknown and (whole := self._near(" ".join(tokens).lower(), setting, 1)):
-            return Imputed(whole[0].vector, tokens, [whole[0].text], f"spelt like {whole[0].text}")
+            return Imputation(whole[0].vector, tokens, [whole[0].text], f"spelt like {whole[0].text}")
         read = [token for token in tokens if token in known]
         for token in unknown:
             spelling = token.lower()
@@ -55,12 +55,12 @@ class Imputer:
                 read.append(token)
                 notes.append(f"{token} as {' + '.join(word.text for word in found)}")
         if len(words) == len(tokens) == 1:
-            return Imputed(words[0].vector, tokens, [words[0].text], "".join(notes) or "its one telling word")
+            return Imputation(words[0].vector, tokens, [words[0].text], "".join(notes) or "its one telling word")
         if not (vector := unit(self._mean(words) + _WEIGHT_OF_RELATED * related)).any():
             return None
         sources = ["its words by how telling they are"] * bool(words) + notes + ["related rows"] * bool(related.any())
         length = np.linalg.norm(sum(word.vector for word in words)) if words else _LENGTH_OF_RELATED
-        return Imputed(vector * max(length, 1), read, [word.text for word in words], ", ".join(sources))
+        return Imputation(vector * max(length, 1), read, [word.text for word in words], ", ".join(sources))
 
     def _mean(self, words: Sequence[Word]) -> Floats:
         """A word's rank stands for its frequency. What all words share would add up, so it is left out."""
@@ -72,7 +72,7 @@ class Imputer:
         return unit(total)
 
     def _near(self, spelling: str, setting: Floats, edits: int) -> list[Word]:
-        """Of the words within so many edits, the one that is commonest and fits best."""
+        """The word within `edits` edits of `spelling` that is commonest and fits `setting` best, if any."""
         if len(spelling) < (_SHORTEST_MISSPELT if edits == 1 else _SHORTEST_TWICE_MISSPELT) or any(
             map(str.isdigit, spelling)
         ):
@@ -88,7 +88,7 @@ class Imputer:
         return [self._word(ranks[fits.argmax()])] if ranks else []
 
     def _parts(self, spelling: str) -> list[Word]:
-        """Two words that were run together."""
+        """Split a spelling into two common words that were run together, if it is such a pair."""
         cuts = range(_SHORTEST_PART, len(spelling) - _SHORTEST_PART + 1)
         pairs = [(self._ranks.get(spelling[:cut], -1), self._ranks.get(spelling[cut:], -1)) for cut in cuts]
         best = min((pair for pair in pairs if -1 not in pair), key=max, default=())

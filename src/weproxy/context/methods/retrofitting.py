@@ -13,12 +13,12 @@ _PRIOR_MEMBERS = 2  # a group's mean counts as if it had so many more members at
 
 
 @dataclass(frozen=True)
-class Related:
+class LabelledGrouping:
     grouping: Grouping
     labels: Floats  # for each group, the direction in which its own name differs from common words; or zero
 
 
-def retrofit(units: Floats, relations: Sequence[Related], strength: float) -> Floats:
+def retrofit(units: Floats, relations: Sequence[LabelledGrouping], strength: float) -> Floats:
     """Each vector is its text's, plus a pull toward what sets its groups apart. Zero vectors stay zero.
 
     Plain averaging with related rows would draw all toward the column's mean, as that is where large groups lie.
@@ -34,8 +34,8 @@ def retrofit(units: Floats, relations: Sequence[Related], strength: float) -> Fl
     return np.asarray(current, np.float32)
 
 
-def guesses(units: Floats, relations: Sequence[Related]) -> Floats:
-    """From each value's groups alone. Values whose vector is zero have no say, and those in no group get zero."""
+def guesses(units: Floats, relations: Sequence[LabelledGrouping]) -> Floats:
+    """Guess each value's vector from its groups alone. Zero vectors have no say, and a value in no group gets zero."""
     is_known = np.asarray(units.any(axis=1, keepdims=True), np.float32)
     mean, found = units.sum(axis=0) / max(is_known.sum(), 1), np.zeros_like(units)
     for relation in relations:

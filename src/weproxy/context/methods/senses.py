@@ -44,7 +44,7 @@ class SenseFinder:
         self._values_leaning = self._column @ total - 1
 
     def sense_of(self, vector: Floats) -> Sense | None:
-        """For one of the column's values. None if it has one sense, or none that fits."""
+        """The sense in which the column uses a value. None if the value has one sense, or none that fits."""
         if not self.has_topic:
             return None
         words, mean = self._words, self._vocabulary.mean

@@ -2,18 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from weproxy.metric import Metric
-from weproxy.operators.pgvector.clauses import split, text_of, top_level, unbracketed
-from weproxy.sql.lexer import tokenize
-from weproxy.sql.shape import Gap, Shape, gap_of
+from weproxy.metric import FUNCTIONS, OPERATORS, Metric
+from weproxy.sql.clauses import split, text_of, top_level, unbracketed
+from weproxy.sql.constants import ARITHMETIC, LOOSE_WORDS, Constant, loose_marks, read_constant, without_casts
+from weproxy.sql.shape import Shape
 
-OPERATORS = {metric.value: metric for metric in Metric}
-FUNCTIONS = {"cosine_distance": Metric.COSINE, "l2_distance": Metric.L2, "inner_product": Metric.INNER_PRODUCT}
-
-_ARITHMETIC = frozenset("+-*/%^")
 _COMPARISONS = frozenset({"<", "<=", ">", ">="})
-_PREDICATES = frozenset({"is", "isnull", "notnull", "in", "like", "ilike", "similar", "between", "overlaps"})
-_LOOSE_WORDS = _PREDICATES | {"and", "or", "not", "any", "all", "some", "escape", "using"}
 _ORDERED_TYPES = frozenset({"float", "float4", "float8", "real", "double precision", "numeric", "decimal"})
 
 
@@ -23,14 +17,6 @@ class Distance:
     routine: str  # the operator or function, as written
     schema: str | None
     sides: tuple[range, ...]
-
-
-@dataclass(frozen=True)
-class Constant:
-    spelling: str  # in the shape
-    gap: Gap | None  # None: a small number that the shape has kept
-    is_negated: bool = False
-    casts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -63,16 +49,16 @@ def read_measure(words: Shape, span: range) -> Measure:
 
 def read_comparison(words: Shape, span: range) -> list[tuple[range, range, bool]]:
     """Both readings of `a < b`, each as a side, the other side, and whether the first must be the greater."""
-    marks = _loose_marks(words, span)
+    marks = loose_marks(words, span)
     comparisons = [at for at in marks if words[at] in _COMPARISONS]
-    if len(comparisons) != 1 or any(words[at] in _LOOSE_WORDS or words[at] in ("=", "<>", "!=") for at in marks):
+    if len(comparisons) != 1 or any(words[at] in LOOSE_WORDS or words[at] in ("=", "<>", "!=") for at in marks):
         return []
     left, right = range(span.start, at := comparisons[0]), range(at + 1, span.stop)
     return [(left, right, ">" in words[at]), (right, left, "<" in words[at])]
 
 
 def read_distance(words: Shape, span: range) -> Distance | None:
-    match _loose_marks(words, span):
+    match loose_marks(words, span):
         case [at] if words[at] in OPERATORS:
             return Distance(OPERATORS[words[at]], words[at], None, (range(span.start, at), range(at + 1, span.stop)))
         case [at] if words[at] == "operator":
@@ -90,41 +76,11 @@ def read_distance(words: Shape, span: range) -> Distance | None:
     return None
 
 
-def read_constant(words: Shape, span: range) -> Constant | None:
-    """A number, string or parameter, with any brackets, casts and sign."""
-    span, casts = without_casts(words, span)
-    if len(span) > 1 and words[span.start] == "-":
-        inner = read_constant(words, span[1:])
-        return inner and replace(inner, is_negated=not inner.is_negated, casts=inner.casts + casts)
-    if len(span) != 1:
-        return None
-    word, gap = words[span.start], gap_of(tokenize(words[span.start])[0])
-    return Constant(word, gap, casts=casts) if gap or word.isdigit() else None
-
-
-def without_casts(words: Shape, span: range) -> tuple[range, tuple[str, ...]]:
-    """And their types, from the inside out, without schema or width."""
-    span = unbracketed(words, span)
-    top = [*top_level(words, span)]
-    if any(_is_operator(words[at]) for at in top) or _loose_marks(words, span):
-        return span, ()
-    if [words[at] for at in top] == ["cast", "("]:
-        span = span[2:-1]
-        marks = [at for at in top_level(words, span) if words[at] == "as"]
-    else:
-        marks = [at for at in top if words[at] == "::"]
-    if not marks:
-        return span, ()
-    named = [words[at] for at in top_level(words, range(marks[-1] + 1, span.stop)) if words[at] != "("]
-    inner, casts = without_casts(words, range(span.start, marks[-1]))
-    return inner, (*casts, " ".join(named).rpartition(". ")[2].strip('"'))
-
-
 def _peeled(words: Shape, measure: Measure) -> Measure | None:
     span = measure.core
-    if len(span) < 2 or _loose_marks(words, span):
+    if len(span) < 2 or loose_marks(words, span):
         return None
-    signs = [at for at in top_level(words, span) if words[at] in _ARITHMETIC]
+    signs = [at for at in top_level(words, span) if words[at] in ARITHMETIC]
     binary = [at for at in signs if at > span.start and at - 1 not in signs]
     if last := [at for at in binary if words[at] in "+-"][-1:] or binary[-1:]:
         return _other_side(words, measure, *last) if all(words[at] in "+-*/" for at in binary) else None
@@ -146,17 +102,3 @@ def _other_side(words: Shape, measure: Measure, at: int) -> Measure | None:
         return None
     factors = (constant,) if operator in "*/" else ()
     return replace(measure, core=core, flips=measure.flips + flips, factors=measure.factors + factors)
-
-
-def _loose_marks(words: Shape, span: range) -> list[int]:
-    """The operators that bind less tightly than + and -."""
-    return [
-        at
-        for at in top_level(words, span)
-        if (_is_operator(word := words[at]) and word not in _ARITHMETIC)
-        or ((word in _LOOSE_WORDS or words[at : at + 2] == ("operator", "(")) and words[at - 1] != ".")
-    ]
-
-
-def _is_operator(word: str) -> bool:
-    return word[0] in "+-*/<>=~!@#%^&|`?"

@@ -5,29 +5,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from threading import Lock
 
-from cachetools import LRUCache, cached
-from cachetools.keys import hashkey
 from sqlglot import exp
 
-from weproxy.operators.pgvector.clauses import Select, conjuncts, split, text_of, top_level, unbracketed
-from weproxy.operators.pgvector.measures import FUNCTIONS, OPERATORS, Constant, Measure, read_comparison, read_constant
-from weproxy.operators.pgvector.tracing import Traced, Tracer, Unserved
-from weproxy.sql.capacity import Exhausted, Unreadable, WorkBudget
+from weproxy.errors import NotAccelerated, unsupported
+from weproxy.metric import DISTANCES
+from weproxy.operators.pgvector.measures import Measure, read_comparison
+from weproxy.operators.pgvector.tracing import Traced, Tracer
+from weproxy.sql.capacity import TOO_COMPLEX, WorkBudget
 from weproxy.sql.catalog import AttachedColumn, Catalog, Names, table_key
+from weproxy.sql.clauses import Select, conjuncts, split, text_of, top_level, unbracketed
+from weproxy.sql.constants import Constant, read_constant
 from weproxy.sql.lexer import called_names, tokenize
+from weproxy.sql.query import ParsedQuery
 from weproxy.sql.scopes import Scopes, from_items
-from weproxy.sql.shape import Gap, Parsed, Shape, gap_of
+from weproxy.sql.shape import Placeholder, Shape, placeholders_in
 
-LONGEST_SEARCH = 20_000  # tokens
-
-_DISTANCES = frozenset({*OPERATORS, *FUNCTIONS})
-_DISTANCE_IN_BYTES = re.compile("|".join(_DISTANCES).encode())
+_DISTANCE_IN_BYTES = re.compile("|".join(sorted(DISTANCES)).encode())
 _RANKS = (("rank", "(", ")"), ("row_number", "(", ")"))
-_HARMLESS_SIGNS = frozenset({*"().,[]=<>?", "<=", ">=", "<>", "!=", "->", "->>", "@>", "<@", "&&"})
-_CONNECTIVES = frozenset({"where", "and", "or", "not", "in", "any", "all"})
-_MAY_FAIL = frozenset({"select", "table", "like", "ilike", "similar", "at"})
 _PICK_ROWS_FREELY = frozenset({"limit", "offset", "fetch", "over", "tablesample"})
 
 
@@ -36,33 +31,7 @@ def may_measure(lower_case: bytes) -> bool:
 
 
 def has_distance(words: Sequence[str]) -> bool:
-    return not _DISTANCES.isdisjoint(words)
-
-
-@dataclass(frozen=True, eq=False)
-class Sighting:
-    """A query that has what look like pgvector's distances."""
-
-    shape: Shape
-    parsed: Parsed
-    names: Names
-
-    @cached_property
-    def tables(self) -> Mapping[str, str]:
-        """The bare name for each `table_key`."""
-        return {key: table.name for table in self.parsed.tree.find_all(exp.Table) if (key := table_key(table))}
-
-    @cached_property
-    def words(self) -> frozenset[str]:
-        return frozenset(token.name or token.text for token in tokenize(" ".join(self.shape)))
-
-    @cached_property
-    def gaps(self) -> Sequence[Gap]:
-        return gaps_in(self.shape, range(len(self.shape)))
-
-    @cached_property
-    def is_nested(self) -> bool:
-        return self.shape.count("select") > 1 or self.shape[0] != "select"
+    return not DISTANCES.isdisjoint(words)
 
 
 @dataclass(frozen=True)
@@ -115,20 +84,24 @@ class Search:
         return read_constant(self.tracer.words, self.traced.query)
 
     @cached_property
-    def filter_gaps(self) -> Sequence[Gap]:
+    def constant_counts(self) -> Sequence[Constant | None]:
+        """The LIMIT and any OFFSET, each None if it is an expression."""
+        assert self.order
+        count, offset, words = self.order.count, self.order.offset, self.tracer.words
+        return [
+            read_constant(words, count) if count else Constant("1", None),
+            *([read_constant(words, offset)] if offset else []),
+        ]
+
+    @cached_property
+    def filter_placeholders(self) -> Sequence[Placeholder]:
         """Where the constants are that decide how many rows pass."""
         radii = [] if self.order else [threshold.span for threshold in self.thresholds]
-        return gaps_in(self.tracer.words, self.select.clauses["from"], *self.filters, *radii)
+        return placeholders_in(self.tracer.words, self.select.clauses["from"], *self.filters, *radii)
 
     @cached_property
     def is_filtered(self) -> bool:
         return bool(self.filters) or self._has_filtering_from
-
-    @cached_property
-    def has_safe_filters(self) -> bool:
-        """They fail on no row, such as one that Postgres's own plan would never get to."""
-        words = self.tracer.words
-        return not self._has_filtering_from and all(_is_harmless(words, at) for span in self.filters for at in span)
 
     @cached_property
     def can_filter_first(self) -> bool:
@@ -140,52 +113,27 @@ class Search:
         return len(from_items(self.node)) > 1 or self.traced.target.source.node is not self.traced.target.table
 
 
-_sightings: LRUCache[object, Sighting | str] = LRUCache(512)
-
-
-def is_sighted(shape: Shape) -> bool:
-    """Whether `sight` would take no time."""
-    return hashkey(shape) in _sightings
-
-
-def sight(shape: Shape) -> Sighting | str:
-    """If it is no Sighting, it completes "not accelerated, because"."""
-    return _sight(shape) if len(shape) <= LONGEST_SEARCH else f"it has more than {LONGEST_SEARCH:,} tokens"
-
-
-@cached(_sightings, lock=Lock())
-def _sight(shape: Shape) -> Sighting | str:
-    try:
-        parsed = Parsed(shape)
-    except Unreadable as reason:
-        return str(reason)
-    return Sighting(shape, parsed, Names.of(tokenize(" ".join(shape)), parsed.tree))
-
-
 def find_searches(
-    sighting: Sighting, catalog: Catalog, attached: Sequence[tuple[str, AttachedColumn]]
-) -> Sequence[Search | str]:
-    """Each search, or why a shortlist cannot serve it. `attached` has each column with its `table_key`."""
-    by_table = {table: [column for other, column in attached if other == table] for table, _ in attached}
-    tracer = Tracer(sighting.shape, sighting.parsed, Scopes(catalog, (), WorkBudget(len(sighting.shape))), by_table)
-    found: list[Search | str] = []
+    query: ParsedQuery, catalog: Catalog, attached: Mapping[str, list[AttachedColumn]]
+) -> tuple[Sequence[Search], Sequence[str]]:
+    """The searches that a shortlist can serve, and why it cannot serve each other. `attached` goes by `table_key`."""
+    tracer = Tracer(query.shape, query.parsed, Scopes(catalog, (), WorkBudget(len(query.shape))), attached)
+    found, reasons = list[Search](), list[str]()
     try:
         for node, select in tracer.selects.values():
             try:
                 found += filter(None, [_search_in(tracer, node, select)])
-            except Unserved as reason:
-                found.append(str(reason))
-    except (Exhausted, RecursionError):
-        return ["it is too complex"]
-    served = [search for search in found if isinstance(search, Search)]
-    found = [search for search in found if isinstance(search, str) or not any(_repeats(search, s) for s in served)]
-    if found and sighting.parsed.tree.find(exp.Lock):
-        return ["it locks rows, and a row that changes meanwhile lets another take its place"]
-    return found or ["no SELECT in it orders by a distance, or bounds one by a constant"]
-
-
-def gaps_in(words: Shape, *spans: range) -> list[Gap]:
-    return [gap for span in spans for token in tokenize(text_of(words, span)) if (gap := gap_of(token))]
+            except NotAccelerated as decline:
+                reasons.append(decline.reason)
+    except (NotAccelerated, RecursionError):
+        reasons.append(TOO_COMPLEX)
+    if TOO_COMPLEX in reasons:
+        return [], [TOO_COMPLEX]
+    if not found and not reasons:
+        return [], ["no SELECT in it orders by a distance, or bounds one by a constant"]
+    if query.parsed.tree.find(exp.Lock):
+        return [], ["it locks rows, and a row that changes meanwhile lets another take its place"]
+    return [search for search in found if not any(_repeats(search, other) for other in found)], reasons
 
 
 def _repeats(outer: Search, inner: Search) -> bool:
@@ -199,7 +147,7 @@ def _search_in(tracer: Tracer, node: exp.Select, select: Select) -> Search | Non
     bounds = [bound for span in conditions if (bound := _threshold(tracer, node, span))]
     try:
         order, traced = _order(tracer, node, select) or (None, None)
-    except Unserved:
+    except NotAccelerated:
         if not bounds:
             raise
         order = traced = None
@@ -207,7 +155,7 @@ def _search_in(tracer: Tracer, node: exp.Select, select: Select) -> Search | Non
         if not bounds:
             return None
         if not clauses.keys() & {"order", "group"} and (node.args.get("limit") or node.find_ancestor(exp.Exists)):
-            raise Unserved("any rows within its threshold will do, so Postgres may stop early")
+            raise unsupported("any rows within its threshold will do, so Postgres may stop early")
         traced = bounds[0][1]
     target = traced.target
     thresholds = [
@@ -225,9 +173,9 @@ def _search_in(tracer: Tracer, node: exp.Select, select: Select) -> Search | Non
     outer = {source for level in tracer.scopes.levels(node) for source in level.sources}
     own = set(map(tracer.scopes.source, from_items(node)))
     if tracer.sources_in(traced.query) & own:
-        raise Unserved("its vector comes from a table that it joins; give it as a sub-select, or use LATERAL")
+        raise unsupported("its vector comes from a table that it joins; give it as a sub-select, or use LATERAL")
     if tracer.sources_in(clauses["from"]) & outer:
-        raise Unserved("its FROM refers to an outer query")
+        raise unsupported("its FROM refers to an outer query")
     _check_repeatable(tracer, [clauses["from"], *conditions, traced.query])
     correlated = [span for span in filters if tracer.sources_in(span) & outer]
     inlined = frozenset(
@@ -244,7 +192,7 @@ def _threshold(tracer: Tracer, node: exp.Select, span: range) -> tuple[Threshold
     for side, limit, is_floor in read_comparison(words, span):
         try:
             traced = tracer.trace(side, node) if _is_constant(tracer, limit) else None
-        except Unserved:
+        except NotAccelerated:
             return None
         if traced:
             before, after = text_of(words, range(span.start, side.start)), text_of(words, range(side.stop, span.stop))
@@ -261,17 +209,17 @@ def _order(tracer: Tracer, node: exp.Select, select: Select) -> tuple[Order, Tra
     value = _selected(tracer, node, key)
     if not (traced := tracer.trace(value, node) if value else None):
         if has_distance([words[at] for at in (*clauses["order"], *value)]):
-            raise Unserved("its first sort key is not a distance, or one with sums and products of constants")
+            raise unsupported("its first sort key is not a distance, or one with sums and products of constants")
         return None
     count, offset, has_ties = _row_counts(tracer, clauses)
     if next((word for word in words[select.span.stop :] if word != ")"), "") == "offset":
-        raise Unserved("its OFFSET stands outside its brackets")
+        raise unsupported("its OFFSET stands outside its brackets")
     if any(map(node.args.get, ("distinct", "group", "having"))):
-        raise Unserved("DISTINCT and GROUP BY see all rows before the LIMIT")
+        raise unsupported("DISTINCT and GROUP BY see all rows before the LIMIT")
     outputs = clauses["select"], clauses["order"]
     called = called_names(tokenize(" ".join(text_of(words, span) for span in outputs)))
     if spreading := sorted(called & tracer.scopes.catalog.set_returning):
-        raise Unserved(f"{spreading[0]} may give any number of rows for one")
+        raise unsupported(f"{spreading[0]} may give any number of rows for one")
     _check_repeatable(tracer, [*others, count, offset or count])
     windows = tuple(
         _window_key(tracer, at, is_descending, has_nulls_first)
@@ -313,11 +261,11 @@ def _row_counts(tracer: Tracer, clauses: Mapping[str, range]) -> tuple[range, ra
     if fetch := clauses.get("fetch"):
         count = fetch[1 : -3 if words[fetch.stop - 1] == "ties" else -2]
     elif not count or words[count.start] in ("all", "null"):
-        raise Unserved("it has no LIMIT, so it sorts all rows")
+        raise unsupported("it has no LIMIT, so it sorts all rows")
     if offset and words[offset.stop - 1] in ("row", "rows"):
         offset = offset[:-1]
     if not all(_is_constant(tracer, span) for span in (count, offset or count)):
-        raise Unserved("its LIMIT or OFFSET depends on rows")
+        raise unsupported("its LIMIT or OFFSET depends on rows")
     return count, offset, bool(fetch) and words[fetch.stop - 1] == "ties"  # type: ignore[union-attr]
 
 
@@ -329,16 +277,7 @@ def _window_key(tracer: Tracer, over: int, *direction: bool) -> range:
         key, *own_direction = _sort_key(words, range(over + 4, closing))
         if (*own_direction,) == direction:
             return key
-    raise Unserved("a window function in it sees all rows before the LIMIT")
-
-
-def _is_harmless(words: Shape, at: int) -> bool:
-    before, word = words[at - 1 : at + 1]
-    if word == "(":
-        return before in _CONNECTIVES or before in _HARMLESS_SIGNS
-    if word == "::":
-        return bool(gaps_in(words, range(at - 1, at)))
-    return word in _HARMLESS_SIGNS or ((word[0].isalnum() or word[0] in "_\"'$") and word not in _MAY_FAIL)
+    raise unsupported("a window function in it sees all rows before the LIMIT")
 
 
 def _is_constant(tracer: Tracer, span: range) -> bool:
@@ -351,7 +290,7 @@ def _check_repeatable(tracer: Tracer, spans: Sequence[range]) -> None:
     tables = [node for node in tracer.names_in(*spans) if isinstance(node, exp.Table)]
     names = Names(frozenset(map(table_key, tables)), frozenset(called_names(tokenize(" ".join(words)))))
     if culprit := next(scopes.catalog.volatile_parts(names), None):
-        raise Unserved(f"it depends on {culprit}, which may differ from one run to the next")
+        raise unsupported(f"it depends on {culprit}, which may differ from one run to the next")
     bodies = [view for relation in scopes.catalog.relations.values() if (view := relation.view_query)]
     for cte in (waiting := tracer.ctes_in(*spans)):
         named = filter(None, map(scopes.cte_of, cte.find_all(exp.Table)))
@@ -359,9 +298,9 @@ def _check_repeatable(tracer: Tracer, spans: Sequence[range]) -> None:
     bodies += waiting
     has_distinct_on = ("distinct", "on") in pairwise(words)
     if has_distinct_on or _PICK_ROWS_FREELY.intersection(words) or any(map(_picks_rows_freely, bodies)):
-        raise Unserved("it depends on a subquery that may pick other rows from one run to the next")
+        raise unsupported("it depends on a subquery that may pick other rows from one run to the next")
     if ("u", "&") in pairwise(words):
-        raise Unserved("it has a name with Unicode escapes")
+        raise unsupported("it has a name with Unicode escapes")
 
 
 def _picks_rows_freely(query: exp.Expr) -> bool:

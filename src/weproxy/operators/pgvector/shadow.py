@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import orjson
-from sqlglot import exp
 
 from weproxy.operators.execution import ExecutionContext
-from weproxy.operators.pgvector.searches import Sighting
-from weproxy.operators.pgvector.seeker import Seeker
-from weproxy.operators.pgvector.values import Values
+from weproxy.operators.hint import Hint, left_hint
+from weproxy.operators.pgvector.writing import HINT, Writer
 from weproxy.operators.probing import guarded_request
-from weproxy.sql.catalog import Catalog
+from weproxy.operators.values import Values
 from weproxy.sql.lexer import Kind
 from weproxy.sql.splice import Edits
 from weproxy.sql.statement import Statement
@@ -26,14 +24,12 @@ class Comparison:
     accelerated_seconds: float
 
 
-def can_compare(sighting: Sighting, catalog: Catalog) -> bool:
-    """Only a query that writes nothing, and gives the same rows each time."""
-    writes = sighting.parsed.tree.find(exp.Insert, exp.Update, exp.Delete, exp.Merge, exp.Into)
-    return writes is None and next(catalog.volatile_parts(sighting.names), None) is None
-
-
 async def compare(
-    statement: Statement, seekers: Sequence[Seeker], values: Values, own_seconds: float, execution: ExecutionContext
+    statement: Statement,
+    hinted: Sequence[tuple[Writer, int, Hint]],
+    values: Values,
+    own_seconds: float,
+    execution: ExecutionContext,
 ) -> Comparison | None:
     """Equally near rows are put in the order of their keys, as Postgres may return any of them."""
     plain, restricted = Edits(), Edits()
@@ -42,15 +38,15 @@ async def compare(
         for at, token in enumerate(values.tokens):
             if token.kind is Kind.PARAMETER:
                 edits.replace(at, marks[int(token.text[1:])])
-    for seeker in seekers:
-        seeker.writer.break_ties(plain)
-        seeker.writer.break_ties(restricted)
-        seeker.writer.restrict(restricted, values.tokens, seeker.own_values | marks)
+    for writer, ticket, _ in hinted:
+        writer.break_ties(plain)
+        writer.break_ties(restricted)
+        writer.restrict(restricted, values.tokens, {HINT: left_hint(ticket)} | marks)
     quote = f"$weproxy{secrets.token_hex()}$"
     texts = (quote + edits.on_text(statement.bare_query()).text + quote for edits in (plain, restricted))
     query = f"SELECT weproxy.compare({', '.join(texts)})".replace("%", "%%").replace("\0", "%")
     request = guarded_request(query, values.parameters)
-    *_, (reply,) = await execution.fetch(*(seeker.delivery() for seeker in seekers), request)
+    *_, (reply,) = await execution.fetch(*(hint.delivery(ticket) for _, ticket, hint in hinted), request)
     if not (found := orjson.loads(reply or b"").get("result")):
         return None
     return Comparison(**found | {"accelerated_seconds": own_seconds + found["accelerated_seconds"]})

@@ -1,38 +1,33 @@
 """Turn the kernels' best rows into keys, and a distance within which Postgres will find no other row."""
 
-from collections.abc import Collection, Iterable
+from base64 import b64encode
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from hashlib import sha256
+from math import inf, sqrt
 
-import numpy as np
-
-from weproxy.index.best import Best
-from weproxy.index.crew import Crew
+from weproxy.index.arrays import slices
 from weproxy.index.keyed import IndexScan, KeyedIndex
-from weproxy.kernels.jit import Doubles, Floats
+from weproxy.index.threads import SearchThreads
 from weproxy.kernels.scores import normalize
 from weproxy.metric import Metric
-from weproxy.postgres.vectors import lengths_of
+from weproxy.mirror.mirror import Mirror
+from weproxy.operators.pgvector.searches import Search, Threshold
+from weproxy.operators.rounding import rounding, rounding_as_halfvec
+from weproxy.operators.snapshot import MirrorSnapshot
+from weproxy.planner.nearest import MOST_CANDIDATES
+from weproxy.planner.plans import MOST_CHANGED_ROWS
+from weproxy.postgres.vectors import Anomaly, decode_vectors, has_direction
 
-_HALF_ROUNDING, _SMALLEST_HALF, _LARGEST_HALF = 2.0**-11, 2.0**-24, 65504
-_LARGEST_ERROR = 0.01
+_MOST_HELD = 1 << 18  # candidates of one batch
+_FEW_UNSCORED = 16  # so few are listed whether or not they could matter
+
+Shortlist = tuple[float | str, str, int | None]
+"""As `weproxy.shortlist` reads it: the bound, the keys, and how many of them hold the result if that is proven."""
 
 
-class Shortlist(NamedTuple):
-    bound: float | str  # JSON has no number for infinity
-    keys: str
-
-
-def rounding(width: int, lengths: tuple[float, float], is_halved: bool) -> float | None:
-    """How far Postgres's and the kernels' sums of products may be apart, relative to the vectors' lengths.
-
-    It holds whatever the order of the additions. None if casting the rows to halfvec may distort them.
-    """
-    shortest, longest = lengths
-    error = (width + 16) * 2.0**-23
-    if is_halved:
-        error += 3 * (_HALF_ROUNDING + width**0.5 * _SMALLEST_HALF / shortest)
-    return None if is_halved and (longest > _LARGEST_HALF or error > _LARGEST_ERROR) else error
+def digest_of(sent: bytes) -> str:
+    return b64encode(sha256(sent).digest()).decode()
 
 
 def array_literal(keys: Iterable[str], needs_quotes: bool) -> str:
@@ -41,55 +36,100 @@ def array_literal(keys: Iterable[str], needs_quotes: bool) -> str:
     return "{" + ",".join(keys) + "}"
 
 
-def search(index: KeyedIndex, metric: Metric, queries: Floats, depth: int, crew: Crew, way: IndexScan | None) -> Best:
-    return index.search(normalize(queries)[0] if metric is Metric.COSINE else queries, depth, crew, way)
+def unscored_rows(search: Search, thresholds: Sequence[Threshold], mirror: Mirror) -> frozenset[str] | None:
+    """The rows that the kernels cannot score, and that may come first. None if they are too many to list."""
+    unscored, order = mirror.unscored, search.order
+    if sum(map(len, unscored.values())) <= _FEW_UNSCORED:
+        return frozenset[str]().union(*unscored.values())
+    admits_nan = order.is_descending if order else all(threshold.is_floor for threshold in thresholds)
+    matter = {
+        Anomaly.IRREGULAR: True,
+        Anomaly.NULL: order is not None and order.has_nulls_first and not search.excludes_nulls,
+        Anomaly.ZERO: admits_nan or any(threshold.is_floor for threshold in thresholds)
+        if search.traced.metric is Metric.COSINE
+        else len(unscored[Anomaly.ZERO]) <= MOST_CHANGED_ROWS // 10,
+    }
+    kinds = [keys for anomaly, keys in unscored.items() if matter[anomaly]]
+    return frozenset[str]().union(*kinds) if sum(map(len, kinds)) <= MOST_CHANGED_ROWS else None
 
 
-@dataclass(frozen=True)
-class Lister:
+@dataclass(slots=True)
+class Shortlister:
     index: KeyedIndex
     metric: Metric
+    is_half: bool  # the query vectors are
+    width: int
     error: float  # see `rounding`
     longest: float  # of the rows
     needs_quotes: bool
-    suspects: Collection[str]  # the statement may see these rows elsewhere, or not at all
-    omits_rows: bool  # some are neither in the index nor listed for every query
-    omits_zeros: bool
+    changed: Collection[str]  # the statement may see these rows elsewhere, or not at all
+    listed: Collection[str]  # the unscored rows that are candidates for every query
+    omitted: Collection[Anomaly]  # kinds of rows that are neither in the index nor listed
 
-    def shortlists(self, queries: Floats, best: Best, needed: int) -> list[Shortlist | None]:
-        """None where fewer than `needed` rows are clearly within the bound."""
-        scores, lengths = best.scores.astype(np.float64), lengths_of(queries)[:, None]
-        is_real = best.rows >= 0
-        floors = np.where(is_real, scores, np.inf).min(axis=1, keepdims=True, initial=np.inf)
-        floors = np.where(np.isinf(floors), 0, floors)
-        if self.omits_zeros and self.metric is not Metric.COSINE:
-            floors = np.maximum(floors, 0)  # the score of a zero vector
-        slack = self._slack(floors, lengths)
-        bounds = self._distances(floors + slack, lengths)
-        is_within = self._distances(np.where(is_real, scores, floors) - slack, lengths) < bounds
-        is_whole = ~is_real[:, -1] & (not self.omits_rows)
-        found = zip(
-            self.index.keys_of(best.rows).tolist(), bounds[:, 0].tolist(), is_within.sum(axis=1), is_whole, strict=True
+    @classmethod
+    def of(
+        cls, search: Search, snapshot: MirrorSnapshot, is_half: bool, listed: frozenset[str], pool: KeyedIndex | None
+    ) -> "Shortlister":
+        """A `pool` is searched in place of the whole mirror."""
+        mirror, metric, column = snapshot.mirror, search.traced.metric, search.column
+        width, (shortest, longest) = mirror.base.width, mirror.length_range
+        error = rounding_as_halfvec(width, shortest, longest) if is_half and not column.is_half else rounding(width)
+        omitted = [anomaly for anomaly, keys in mirror.unscored.items() if not keys <= listed] if pool is None else []
+        index = mirror.searchable(metric) if pool is None else pool
+        return cls(
+            index, metric, is_half, width, error, longest, column.has_text_keys, snapshot.changed, listed, omitted
         )
-        return [
-            self._shortlist(keys, None if is_all else bound, within, needed) for keys, bound, within, is_all in found
-        ]
 
-    def _shortlist(self, keys: list[str | None], bound: float | None, within: int, needed: int) -> Shortlist | None:
-        within -= sum(key in self.suspects for key in keys[:within]) if self.suspects else 0
-        if bound is not None and within < needed:
+    def shortlists(
+        self, sent: Sequence[bytes], depth: int, needed: int, threads: SearchThreads, scan: IndexScan | None
+    ) -> list[Shortlist | None]:
+        """`needed` rows must be clearly within each bound, so ties make it search deeper. None if that fails."""
+        found: list[Shortlist | None] = []
+        for some in slices(len(sent), _MOST_HELD // depth):
+            queries = decode_vectors(b"".join(sent[some]), self.width, self.is_half)
+            units, lengths = normalize(queries)
+            best = self.index.search(units if self.metric is Metric.COSINE else queries, depth, threads, scan)
+            keys = self.index.keys_of(best.rows).tolist()
+            for query, *result in zip(sent[some], keys, best.scores.tolist(), lengths.tolist(), strict=True):
+                shortlist = self._shortlist(*result, needed)  # type: ignore[call-arg]
+                if shortlist is None and 4 * depth <= MOST_CANDIDATES and has_direction(result[-1]):
+                    (shortlist,) = self.shortlists([query], 4 * depth, needed, threads, scan)
+                found.append(shortlist)
+        return found
+
+    def _shortlist(self, keys: list[str], scores: list[float], length: float, needed: int) -> Shortlist | None:
+        if not has_direction(length):
             return None
-        listed = array_literal((key for key in keys if key is not None), self.needs_quotes)
-        return Shortlist("Infinity" if bound is None else bound, listed)
+        if scores[-1] == -inf:  # the index has fewer rows than were asked for
+            count = scores.index(-inf)
+            keys, scores = keys[:count], scores[:count]
+            if not self.omitted:
+                return "Infinity", array_literal(keys, self.needs_quotes), None
+        floor = scores[-1] if scores else 0.0
+        if Anomaly.ZERO in self.omitted and self.metric is not Metric.COSINE:
+            floor = max(floor, 0.0)  # the score of a zero vector
+        slack = self._slack(floor, length)
+        bound, sure = self._distance(floor + slack, length), None
+        if needed:
+            unchanged = (
+                [score for key, score in zip(keys, scores, strict=True) if key not in self.changed]
+                if self.changed
+                else scores
+            )
+            if len(unchanged) < needed or self._distance(unchanged[needed - 1] - slack, length) >= bound:
+                return None
+            sure, least = needed, scores[needed - 1] - 2 * slack
+            while sure < len(scores) and scores[sure] >= least:
+                sure += 1
+        return bound, array_literal(keys, self.needs_quotes), sure
 
-    def _slack(self, floors: Doubles, lengths: Doubles) -> Doubles:
+    def _slack(self, floor: float, length: float) -> float:
         """How far off the score of a row near the floor may be."""
         if self.metric is Metric.L2:  # a row that is much longer than this is far away, however it is rounded
-            reach = np.minimum(self.longest, 1.1 * (lengths + self._distances(floors, lengths)))
-            return self.error * (lengths + reach) ** 2
-        return self.error * (np.ones_like(lengths) if self.metric is Metric.COSINE else lengths * self.longest)
+            return self.error * (length + min(self.longest, 1.1 * (length + self._distance(floor, length)))) ** 2
+        return self.error if self.metric is Metric.COSINE else self.error * length * self.longest
 
-    def _distances(self, scores: Doubles, lengths: Doubles) -> Doubles:
+    def _distance(self, score: float, length: float) -> float:
         if self.metric is Metric.L2:
-            return np.sqrt(np.maximum(lengths**2 - 2 * scores, 0))
-        return 1 - scores if self.metric is Metric.COSINE else -scores
+            return sqrt(max(length**2 - 2 * score, 0))
+        return 1 - score if self.metric is Metric.COSINE else -score

@@ -6,19 +6,17 @@ from functools import cached_property
 
 from sqlglot import exp
 
+from weproxy.errors import unsupported
 from weproxy.metric import Metric
-from weproxy.operators.pgvector.clauses import Select, read_select, split
-from weproxy.operators.pgvector.measures import Distance, Measure, read_distance, read_measure, without_casts
+from weproxy.operators.pgvector.measures import Distance, Measure, read_distance, read_measure
 from weproxy.sql.catalog import AttachedColumn, table_key
+from weproxy.sql.clauses import Select, read_select, split
+from weproxy.sql.constants import without_casts
 from weproxy.sql.lexer import quoted, tokenize
 from weproxy.sql.scopes import Output, Scopes, Source, from_items
-from weproxy.sql.shape import Parsed, Shape
+from weproxy.sql.shape import ParseTree, Shape
 
 _SEES_ALL_ROWS = ("group", "having", "distinct", "limit", "offset", "windows")
-
-
-class Unserved(Exception):
-    """The message completes "not accelerated, because"."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Traced:
 
 
 class Tracer:
-    def __init__(self, words: Shape, parsed: Parsed, scopes: Scopes, attached: Mapping[str, list[AttachedColumn]]):
+    def __init__(self, words: Shape, parsed: ParseTree, scopes: Scopes, attached: Mapping[str, list[AttachedColumn]]):
         """`attached` goes by `table_key`."""
         self.words, self.scopes, self._parsed, self._attached = words, scopes, parsed, attached
 
@@ -53,7 +51,7 @@ class Tracer:
         ]
         found = {}
         for node in self._parsed.tree.find_all(exp.Select, bfs=False):
-            self.scopes.allowance.spend(len(written) + len(words) // 20)
+            self.scopes.budget.spend(len(written) + len(words) // 20)
             if names := [name for item in from_items(node) if (name := _name_of(item))]:
                 at = self._parsed.position(names[0])
                 select = [select for select in written if at in select.span][-1]
@@ -69,7 +67,7 @@ class Tracer:
         return [(self._parsed.position(first), node) for first, node in firsts if "start" in first.meta]
 
     def names_in(self, *spans: range) -> list[exp.Column | exp.Table]:
-        self.scopes.allowance.spend(len(self.named) * len(spans))
+        self.scopes.budget.spend(len(self.named) * len(spans))
         return [node for at, node in self.named if any(at in span for span in spans)]
 
     def sources_in(self, *spans: range) -> set[Source]:
@@ -113,8 +111,8 @@ class Tracer:
         return span[: -2 if self.words[span.stop - 2] == "as" else -1] if isinstance(item, exp.Alias) else span
 
     def trace(self, span: range, select: exp.Select) -> Traced | None:
-        """None if it is no measure of a distance. Raises Unserved if it is one, but not to an attached column."""
-        self.scopes.allowance.spend(20 * len(span))
+        """None if it is no measure of a distance. Raises NotAccelerated if it is one, but not to an attached column."""
+        self.scopes.budget.spend(20 * len(span))
         measure = read_measure(self.words, span)
         if distance := read_distance(self.words, measure.core):
             return self._to_column(measure, distance, select)
@@ -127,7 +125,7 @@ class Tracer:
         if inputs[0].parent_select.args.get("limit") or not (inner := self.trace(inner_span, inputs[0].parent_select)):
             return None
         if self.names_in(inner.query):
-            raise Unserved("its distance comes from a subquery, and the vector is no constant or parameter")
+            raise unsupported("its distance comes from a subquery, and the vector is no constant or parameter")
         target = self._seen_through(inner.target, reference.source, select)
         return replace(inner, measure=measure.around(inner.measure), target=target)
 
@@ -135,7 +133,7 @@ class Tracer:
         key = self._table_output(target.table, target.column.key)
         shown = [output for output in target.source.outputs if self._origin(output) is key]
         if not shown:
-            raise Unserved(f'the subquery that it reads does not give the key "{target.column.key}"')
+            raise unsupported(f'the subquery that it reads does not give the key "{target.column.key}"')
         item = target.source.node
         path = [item.db, item.name] if isinstance(item, exp.Table) and not item.alias else [target.source.name]
         return ".".join(map(quoted, filter(None, [*path, shown[0].name])))
@@ -157,12 +155,12 @@ class Tracer:
                 continue
             for target in self._targets(self._origin(reference.output)):
                 if distance.schema and _name(distance.schema) != _name(target.column.schema):
-                    raise Unserved("its distance is not pgvector's")
+                    raise unsupported("its distance is not pgvector's")
                 if casts[-1:] == ("vector",) and (target.column.is_half or "halfvec" in casts):
-                    raise Unserved("it casts half-precision vectors to vector")
+                    raise unsupported("it casts half-precision vectors to vector")
                 target = self._seen_through(target, reference.source, select)
                 return Traced(measure, target, distance.metric, "halfvec" in casts, query)
-        raise Unserved("it measures no attached column")
+        raise unsupported("it measures no attached column")
 
     def _targets(self, output: Output) -> Iterator[Target]:
         for _, table in self.named:
@@ -179,7 +177,7 @@ class Tracer:
 
     def _origin(self, output: Output) -> Output:
         while len(output.inputs) == 1 and isinstance(column := output.inputs[0], exp.Column):
-            self.scopes.allowance.spend(10)
+            self.scopes.budget.spend(10)
             entry = column.parent if isinstance(column.parent, exp.Alias) else column
             if not isinstance(entry.parent, exp.Select) or not (found := self.scopes.resolve(column)):
                 break
@@ -192,19 +190,19 @@ class Tracer:
         while True:
             level = item.parent_select
             if level is None or _may_be_null_extended(item, level):
-                raise Unserved("its table is on the outer side of a join")
+                raise unsupported("its table is on the outer side of a join")
             if item is source.node and level is select:
                 return Target(target.column, target.table, source)
             if any(map(level.args.get, _SEES_ALL_ROWS)) or any(part.find(exp.Window) for part in level.expressions):
-                raise Unserved("a subquery between it and its table sees all rows")
+                raise unsupported("a subquery between it and its table sees all rows")
             if isinstance(cte := level.parent, exp.CTE):
                 if len(uses := self._uses(cte)) != 1 or cte.args.get("materialized"):
-                    raise Unserved("it reads its table through a CTE that Postgres computes in full")
+                    raise unsupported("it reads its table through a CTE that Postgres computes in full")
                 item = uses[0]
             elif isinstance(level.parent, exp.Subquery):
                 item = level.parent.parent if isinstance(level.parent.parent, exp.Lateral) else level.parent
             else:
-                raise Unserved("it cannot be followed to its table")
+                raise unsupported("it cannot be followed to its table")
 
     def _uses(self, cte: exp.CTE) -> list[exp.Expr]:
         return [node for _, node in self.named if isinstance(node, exp.Table) and self.scopes.cte_of(node) is cte]

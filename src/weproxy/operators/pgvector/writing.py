@@ -2,7 +2,8 @@
 
 The condition is `key = ANY (keys)`, and the statement works out the keys for itself. It counts the shortlist's rows
 that pass its own joins and filters and are nearer than the bound. If they fill the LIMIT, or the bound lies beyond a
-threshold, no other row can matter. Otherwise it gets the keys from the original search.
+threshold, no other row can matter. Otherwise it gets the keys from the original search. Where no filter can drop a row
+and no row has changed, the kernel's own scores are the proof, and nothing is counted.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,15 +12,16 @@ from functools import cached_property, lru_cache
 
 from sqlglot import exp
 
-from weproxy.operators.pgvector.clauses import text_of
+from weproxy.errors import unsupported
 from weproxy.operators.pgvector.searches import Search, Threshold, has_distance
+from weproxy.sql.clauses import text_of
 from weproxy.sql.lexer import Token, tokenize
 from weproxy.sql.printing import Printer
+from weproxy.sql.probe_builder import ProbeBuilder
 from weproxy.sql.shape import MOST_PARAMETERS, Template
 from weproxy.sql.splice import Edits
-from weproxy.sql.surroundings import ProbeBuilder, Unprobeable
 
-TICKET, NEEDED, MOST = range(MOST_PARAMETERS + 1, MOST_PARAMETERS + 4)  # the proxy's own gaps in templates
+HINT, MOST = MOST_PARAMETERS + 1, MOST_PARAMETERS + 2  # the proxy's own placeholders in templates
 
 _WHOLE = "OFFSET 1"  # a plan then has a Limit node, by which to find it
 
@@ -57,18 +59,15 @@ class Writer:
                 edits.wrap(sorting, after=f", {self.search.key} ")
 
     @cached_property
-    def questions(self) -> Template:
+    def queries(self) -> Template:
         """Gives the distinct query vectors, in binary form and base64."""
         rows = self._for_each_row(f"encode({self._sent}, 'base64') AS sent", self.search.traced.query)
-        return Template(f"SELECT json_agg(sent) FROM (SELECT DISTINCT * FROM ({rows}) rows LIMIT ${MOST}) questions")
+        return Template(f"SELECT json_agg(sent) FROM (SELECT DISTINCT * FROM ({rows}) rows LIMIT ${MOST}) queries")
 
     @cached_property
     def row_counts(self) -> Template:
         """Gives LIMIT and OFFSET."""
-        order = self.search.order
-        assert order
-        count, offset = self._text(order.count) or "1", self._text(order.offset) if order.offset else "0"
-        return Template(f"SELECT json_build_array(({count})::bigint, coalesce(({offset})::bigint, 0))")
+        return Template("SELECT json_build_array({}, {})".format(*self._counts))
 
     @cached_property
     def estimate(self) -> Template:
@@ -91,36 +90,52 @@ class Writer:
     def check(self) -> Template:
         """Gives, for each search that the statement will make, [digest, rows found, whether that is enough]."""
         digest = f"encode(sha256({self._sent}), 'base64')"
-        outcome = self._over_shortlist(f"json_build_array({digest}, {self._found}, {self._is_proven})")
+        counted = self._over_candidates(f"json_build_array({digest}, {self._found}, {self._is_proven})")
+        outcome = f"SELECT {counted} FROM {self._shortlist} WHERE weproxy_bound IS NOT NULL"
         rows = self._for_each_row(f"({outcome}) AS outcome", *self._repeated)
         return Template(f"SELECT json_agg(outcome) FROM (SELECT * FROM ({rows}) rows LIMIT ${MOST}) outcomes")
 
     @cached_property
     def _condition(self) -> Template:
-        key = self.search.key
-        proven = self._over_shortlist(
+        key, keys_type = self.search.key, self._keys_type
+        proven = self._over_candidates(
             f"CASE WHEN {self._is_proven} THEN coalesce(pg_catalog.array_agg({key}), '{{}}') END"
         )
+        hinted = f"CASE WHEN weproxy_is_final THEN weproxy_keys WHEN weproxy_bound IS NOT NULL THEN {proven} END"
+        skipped = f"SELECT '{{}}'::{keys_type} FROM weproxy.miss(weproxy_on_miss, weproxy_bound)"
         original = f"SELECT {key} {self._rows(self.search.conditions)} {self._sorting(' + 0')}"
-        otherwise = f"CASE WHEN weproxy.lacks_hint() THEN ARRAY({original}) END"
-        return Template(f"{key} = ANY ((SELECT coalesce(({proven}), {otherwise}))::{self._keys_type})")
+        otherwise = f"{skipped} UNION ALL (SELECT ARRAY({original})::{keys_type} OFFSET 0) LIMIT 1"
+        return Template(f"{key} = ANY ((SELECT coalesce({hinted}, ({otherwise})) FROM {self._shortlist})::{keys_type})")
 
     @cached_property
     def _sort_value(self) -> Template:
         assert self.search.order
         return Template(self._text(self.search.order.value))
 
-    def _over_shortlist(self, aggregate: str) -> str:
-        key, hint, strangers = self.search.key, f"weproxy.shortlists(${TICKET})", f"'{{}}'::{self._keys_type}"
+    @property
+    def _shortlist(self) -> str:
+        """A FROM item with one row."""
+        key, strangers = self.search.key, f"'{{}}'::{self._keys_type}"
         if self.has_pool:  # the hint says nothing of rows that the proxy did not search
-            searched = f"pg_catalog.unnest((SELECT {hint} ->> 'pool')::{self._keys_type})"
+            searched = f"pg_catalog.unnest((SELECT ${HINT} ->> 'pool')::{self._keys_type})"
             strangers = f"ARRAY(SELECT {key} {self._rows(self._pool_conditions)} EXCEPT SELECT {searched})"
-        listed = self._rows(self.search.conditions, f"{key} = ANY (weproxy_keys)")
-        shortlist = f"weproxy.shortlist((SELECT {hint}), {self._sent}, {strangers})"
-        return (
-            f"SELECT (SELECT {aggregate} {listed}) FROM {shortlist} weproxy_shortlist (weproxy_keys, weproxy_bound)"
-            " WHERE weproxy_bound IS NOT NULL"
-        )
+        columns = "weproxy_keys, weproxy_bound, weproxy_is_final, weproxy_on_miss"
+        return f"weproxy.shortlist((SELECT ${HINT}), {self._sent}, {strangers}) weproxy_shortlist ({columns})"
+
+    def _over_candidates(self, aggregate: str) -> str:
+        return f"(SELECT {aggregate} {self._rows(self.search.conditions, f'{self.search.key} = ANY (weproxy_keys)')})"
+
+    @property
+    def _counts(self) -> tuple[str, str]:
+        """The LIMIT and the OFFSET."""
+        order = self.search.order
+        assert order
+        offset = f"coalesce(({self._text(order.offset)})::bigint, 0)" if order.offset else "0"
+        return f"({self._text(order.count) or 1})::bigint", offset
+
+    @property
+    def _needed(self) -> str:
+        return "({} + {})".format(*self._counts)
 
     @property
     def _found(self) -> str:
@@ -133,14 +148,14 @@ class Writer:
     @property
     def _is_proven(self) -> str:
         beyond = (f"{threshold.measure.of('weproxy_bound')} IS NOT TRUE" for threshold in self.thresholds)
-        filled = [f"{self._found} >= ${NEEDED}"] if self.search.order else []
+        filled = [f"{self._found} >= {self._needed}"] if self.search.order else []
         return " OR ".join(["weproxy_bound = 'Infinity'", *beyond, *filled])
 
     def _sorting(self, disguise: str) -> str:
         if not (order := self.search.order):
             return "" if disguise else _WHOLE
         direction = f"{'DESC' if order.is_descending else 'ASC'} NULLS {'FIRST' if order.has_nulls_first else 'LAST'}"
-        limit = f"FETCH FIRST ${NEEDED} ROWS {'WITH TIES' if order.keeps_ties else 'ONLY'}"
+        limit = f"FETCH FIRST {self._needed} ROWS {'WITH TIES' if order.keeps_ties else 'ONLY'}"
         return f"ORDER BY ({self._text(order.value)}){disguise} {direction} {limit}"
 
     @property
@@ -179,13 +194,20 @@ class Writer:
         """A query that gives `projection` for each row of the outer queries that these spans refer to."""
         tracer = self.search.tracer
         names: list[exp.Expr] = [*tracer.names_in(*used)]
-        printer = Printer(tracer.scopes.allowance)
+        printer = Printer(tracer.scopes.budget)
         for is_wide in (False, True):
             query = ProbeBuilder(self.search.node, tracer.scopes, printer, is_wide).select(projection, names)
             outer = (printer.sql(part) for part in query.used[len(names) :] if not isinstance(part, exp.CTE))
             if not has_distance([token.text for sql in outer for token in tokenize(sql)]):
                 return query.sql
-        raise Unprobeable("its vectors come from another search")
+        raise unsupported("its vectors come from another search")
 
     def _text(self, span: range) -> str:
         return text_of(self.search.tracer.words, span)
+
+
+def restricted(writers: Sequence[Writer], hints: Sequence[str], tokens: Sequence[Token]) -> Edits:
+    edits = Edits()
+    for writer, hint in zip(writers, hints, strict=True):
+        writer.restrict(edits, tokens, {HINT: hint})
+    return edits

@@ -1,4 +1,4 @@
-"""Answer questions from an index, in the form that `weproxy.answer` reads.
+"""Answer queries from an index, in the form that `weproxy.answer` reads.
 
 An answer is [fingerprint, bound, shortlist] and perhaps the similarities. Postgres and the kernels add floats in
 different orders, so similarities are given only where no rounding could change which rows come in which order.
@@ -6,7 +6,6 @@ Otherwise Postgres ranks the shortlist itself, and `bound`, which no other row's
 After an approximate search, the bound holds only for the rows that it found.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,11 +17,12 @@ import numpy as np
 import orjson
 
 from weproxy.index.best import Best
-from weproxy.index.crew import Crew
 from weproxy.index.exact import Scorer
 from weproxy.index.keyed import IndexScan, KeyedIndex
+from weproxy.index.threads import SearchThreads
 from weproxy.kernels.jit import Floats
 from weproxy.kernels.scores import cosines, normalize
+from weproxy.operators.rounding import rounding
 from weproxy.sql.functions import Operation
 
 Answer = list[Any]
@@ -40,20 +40,13 @@ class Term:
     vector: Floats
 
 
-Question = Sequence[Term]
+QueryTerms = Sequence[Term]
 
 
 @dataclass(frozen=True)
 class SearchSet:
     index: KeyedIndex
-    entries: Mapping[str, Sequence[str]] = field(
-        default_factory=dict
-    )  # of a set's values that are not a word as they stand
-
-
-def rounding(width: int) -> float:
-    """How far two float32 cosines of the same vectors may be apart, with a wide margin."""
-    return 1e-6 + 1.2e-7 * math.sqrt(width)
+    entries: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of the members that are no word as they stand
 
 
 def has_target(operation: Operation) -> bool:
@@ -61,7 +54,7 @@ def has_target(operation: Operation) -> bool:
     return operation not in (Operation.COS_MUL, Operation.PAIR_DIRECTION)
 
 
-def compare(pairs: Sequence[Question]) -> list[Answer]:
+def compare(pairs: Sequence[QueryTerms]) -> list[Answer]:
     terms = {id(term): term for pair in pairs for term in pair}
     rows = {key: row for row, key in enumerate(terms)}
     vectors = np.stack([term.vector for term in terms.values()])
@@ -70,25 +63,25 @@ def compare(pairs: Sequence[Question]) -> list[Answer]:
 
 
 @dataclass(frozen=True)
-class Search:
+class WordSearch:
     operation: Operation
     search_set: SearchSet
     k: int
     spare: int  # rows listed beyond k, to stand in for any that have changed
     min_similarity: float | None
-    crew: Crew
-    shortcut: IndexScan | None = None
+    threads: SearchThreads
+    scan: IndexScan | None = None
 
-    def answer(self, questions: Sequence[Question]) -> list[Answer | None]:
-        """None where the question is best left to Postgres."""
-        answers: list[Answer | None] = [None] * len(questions)
+    def answer(self, queries: Sequence[QueryTerms]) -> list[Answer | None]:
+        """None where the query is best left to Postgres."""
+        answers: list[Answer | None] = [None] * len(queries)
         waiting: dict[int, list[int]] = defaultdict(list)  # by the number of rows to fetch
-        for number, question in enumerate(questions):
-            waiting[self.k + self.spare + self._expected_exclusions(question)].append(number)
+        for number, query in enumerate(queries):
+            waiting[self.k + self.spare + self._expected_exclusions(query)].append(number)
         while waiting:
             depth, numbers = waiting.popitem()
             found = self._answer_batch(
-                [questions[number] for number in numbers], min(depth, len(self.search_set.index) + 1)
+                [queries[number] for number in numbers], min(depth, len(self.search_set.index) + 1)
             )
             for number, answer in zip(numbers, found, strict=True):
                 if answer != []:
@@ -97,13 +90,13 @@ class Search:
                     waiting[self.k + 8 * (depth - self.k)].append(number)
         return answers
 
-    def _answer_batch(self, questions: Sequence[Question], depth: int) -> list[Answer | None]:
+    def _answer_batch(self, queries: Sequence[QueryTerms], depth: int) -> list[Answer | None]:
         """[] where `depth` rows were too few to get past ties and excluded words."""
         index = self.search_set.index
-        vectors = [np.array([term.vector for term in terms]) for terms in zip(*questions, strict=True)]
+        vectors = [np.array([term.vector for term in terms]) for terms in zip(*queries, strict=True)]
         error = rounding(vectors[0].shape[1])
         if len(vectors) == 1:
-            targets, lengths = vectors[0], np.ones(len(questions), np.float32)
+            targets, lengths = vectors[0], np.ones(len(queries), np.float32)
         else:
             a, b, c = (normalize(some)[0] for some in vectors)
             targets = a - b if self.operation is Operation.PAIR_DIRECTION else c - a + b
@@ -111,28 +104,28 @@ class Search:
         units = normalize(targets)[0]
         is_cosine = has_target(self.operation)
         if is_cosine:
-            best = index.search(units, depth, self.crew, self.shortcut, self._expected_exclusions(questions[0]) - 1)
+            best = index.search(units, depth, self.threads, self.scan, self._expected_exclusions(queries[0]) - 1)
         else:
             slack = (error / np.maximum(lengths, _SHORTEST_TARGET)).astype(np.float32)[:, None]
             scorer = (
                 _cos_mul(a, b, c, error) if self.operation is Operation.COS_MUL else _pair_direction(units, c, slack)
             )
-            best = index.search_floats(len(questions), scorer, depth, self.crew)
+            best = index.search_floats(len(queries), scorer, depth, self.threads)
         keys = index.keys_of(best.rows).tolist()
-        scores = self._polished(best, keys, questions, targets) if is_cosine else best.scores
-        found = zip(questions, keys, _for_json(scores), lengths.tolist(), strict=True)
+        scores = self._polished(best, keys, queries, targets) if is_cosine else best.scores
+        found = zip(queries, keys, _for_json(scores), lengths.tolist(), strict=True)
         return [
-            self._conclude(question, keys, scores, error / length, is_cosine) if length >= _SHORTEST_TARGET
-            else self._conclude(question, [None], [], error, False) if length == 0
+            self._conclude(query, keys, scores, error / length, is_cosine) if length >= _SHORTEST_TARGET
+            else self._conclude(query, [None], [], error, False) if length == 0
             else None
-            for question, keys, scores, length in found
+            for query, keys, scores, length in found
         ]  # fmt: skip
 
-    def _polished(self, best: Best, keys: list[list[Any]], questions: Sequence[Question], targets: Floats) -> Floats:
+    def _polished(self, best: Best, keys: list[list[Any]], queries: Sequence[QueryTerms], targets: Floats) -> Floats:
         """Equal vectors must give exactly 1. `knn` nearly always finds one such, the query's own, only to drop it."""
         near_one = np.abs(best.scores) > 0.999
         if self.operation is Operation.KNN:
-            near_one[:, 0] &= [row[0] not in question[0].entries for row, question in zip(keys, questions, strict=True)]
+            near_one[:, 0] &= [row[0] not in query[0].entries for row, query in zip(keys, queries, strict=True)]
         if not near_one.any():
             return best.scores
         return np.where(
@@ -140,15 +133,15 @@ class Search:
         )
 
     def _conclude(
-        self, question: Question, keys: list[Any], scores: list[float], error: float, is_cosine: bool
+        self, query: QueryTerms, keys: list[Any], scores: list[float], error: float, is_cosine: bool
     ) -> Answer:
-        is_excluded = self._exclusion(question)
+        is_excluded = self._exclusion(query)
         kept = [key is not None and not is_excluded(key) for key in keys]
         shortlist, ranked = list(compress(keys, kept)), list(compress(scores, kept))[: self.k + 1]
         bound = None if keys[-1] is None else scores[-1] + error
         if bound is not None and (len(shortlist) < self.k or ranked[self.k - 1] - error <= bound):
             return []
-        answer = ["".join(term.fingerprint for term in question), bound, shortlist]
+        answer = ["".join(term.fingerprint for term in query), bound, shortlist]
         if not is_cosine or min(map(sub, ranked, ranked[1:]), default=1) <= 2 * error:
             return answer
         if (floor := self.min_similarity) is None:
@@ -157,22 +150,22 @@ class Search:
             return answer
         return [*answer, _array([score for score in ranked[: self.k] if score > floor])]
 
-    def _exclusion(self, question: Question) -> Callable[[str], bool]:
-        """The test for rows that may not answer the question, as in `weproxy.rank`."""
+    def _exclusion(self, query: QueryTerms) -> Callable[[str], bool]:
+        """The test for rows that may not answer the query, as in `weproxy.rank`."""
         if self.operation in (Operation.KNN_IN, Operation.NEAREST):
             return ().__contains__
-        values = [term.value for term in question]
+        values = [term.value for term in query]
         if self.operation is Operation.MOST_SIMILAR:
             return values.__contains__
-        used = {entry for term in question for entry in term.entries}
+        used = {entry for term in query for entry in term.entries}
         if self.operation is Operation.COS_ADD_IN:
             return lambda member: member in values or _is_made_of(self.search_set.entries.get(member, [member]), used)
         return used.__contains__
 
-    def _expected_exclusions(self, question: Question) -> int:
+    def _expected_exclusions(self, query: QueryTerms) -> int:
         if self.operation in (Operation.KNN_IN, Operation.NEAREST, Operation.MOST_SIMILAR):
             return int(self.operation is Operation.MOST_SIMILAR)
-        entries = sum(len(term.entries) for term in question)
+        entries = sum(len(term.entries) for term in query)
         return entries if entries <= 1 else -(-entries // 4) * 4  # rounding up keeps the batches few
 
 
@@ -205,7 +198,7 @@ def _pair_direction(directions: Floats, c: Floats, errors: Floats) -> Scorer:
 
     def score(some: slice, units: Floats) -> Floats:
         along = c_along[some] - directions[some] @ units.T + 2 * errors[some]
-        squared_gap = np.maximum(2 - 2 * (c[some] @ units.T) - np.copysign(4 * errors[some], along), 1e-12)
-        return np.asarray(along / np.sqrt(squared_gap), np.float32)
+        squared_distance = np.maximum(2 - 2 * (c[some] @ units.T) - np.copysign(4 * errors[some], along), 1e-12)
+        return np.asarray(along / np.sqrt(squared_distance), np.float32)
 
     return score

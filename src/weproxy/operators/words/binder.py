@@ -2,9 +2,9 @@
 
     SELECT t.term FROM movies m, knn(m.title, 3) t
     SELECT t.word AS term FROM movies m, weproxy.knn(m.title, 3, contexts => ARRAY['films'],
-                                                     options => (SELECT weproxy.hint(7))) t
+                                                     options => (SELECT ...)) t
 
-A view gets the same without `options`.
+That sub-select gives the hint. A view gets the same without `options`.
 """
 
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ from weproxy.sql.capacity import WorkBudget
 from weproxy.sql.catalog import Catalog
 from weproxy.sql.functions import ARRAY_PARAMETERS, COLUMN_SYNONYMS
 from weproxy.sql.lexer import bracketed, outermost, quoted
+from weproxy.sql.query import ParsedQuery
 from weproxy.sql.scopes import Output, Scopes
-from weproxy.sql.shape import Parsed, Shape
 from weproxy.sql.splice import Edits
 
 _AFTER_ITEM = frozenset(
@@ -30,11 +30,14 @@ _AFTER_ITEM = frozenset(
 
 
 class Binder:
-    def __init__(self, shape: Shape, parsed: Parsed, calls: Sequence[Call], catalog: Catalog, slot: int | None) -> None:
-        """`slot` is where the statement will find its hints; None binds it without."""
-        self._shape, self._parsed, self._calls, self._slot = shape, parsed, calls, slot
-        self._allowance = WorkBudget(len(shape))
-        self._scopes = Scopes(catalog, calls, self._allowance)
+    def __init__(
+        self, query: ParsedQuery, calls: Sequence[Call], catalog: Catalog, options: str | None, to_all: bool = False
+    ) -> None:
+        """`options` is the SQL for the hint. Calls that search nothing get it only if it goes `to_all`."""
+        self._shape, self._parsed, self._calls = query.shape, query.parsed, calls
+        self._options, self._to_all = options, to_all
+        self._budget = WorkBudget(len(query.shape))
+        self._scopes = Scopes(catalog, calls, self._budget)
         self._lineage = Lineage(self._scopes)
         self._edits = Edits()
 
@@ -56,7 +59,7 @@ class Binder:
     def _bind_call(self, call: Call) -> None:
         name_at = self._parsed.position(call.name_node)
         written, closing = bracketed(self._shape, name_at + 1)
-        self._allowance.spend(closing - name_at)
+        self._budget.spend(closing - name_at)
         spans = {
             parameter: span[2:] if self._shape[span[0] + 1] in ("=>", ":=") else span
             for parameter, span in zip(call.arguments, written, strict=True)
@@ -66,8 +69,7 @@ class Binder:
             added += ", contexts => ARRAY['{}']".format(
                 "', '".join(contexts.values())
             )  # a constraint keeps names plain
-        if self._slot is not None and call.function.operation and "options" not in call.arguments:
-            hint = f"(SELECT weproxy.hint({self._slot}))"
+        if (hint := self._options) and (call.function.operation or self._to_all) and "options" not in call.arguments:
             if parameter := call.function.set_parameter:
                 before, after = ("(SELECT ", ")") if self._is_same_for_all_rows(call.arguments[parameter]) else ("", "")
                 self._edits.wrap(spans[parameter], f"NULL, options => {before}weproxy.within(", f", {hint}){after}")
@@ -92,7 +94,7 @@ class Binder:
 
     def _is_same_for_all_rows(self, argument: exp.Expr) -> bool:
         """Whether putting the argument in a sub-select, which Postgres may evaluate just once, keeps its meaning."""
-        for node in self._allowance.walk(argument, prune=lambda node: isinstance(node, exp.Query)):
+        for node in self._budget.walk(argument, prune=lambda node: isinstance(node, exp.Query)):
             is_theirs = isinstance(node, exp.Func) and id(node) not in self._scopes.calls
             is_volatile = is_theirs and self._name(node) in self._scopes.catalog.volatile
             if is_volatile or isinstance(node, exp.Column | exp.Star | exp.Window | exp.AggFunc):
@@ -138,7 +140,7 @@ class Binder:
         if not isinstance(clause, exp.Order | exp.Group | exp.Distinct) or not isinstance(clause.parent, exp.Query):
             return None
         outputs = self._scopes.outputs(clause.parent)
-        self._allowance.spend(len(outputs) // 4)
+        self._budget.spend(len(outputs) // 4)
         if isinstance(key, exp.Literal) and key.is_int:
             return next(iter(outputs[int(key.name) - 1 :]), None)
         name = key.name if isinstance(key, exp.Column) and not key.table else None
@@ -146,7 +148,7 @@ class Binder:
 
     def _put_nulls_last(self, ordered: exp.Ordered) -> None:
         """Or values without a vector would fill every top ten."""
-        first = min(self._parsed.position(node) for node in self._allowance.walk(ordered) if "start" in node.meta)
+        first = min(self._parsed.position(node) for node in self._budget.walk(ordered) if "start" in node.meta)
         inner = sum(bool(other.args.get("desc")) for other in ordered.this.find_all(exp.Ordered))
         keywords = (
             at for at in range(first, len(self._shape)) if self._shape[at] == "desc" and self._shape[at - 1] != "."

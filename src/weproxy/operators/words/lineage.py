@@ -87,7 +87,7 @@ class Lineage:
         """Each origin once: CTEs can lead to one by exponentially many ways, or in a circle."""
         waiting, seen = [start], dict[int, Origin]()  # holding an origin keeps its id taken
         while waiting:
-            self._scopes.allowance.spend(_STEPS_PER_ORIGIN)
+            self._scopes.budget.spend(_STEPS_PER_ORIGIN)
             if id(origin := waiting.pop()) not in seen:
                 seen[id(origin)] = origin
                 yield origin

@@ -13,15 +13,20 @@ from dataclasses import dataclass
 
 from sqlglot import exp
 
+from weproxy.errors import unsupported
 from weproxy.sql.calls import Call
+from weproxy.sql.constants import read_constant
 from weproxy.sql.functions import ARRAY_PARAMETERS, TUNING_PARAMETERS, Operation
 from weproxy.sql.lexer import tokenize
 from weproxy.sql.limits import aggregates, may_stop_early
 from weproxy.sql.printing import Printer
+from weproxy.sql.probe_builder import ProbeBuilder, Query, parts, sources_of
 from weproxy.sql.scopes import Clause, Scopes
-from weproxy.sql.shape import Gap, Template, gap_of
-from weproxy.sql.surroundings import ProbeBuilder, Query, Unprobeable, parts, sources_of
+from weproxy.sql.shape import Placeholder, Template
 
+_PLAIN_TYPES = frozenset(  # a cast to one leaves a constant as the proxy reads it
+    {"text", "varchar", "smallint", "int", "integer", "bigint", "int2", "int4", "int8", "float8", "double precision"}
+)
 _ROWS_READ_PER_ROW_FOUND = 10
 _MOST_MEMBERS = 5_000_000  # in all the sets of a call whose set differs from row to row
 
@@ -36,7 +41,7 @@ class Probes:
     narrow: Template
     wide: Template | None
     shared_set: Template | None
-    constants: Mapping[str, Gap] | None  # by parameter, if every argument is a bare constant or parameter
+    constants: Mapping[str, Placeholder] | None  # by parameter, if every argument is a constant or parameter
     is_filter: bool  # Postgres evaluates a filter as early as it can
     runs_once: bool  # for certain
     needs: frozenset[int]  # the ids of the call nodes that these queries contain
@@ -87,7 +92,7 @@ def write_probes(call: Call, scopes: Scopes, printer: Printer) -> Probes:
         rows(narrow),
         rows(wide) if wide else None,
         printer.template(_SHARED_SET.format(shared_set.sql)) if shared_set else None,
-        _constants(call, printer),
+        _constants(call, members, printer),
         any(level.clause is Clause.FILTER for level in levels),
         len(levels) == 1 and not levels[0].sources,
         frozenset(id(node) for node in contained if id(node) in scopes.calls),
@@ -113,23 +118,30 @@ def _as_rows(query: Query, texts: Sequence[str], has_own_sets: bool) -> str:
     return f"SELECT json_agg({row}) FROM ({rows} LIMIT $0) probe"
 
 
-def _constants(call: Call, printer: Printer) -> dict[str, Gap] | None:
-    if ARRAY_PARAMETERS.intersection(call.function.parameters) or "contexts" in call.arguments:
+def _constants(call: Call, members: exp.Expr | None, printer: Printer) -> dict[str, Placeholder] | None:
+    if "contexts" in call.arguments:
         return None
-    gaps = {}
+    placeholders = {}
     for name in call.arguments.keys() & {*call.function.parameters, "context", *TUNING_PARAMETERS}:
-        first, *more = tokenize(printer.sql(call.arguments[name]))
-        if more or (gap := gap_of(first)) is None:
+        argument = members if members is not None and name == call.function.set_parameter else call.arguments[name]
+        words = tuple(token.text for token in tokenize(printer.sql(argument)))
+        constant = read_constant(words, range(len(words)))
+        if (
+            not constant
+            or not constant.placeholder
+            or constant.is_negated
+            or not _PLAIN_TYPES.issuperset(constant.casts)
+        ):
             return None
-        gaps[name] = gap
-    return gaps
+        placeholders[name] = constant.placeholder
+    return placeholders
 
 
 def _members(call: Call) -> exp.Expr:
     """The set of a bound call: weproxy.within's first argument."""
     within = next((node for node in call.arguments["options"].find_all(exp.Anonymous) if node.name == "within"), None)
     if within is None:
-        raise Unprobeable("it has options of its own")
+        raise unsupported("it has options of its own")
     return within.expressions[0]  # type: ignore[no-any-return]
 
 

@@ -19,7 +19,7 @@ END $$;
 -- partition; a trigger that was off for a while), and is NULL while they still can. pg_relation_filenode and
 -- pg_partition_tree read the current catalog, as the executor does. xmax and currtid2 show an old snapshot that a catalog
 -- row has been replaced.
-CREATE OR REPLACE FUNCTION weproxy.shape(space weproxy.spaces) RETURNS text
+CREATE OR REPLACE FUNCTION weproxy.signature(space weproxy.spaces) RETURNS text
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
   logger text := weproxy.logger(space.name);
@@ -27,8 +27,7 @@ DECLARE
   members oid[] := ARRAY[space.relation];
   names name[] := ARRAY[logger || '_begin', logger || '_end', logger || '_row'];
   member oid;
-  shape text := concat(
-    space.identity, ' ', pg_relation_filenode('weproxy.changes'), ' ', pg_relation_filenode('weproxy.change_logs'));
+  signature text := concat(space.identity, ' ', array_to_string(weproxy.log_files(), ' '));
 BEGIN
   IF is_partitioned THEN
     members := weproxy.partitions(space.relation);
@@ -37,7 +36,7 @@ BEGIN
     END IF;
   END IF;
   FOREACH member IN ARRAY members LOOP
-    shape := shape || (
+    signature := signature || (
       SELECT concat(' ', c.oid, ' ', pg_relation_filenode(c.oid))
         || (SELECT string_agg(concat(' ', xmin, ':', xmax), '' ORDER BY tgname) FROM pg_catalog.pg_trigger
             WHERE tgrelid = c.oid AND tgname = ANY (names)
@@ -49,7 +48,7 @@ BEGIN
         AND (c.xmax = '0' OR currtid2('pg_catalog.pg_class', c.ctid) = c.ctid)
         AND (c.oid <> space.relation OR NOT EXISTS (SELECT FROM pg_catalog.pg_inherits WHERE inhrelid = c.oid)));
   END LOOP;
-  RETURN CASE WHEN is_partitioned THEN encode(sha256(convert_to(shape, 'UTF8')), 'base64') ELSE shape END;
+  RETURN CASE WHEN is_partitioned THEN encode(sha256(convert_to(signature, 'UTF8')), 'base64') ELSE signature END;
 END $$;
 
 -- A mirror calls this in the REPEATABLE READ transaction in which it has read the space, and gets a random token.
@@ -63,7 +62,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   RETURNING token
 $$;
 
--- `mirror` has a space, its shape, and the tokens of some of its versions, newest first.
+-- `mirror` has a space, its signature, and the tokens of some of its versions, newest first.
 -- `token` is the first that the caller sees, and `keys` are those whose changes the caller sees and that version lacks.
 -- They are NULL if the log cannot tell, if there are more than the mirror's `most`, or if the role may not read the
 -- whole space. STABLE: it shares the caller's snapshot.
@@ -84,7 +83,7 @@ BEGIN
     EXIT WHEN FOUND;
   END LOOP;
   PERFORM FROM weproxy.readable_spaces s
-  WHERE s.id = space_id AND mirrored IS NOT NULL AND weproxy.shape(ROW(s.*)::weproxy.spaces) = mirror ->> 'shape'
+  WHERE s.id = space_id AND mirrored IS NOT NULL AND weproxy.signature(ROW(s.*)::weproxy.spaces) = mirror ->> 'signature'
     AND NOT EXISTS (SELECT FROM weproxy.change_logs
                     WHERE space = space_id AND of_vectors AND trimmed >= pg_snapshot_xmin(mirrored));
   IF NOT FOUND THEN

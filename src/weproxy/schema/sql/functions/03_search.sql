@@ -73,11 +73,11 @@ BEGIN
   END IF;
 END $$;
 
--- Answers one question from the tables. `hinted` may shorten the work, but only where that is provably the same.
+-- Answers one query from the tables. `hinted` may shorten the work, but only where that is provably the same.
 -- `is_touched`: a word has changed that could give one of the texts another vector than the proxy searched for.
 CREATE OR REPLACE FUNCTION weproxy.compute(
   operation text, texts text[], k bigint, members text[], context_names text[],
-  hinted jsonb, suspects jsonb, is_touched boolean
+  hinted jsonb, options jsonb, is_touched boolean
 ) RETURNS SETOF weproxy.neighbour
 LANGUAGE plpgsql STABLE @search_path@ SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -88,6 +88,7 @@ DECLARE
   fingerprint text := '';
   best weproxy.neighbour[];
   is_proven boolean;
+  cause CONSTANT text := 'the hint had no usable answer for one of its values';
 BEGIN
   FOR i IN 1 .. cardinality(texts) LOOP
     IF operation IN ('knn_vector', 'knn_in_vector', 'nearest_vector') THEN
@@ -103,7 +104,9 @@ BEGIN
   END LOOP;
 
   IF operation = 'similarity' THEN
-    RAISE DEBUG 'weproxy: similarity computed without a hint';
+    IF hinted IS NULL THEN  -- else one of its words has changed, which is no fault of the hint
+      PERFORM weproxy.report_miss(options -> 'on_miss', operation, cause);
+    END IF;
     RETURN NEXT (texts[2], 1 - ((terms[1]).embedding <=> (terms[2]).embedding))::weproxy.neighbour;
     RETURN;
   END IF;
@@ -114,10 +117,13 @@ BEGIN
            hinted ->> 1 IS NULL OR count(*) FILTER (WHERE score > (hinted ->> 1)::float8) = k
     INTO best, is_proven
     FROM weproxy.rank(operation, terms, k, members, context_names, space_ids,
-                      ARRAY(SELECT jsonb_array_elements_text(hinted -> 2 || coalesce(suspects, '[]')))) WITH ORDINALITY;
+                      ARRAY(SELECT jsonb_array_elements_text(hinted -> 2 || coalesce(options -> 'changed', '[]')))
+    ) WITH ORDINALITY;
   END IF;
   IF is_proven IS NOT TRUE THEN
-    RAISE DEBUG 'weproxy: % computed without a hint', operation;
+    IF weproxy.report_miss(options -> 'on_miss', operation, cause) THEN
+      RETURN;
+    END IF;
     best := ARRAY(
       SELECT (word, similarity)::weproxy.neighbour
       FROM weproxy.rank(operation, terms, k, members, context_names, space_ids, NULL));
@@ -130,7 +136,7 @@ BEGIN
   RETURN QUERY SELECT * FROM unnest(best) WHERE similarity >= min_similarity OR min_similarity IS NULL;
 END $$;
 
--- Answers one question, straight from the hint in `options` if that settles it. It runs once a row, so it
+-- Answers one query, straight from the hint in `options` if that settles it. It runs once a row, so it
 -- keeps to expressions that PL/pgSQL evaluates without starting a query.
 -- A hinted answer is [fingerprint, bound, shortlist, similarities]. Where the last is there, the order is beyond
 -- doubt, and the shortlist's first words are the result.
@@ -148,9 +154,9 @@ BEGIN
   IF k < 0 THEN
     RAISE invalid_parameter_value USING MESSAGE = format('k must be 0 or more, not %s', k);
   END IF;
-  IF hinted IS NOT NULL AND options ? 'changed' THEN
-    is_touched := options -> 'changed' ?| weproxy.spellings(texts);
-    is_settled := is_settled AND NOT is_touched AND (operation = 'similarity' OR options -> 'suspects' = '[]');
+  IF hinted IS NOT NULL AND options ? 'spellings' THEN
+    is_touched := options -> 'spellings' ?| weproxy.spellings(texts);
+    is_settled := is_settled AND NOT is_touched AND (operation = 'similarity' OR options -> 'changed' = '[]');
   END IF;
   IF is_settled THEN
     FOR i IN 1 .. cardinality(similarities) LOOP
@@ -163,8 +169,7 @@ BEGIN
     IF cardinality(context_names) > cardinality(texts) THEN
       members := coalesce(members, ARRAY(SELECT jsonb_array_elements_text(options -> 'members')));
     END IF;
-    RETURN QUERY SELECT * FROM weproxy.compute(
-      operation, texts, k, members, context_names, hinted, options -> 'suspects', is_touched);
+    RETURN QUERY SELECT * FROM weproxy.compute(operation, texts, k, members, context_names, hinted, options, is_touched);
   END IF;
 END $$;
 
@@ -185,7 +190,7 @@ LANGUAGE plpgsql STABLE @search_path@ AS $$
 DECLARE
   unknown text[];
 BEGIN
-  IF options #> '{answers, whole}' ? context_name AND coalesce(options -> 'suspects', '[]') = '[]' THEN
+  IF options #> '{answers, whole}' ? context_name AND coalesce(options -> 'changed', '[]') = '[]' THEN
     RETURN true;
   END IF;
   labels := weproxy.distinct_values(coalesce(labels, ARRAY(SELECT jsonb_array_elements_text(options -> 'members'))));

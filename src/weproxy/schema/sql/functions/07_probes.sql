@@ -7,18 +7,21 @@ LANGUAGE sql STABLE RETURN convert_from(message, 'UTF8');
 CREATE OR REPLACE FUNCTION weproxy.encoded(reply json) RETURNS bytea
 LANGUAGE sql STABLE RETURN convert_to(reply::text, 'UTF8');
 
--- `catalog`: what a statement's names mean. `session`: what decides about hints.
-CREATE OR REPLACE FUNCTION weproxy.describe(request bytea, OUT catalog bytea, OUT session bytea)
+-- What a statement's names mean. `distances` are those of pgvector's operators and functions that it names.
+CREATE OR REPLACE FUNCTION weproxy.describe(names jsonb) RETURNS bytea
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 DECLARE
-  names jsonb := weproxy.decoded(request);
   tables json := '{}';
   strays json;
+  vector_schema text;
 BEGIN
   IF names -> 'tables' <> '[]' THEN
     SELECT coalesce(json_object_agg(given, (
       SELECT json_build_object(
         'view', CASE WHEN c.relkind IN ('v', 'm') THEN pg_get_viewdef(c.oid) END,
+        'is_temporary', c.relpersistence = 't',
+        'spaces', (SELECT json_object_agg(id, weproxy.key_type(relation, key_column) ORDER BY id)
+                   FROM weproxy.spaces WHERE relation = c.oid AND is_attached),
         'columns', (
           SELECT json_object_agg(attname, context ORDER BY attnum)
           FROM pg_catalog.pg_attribute LEFT JOIN weproxy.context_columns
@@ -37,26 +40,68 @@ BEGIN
       INTO strays FROM jsonb_array_elements_text(names -> 'tables') given;
     END IF;
   END IF;
-  SELECT weproxy.encoded(json_build_object(
+  IF names -> 'distances' <> '[]' THEN  -- NULL if the search path has a namesake before pgvector's
+    SELECT home INTO vector_schema FROM pg_catalog.pg_extension, concat(extnamespace::regnamespace) home
+    WHERE extname = 'vector' AND NOT EXISTS (
+      SELECT FROM jsonb_array_elements_text(names -> 'distances') name, pg_catalog.pg_type t,
+        format('%s(%2$s.%3$s,%2$s.%3$s)', name, home, typname) signature
+      WHERE typnamespace = extnamespace AND typname IN ('vector', 'halfvec') AND CASE
+        WHEN NOT has_schema_privilege(extnamespace, 'USAGE') THEN true
+        WHEN starts_with(name, '<') THEN to_regoperator(signature) <> to_regoperator(home || '.' || signature)
+        ELSE to_regprocedure(signature) <> to_regprocedure(home || '.' || signature) END);
+  END IF;
+  RETURN (SELECT weproxy.encoded(json_build_object(
     'tables', tables,
+    'vector_schema', vector_schema,
     'strays', strays,
     'ruled', ARRAY(SELECT DISTINCT column_name FROM weproxy.context_columns ORDER BY 1),
-    'volatile', array_agg(proname) FILTER (WHERE provolatile = 'v'),
-    'set_returning', array_agg(proname) FILTER (WHERE proretset),
-    'visible', array_agg(proname) FILTER (WHERE pg_function_is_visible(oid))))
-  INTO catalog FROM pg_catalog.pg_proc
+    'volatile', array_agg(proname ORDER BY proname) FILTER (WHERE provolatile = 'v'),
+    'set_returning', array_agg(proname ORDER BY proname) FILTER (WHERE proretset),
+    'visible', array_agg(proname ORDER BY proname) FILTER (WHERE pg_function_is_visible(oid))))
+  FROM pg_catalog.pg_proc
   WHERE proname = ANY (ARRAY(SELECT jsonb_array_elements_text(names -> 'functions')::name))
-    AND pronamespace <> 'weproxy'::regnamespace;
-  SELECT weproxy.encoded(json_build_object(
+    AND pronamespace <> 'weproxy'::regnamespace);
+END $$;
+
+-- What decides about hints on a connection.
+CREATE OR REPLACE FUNCTION weproxy.session_state() RETURNS bytea
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+BEGIN
+  RETURN weproxy.encoded(json_build_object(
     'takes_hints', weproxy.takes_hints(),
     'isolation', current_setting('transaction_isolation'),
-    'rules', version,
+    'enable_indexscan', current_setting('enable_indexscan'),
+    'timeout', current_setting('statement_timeout'),
+    'role', current_user,
+    'rules', (SELECT version FROM weproxy.rules_seen),
     'contexts', (
       SELECT json_object_agg(name, json_build_array(
-        space, min_similarity::float8, min_certainty > 0, match[1] = 'exact', recall, plan, probes, verify))
+        space, min_similarity::float8, min_certainty > 0, match, language,
+        name IN (SELECT name FROM weproxy.contexts_with_lexicon), recall, plan, probes, verify))
       FROM weproxy.contexts),
-    'derived', (SELECT json_agg(json_build_array(space, frame, sources)) FROM weproxy.derived_spaces)))
-  INTO session FROM weproxy.rules_seen;
+    'derived', (SELECT json_agg(json_build_array(space, frame, sources)) FROM weproxy.derived_spaces)));
+END $$;
+
+-- How the transaction sees a mirror's space; see weproxy.unseen. It locks the table, so that its columns stay as they
+-- are until the statement has run. The mirror may have a `table`, which is how the statement names that.
+CREATE OR REPLACE FUNCTION weproxy.inspect(request bytea) RETURNS bytea
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET row_security = on SET jit = off AS $$
+DECLARE
+  mirror jsonb := weproxy.decoded(request);
+  space weproxy.spaces;
+BEGIN
+  SELECT * INTO space FROM weproxy.readable_spaces WHERE id = (mirror ->> 'space')::integer;
+  IF NOT FOUND OR NOT weproxy.takes_hints() THEN
+    RETURN weproxy.encoded('{}');
+  END IF;
+  EXECUTE format('SELECT FROM ONLY %s LIMIT 0', space.relation);
+  IF mirror ->> 'table' IS NOT NULL AND to_regclass(mirror ->> 'table') IS DISTINCT FROM space.relation THEN
+    RAISE 'it was renamed meanwhile';
+  END IF;
+  RETURN (SELECT weproxy.encoded(json_build_object('token', token, 'keys', keys, 'table', identity))
+          FROM weproxy.unseen(mirror), pg_catalog.pg_identify_object('pg_catalog.pg_class'::regclass, space.relation, 0));
+EXCEPTION WHEN OTHERS THEN
+  RETURN weproxy.encoded(json_build_object('error', SQLERRM));
 END $$;
 
 -- Runs a query that gives one JSON value, where it can neither write nor fail the transaction.

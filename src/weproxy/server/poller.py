@@ -9,7 +9,7 @@ import psycopg
 import structlog
 
 from weproxy.errors import UserError
-from weproxy.mirror.inventory import Inventory, look
+from weproxy.mirror.inventory import Inventory, read_inventory
 from weproxy.postgres.pool import Pool, Purpose
 from weproxy.schema.release import OTHER_RELEASE
 
@@ -23,45 +23,45 @@ _BLOATED = """
 log = structlog.get_logger(__name__)
 
 
-class Watcher:
+class DatabasePoller:
     def __init__(self, pool: Pool, reinstall: Callable[[], Awaitable[None]]) -> None:
         self._pool, self._reinstall = pool, reinstall
-        self._inventory = self._kept_up = Inventory()
-        self._looking = asyncio.Lock()
-        self._looked_at = 0.0
-        self._looked = asyncio.Condition()
+        self._inventory = self._maintained = Inventory()
+        self._polling = asyncio.Lock()
+        self._polled_at = 0.0
+        self._polled = asyncio.Condition()
         self._upkeep_fault = ""
 
-    async def look(self) -> Inventory:
-        """It shows all that was committed before this call. Concurrent callers share one look."""
+    async def poll(self) -> Inventory:
+        """The inventory shows all that was committed before this call. Concurrent callers share one poll."""
         asked_at = time.monotonic()
-        async with self._looking:
-            if self._looked_at < asked_at:
-                self._looked_at = time.monotonic()
-                self._note(await self._look())
-                async with self._looked:
-                    self._looked.notify_all()
+        async with self._polling:
+            if self._polled_at < asked_at:
+                self._polled_at = time.monotonic()
+                self._note(await self._read())
+                async with self._polled:
+                    self._polled.notify_all()
         return self._inventory
 
-    async def next_look(self) -> Inventory:
-        async with self._looked:
-            await self._looked.wait()
+    async def next_poll(self) -> Inventory:
+        async with self._polled:
+            await self._polled.wait()
         return self._inventory
 
-    async def poll(self) -> None:
-        """Statements ask for an update themselves; this only spares them the wait."""
+    async def keep_polling(self) -> None:
+        """Statements ask for an update themselves; regular polls only spare them the wait."""
         while True:
             started = time.monotonic()
-            is_working = not (await self.look()).fault
+            is_working = not (await self.poll()).fault
             pause = (time.monotonic() - started) / _SHARE_OF_TIME * is_working
             await asyncio.sleep(min(max(_POLL_SECONDS, pause), _UPKEEP_SECONDS))
 
-    async def keep_up(self) -> None:
+    async def keep_maintaining(self) -> None:
         while True:
             await asyncio.sleep(_UPKEEP_SECONDS)
             await self._pool.close_unused()
             inventory = self._inventory
-            if inventory is self._kept_up or not (inventory.installed and inventory.can_be_followed):
+            if inventory is self._maintained or not (inventory.installed and inventory.can_be_followed):
                 continue
             try:
                 if inventory.installed.fits_server:
@@ -73,12 +73,12 @@ class Watcher:
                     log.warning("cannot keep up the schema weproxy", reason=fault)
                 self._upkeep_fault = fault
             else:
-                self._kept_up, self._upkeep_fault = inventory, ""
+                self._maintained, self._upkeep_fault = inventory, ""
 
-    async def _look(self) -> Inventory:
+    async def _read(self) -> Inventory:
         try:
-            async with self._pool.transaction(Purpose.LOOK) as transaction:
-                return await look(transaction, self._inventory)
+            async with self._pool.transaction(Purpose.READ) as transaction:
+                return await read_inventory(transaction, self._inventory)
         except psycopg.Error as error:
             return replace(self._inventory, fault=str(error).strip() or type(error).__name__)
 

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from cachetools import LRUCache
 
 from weproxy.operators.backend import Backend, Request
-from weproxy.operators.bound import SessionState
-from weproxy.operators.probing import Batch
+from weproxy.operators.describing import SessionState
+from weproxy.operators.words.arguments import Batch
 
 _known: LRUCache[Hashable, float] = LRUCache(1024)
 

@@ -44,7 +44,7 @@ def read_select(words: Shape, start: int) -> Select:
 
 
 def top_level(words: Shape, span: range) -> Iterator[int]:
-    """The positions outside all brackets and CASEs. Of those, only the opening word counts."""
+    """The positions outside all brackets and CASEs. Of a bracket or CASE, only the opening word counts."""
     depth = 0
     for at in span:
         word, is_name = words[at], at > 0 and words[at - 1] in (".", "as")
@@ -60,7 +60,7 @@ def split(words: Shape, span: range, separators: Collection[str]) -> list[range]
 
 
 def unbracketed(words: Shape, span: range) -> range:
-    """A sub-select keeps its brackets."""
+    """A span without the brackets around it. A sub-select keeps its brackets."""
     while len(span) > 2 and words[span.start] == "(" and len([*top_level(words, span)]) == 1:
         if words[span.start + 1] in ("select", "with", "values", "table"):
             break

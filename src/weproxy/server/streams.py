@@ -16,8 +16,8 @@ _LINGER_SECONDS = 30  # for a peer to take its last bytes
 _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
 
 
-class Leg(asyncio.Protocol):
-    """It is read by awaiting during login, and then handed over to callbacks, which cost far less."""
+class Stream(asyncio.Protocol):
+    """A connection that is read by awaiting during login, and then handed over to callbacks, which cost far less."""
 
     def __init__(self) -> None:
         self.transport: asyncio.Transport
@@ -123,14 +123,14 @@ class Leg(asyncio.Protocol):
         """
         if not self.tls and not self.transport.get_write_buffer_size():
             return
-        deadline, clear_looks = time.monotonic() + seconds, 0
-        while clear_looks < 2 and not self.transport.is_closing() and time.monotonic() < deadline:
+        deadline, clear_polls = time.monotonic() + seconds, 0
+        while clear_polls < 2 and not self.transport.is_closing() and time.monotonic() < deadline:
             (room := select.poll()).register(self.transport.get_extra_info("socket"), select.POLLOUT)
-            clear_looks = clear_looks + 1 if room.poll(0) and not self.transport.get_write_buffer_size() else 0
+            clear_polls = clear_polls + 1 if room.poll(0) and not self.transport.get_write_buffer_size() else 0
             await asyncio.sleep(0.01)
 
     async def closed(self) -> None:
-        """Wait for that, before any hand-over."""
+        """Wait until the peer closes the connection. This works only before `hand_over`."""
         while not self.has_ended:
             self._changed.clear()
             await self._changed.wait()

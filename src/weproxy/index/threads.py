@@ -9,17 +9,17 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import partial
 
-Task = Callable[[], None]
+Job = Callable[[], None]
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def search_threads(count: int, name: str) -> ThreadPoolExecutor:
+def low_priority_threads(count: int, name: str) -> ThreadPoolExecutor:
     """They give way to the thread that relays. Only Linux has a priority for each thread."""
     return ThreadPoolExecutor(count, name, partial(os.nice, 5) if sys.platform == "linux" else None)
 
 
-_helpers = search_threads(max(CORES - 1, 1), "weproxy-helper")
+_helpers = low_priority_threads(max(CORES - 1, 1), "weproxy-helper")
 
 
 class SearchCancelled(Exception):
@@ -27,18 +27,18 @@ class SearchCancelled(Exception):
 
 
 @dataclass
-class Crew:
+class SearchThreads:
     """The calling thread and some shared helpers, working off one search's tasks.
 
     The caller always works too, so a short search never waits for a long one that has all the helpers.
     """
 
-    threads: Callable[[], int] = lambda: 1  # asked again between tasks, so a search can shrink while it runs
+    count: Callable[[], int] = lambda: 1  # asked again between tasks, so a search can shrink while it runs
     cancelled: threading.Event = field(default_factory=threading.Event)
 
-    def run(self, tasks: Iterable[Task]) -> None:
+    def run(self, tasks: Iterable[Job]) -> None:
         waiting = deque(tasks)
-        helping = [_helpers.submit(self._work, waiting, rank) for rank in range(1, min(self.threads(), len(waiting)))]
+        helping = [_helpers.submit(self._work, waiting, rank) for rank in range(1, min(self.count(), len(waiting)))]
         try:
             self._work(waiting, rank=0)
         finally:
@@ -50,8 +50,8 @@ class Crew:
         if self.cancelled.is_set():
             raise SearchCancelled
 
-    def _work(self, waiting: deque[Task], rank: int) -> None:
-        while rank < self.threads() and not self.cancelled.is_set():
+    def _work(self, waiting: deque[Job], rank: int) -> None:
+        while rank < self.count() and not self.cancelled.is_set():
             try:
                 task = waiting.popleft()
             except IndexError:

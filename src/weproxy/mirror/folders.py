@@ -19,7 +19,7 @@ from filelock import AsyncFileLock
 
 from weproxy.index.arrays import Arrays
 
-_LAYOUT = 5  # raise it when the files or the codes change
+_LAYOUT = 6  # raise it when the files or the codes change
 _CACHE_LINE = 64
 
 log = structlog.get_logger(__name__)
@@ -45,7 +45,7 @@ class MappedFile:
         return status.st_size, status.st_mtime_ns
 
 
-class Sealed:
+class CheckedFolder:
     """A folder's files. `manifest` describes the arrays among them, and holds whatever else its writer added."""
 
     def __init__(self, folder: Path) -> None:
@@ -57,8 +57,8 @@ class Sealed:
         if not folder.exists():
             return None
         with suppress(OSError, orjson.JSONDecodeError):
-            if orjson.loads((folder / "seal").read_bytes()) == (sealed := cls(folder)).checksums:
-                return sealed
+            if orjson.loads((folder / "seal").read_bytes()) == (checked := cls(folder)).checksums:
+                return checked
         log.warning("a mirror's files are damaged or outdated, and will be built again", folder=str(folder))
         return None
 
@@ -81,15 +81,15 @@ class Sealed:
         return {self.files[file] for file, *_ in self.manifest["arrays"].values()}
 
 
-class Draft:
-    """Takes the place of `folder` once it is sealed. The caller has the `right_to_write`."""
+class DraftFolder:
+    """Takes the place of `folder` once `seal` has written its checksums. The caller holds the `write_lock`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self.path = folder, folder.with_suffix(".draft")
         shutil.rmtree(folder, ignore_errors=True)  # it is of no more use, and the disk may lack room for two
         self.path.mkdir(mode=0o700)
 
-    def seal(self, arrays: Arrays, notes: Mapping[str, object]) -> Sealed:
+    def seal(self, arrays: Arrays, notes: Mapping[str, object]) -> CheckedFolder:
         """An array may be in a file of its name already. The others share one, as each search checks its files."""
         places = {name: (name, 0) for name in arrays if (self.path / name).exists()}
         with (self.path / "codes").open("wb") as file:
@@ -99,17 +99,17 @@ class Draft:
                 file.write(bytes(-arrays[name].nbytes % _CACHE_LINE))
         described = {name: (*places[name], array.dtype.str, array.shape) for name, array in arrays.items()}
         (self.path / "manifest").write_bytes(orjson.dumps({**notes, "arrays": described}))
-        sealed = Sealed(self.path)
-        (self.path / "seal").write_bytes(orjson.dumps(sealed.checksums))
+        checked = CheckedFolder(self.path)
+        (self.path / "seal").write_bytes(orjson.dumps(checked.checksums))
         self.path.rename(self._folder)
-        return sealed
+        return checked
 
     def close(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 
 
 @asynccontextmanager
-async def right_to_write(folder: Path) -> AsyncIterator[None]:
+async def write_lock(folder: Path) -> AsyncIterator[None]:
     """Wait until no other process writes this folder, and clear away what a killed one left."""
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     async with AsyncFileLock(folder.with_suffix(".lock"), run_in_executor=False):

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from sqlglot import exp
 
+from weproxy.errors import unsupported
 from weproxy.sql.limits import aggregates, cutoff, may_stop_early
 from weproxy.sql.printing import Printer
 from weproxy.sql.scopes import Clause, Level, Scopes, Source, from_items, top_items
@@ -13,10 +14,6 @@ from weproxy.sql.scopes import Clause, Level, Scopes, Source, from_items, top_it
 Node = TypeVar("Node", bound=exp.Expr)
 
 _MOST_PAIRS_IN_VAIN = 1000
-
-
-class Unprobeable(Exception):
-    """The message completes "not accelerated, because"."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +32,7 @@ class Query:
 
 
 class ProbeBuilder:
-    """Those of one call or search. Wide ones have only the FROM items that the select list needs, and no LIMIT."""
+    """Builds the probes of one call or search. A wide probe has only the FROM items that it needs, and no LIMIT."""
 
     def __init__(
         self, place: exp.Expr, scopes: Scopes, printer: Printer, is_wide: bool, is_cheap: bool = False
@@ -51,14 +48,14 @@ class ProbeBuilder:
         levels = {id(level.statement): level for level in self._scopes.levels(self._place)}
         node: exp.Expr | None = self._place
         while node is not None:
-            self._scopes.allowance.spend(1)
+            self._scopes.budget.spend(1)
             if level := levels.get(id(node)):
                 query = self._with_rows(query, level)
             if with_ := node.args.get("with_"):
                 query = self._with_ctes(query, with_)
             node = node.parent
         if culprit := self._volatile_part(query.used):
-            raise Unprobeable(f"its arguments depend on {culprit}, which may differ from one run to the next")
+            raise unsupported(f"its arguments depend on {culprit}, which may differ from one run to the next")
         return query
 
     def _with_rows(self, query: Query, level: Level) -> Query:
@@ -68,9 +65,9 @@ class ProbeBuilder:
         if not needed and not counts_rows:
             return query
         if isinstance(level.statement, exp.Merge):
-            raise Unprobeable("its arguments come from the rows that MERGE joins")
+            raise unsupported("its arguments come from the rows that MERGE joins")
         if isinstance(level.statement, exp.Insert) or _part_of(level.statement, self._place) == "returning":
-            raise Unprobeable("its arguments come from rows that the statement itself writes")
+            raise unsupported("its arguments come from rows that the statement itself writes")
         conditions = _conjuncts(level.statement.args.get("where"))
         tops = None if self._is_wide else self._visible_tops(level)
         if tops is None:
@@ -84,7 +81,7 @@ class ProbeBuilder:
                 (" " if isinstance(top, exp.Join) else ", ") + self._sql(top) for top in tops[1:]
             )
         siblings = {id(item) for item in from_items(level.statement)}
-        self._scopes.allowance.spend(len(siblings))
+        self._scopes.budget.spend(len(siblings))
         kept = [condition for condition in conditions if self._can_filter(condition, level, needed, siblings)]
         where = " WHERE " + " AND ".join(f"({self._sql(condition)})" for condition in kept) if kept else ""
         query = replace(query, reads_rows=True)
@@ -103,7 +100,7 @@ class ProbeBuilder:
         for top in top_items(level.statement):
             if not visible:
                 break
-            inside = set(map(id, self._scopes.allowance.walk(top)))
+            inside = set(map(id, self._scopes.budget.walk(top)))
             if id(self._place) in inside:
                 return None
             visible -= inside
@@ -133,7 +130,7 @@ class ProbeBuilder:
     def _outermost_query(self, node: exp.Expr, within: exp.Expr) -> exp.Expr:
         outermost = node
         while node is not within and node.parent is not None:
-            self._scopes.allowance.spend(1)
+            self._scopes.budget.spend(1)
             node = node.parent
             outermost = node if isinstance(node, exp.Query) else outermost
         return outermost
@@ -146,11 +143,11 @@ class ProbeBuilder:
 
     def _group_key(self, key: exp.Expr, select: exp.Expr) -> exp.Expr:
         """The expression for a position or an alias, which the probe's select list does not have."""
-        self._scopes.allowance.spend(len(select.expressions))
+        self._scopes.budget.spend(len(select.expressions))
         if key.is_int:
             before: list[exp.Expr] = select.expressions[: int(key.name)]
             if not 0 < int(key.name) <= len(before) or any(item.is_star for item in before):
-                raise Unprobeable("its rows are grouped by a position behind a *")
+                raise unsupported("its rows are grouped by a position behind a *")
             return before[-1].unalias()
         aliased = (item.this for item in select.expressions if item.alias == key.name)
         return next(aliased, key) if isinstance(key, exp.Column) and not self._scopes.resolve(key) else key
@@ -178,12 +175,12 @@ class ProbeBuilder:
             return query
         for cte in chosen.values():
             if not isinstance(cte.this, exp.Query | exp.Values):
-                raise Unprobeable("its arguments come from rows that the statement itself writes")
+                raise unsupported("its arguments come from rows that the statement itself writes")
             if any(inner is self._place for inner in cte.walk()):
-                raise Unprobeable("its arguments come from the recursive query that it is part of")
+                raise unsupported("its arguments come from the recursive query that it is part of")
         is_recursive = bool(with_.args.get("recursive"))
         if is_recursive and may_stop_early(self._place, self._scopes):
-            raise Unprobeable("its arguments come from a recursive query that perhaps only a LIMIT ends")
+            raise unsupported("its arguments come from a recursive query that perhaps only a LIMIT ends")
         ctes = ", ".join(self._sql(cte) for cte in with_.expressions if id(cte) in chosen)
         return query.enclosed(f"WITH {'RECURSIVE ' * is_recursive}{ctes} SELECT * FROM", "probe", chosen.values())
 
@@ -203,8 +200,8 @@ def sources_of(nodes: Iterable[exp.Expr], scopes: Scopes) -> set[Source]:
 def _own_parts(node: exp.Expr, scopes: Scopes) -> list[exp.Expr]:
     """sqlglot hangs the joins of a bracketed FROM item on its first table."""
     if isinstance(node, exp.Select) or not node.args.get("joins"):
-        return scopes.allowance.walk(node)
-    return scopes.allowance.walk(node, prune=lambda part: part.parent is node and part.arg_key == "joins")
+        return scopes.budget.walk(node)
+    return scopes.budget.walk(node, prune=lambda part: part.parent is node and part.arg_key == "joins")
 
 
 def _conjuncts(condition: exp.Expr | None) -> list[exp.Expr]:

@@ -1,0 +1,347 @@
+"""Serve a client's request from the plan cache: search at once, and send Postgres a single batch."""
+
+import time
+from collections.abc import Callable, Coroutine, Generator, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cachetools import LRUCache
+
+from weproxy.errors import NotAccelerated, StatementError
+from weproxy.executor.attempts import BEGIN, RELEASE, SAVEPOINT, Attempts, Messages, Observer, Script
+from weproxy.executor.executor import Executor, Prepared
+from weproxy.executor.plan_cache import CachedPlan, CacheEntry
+from weproxy.executor.requests import ClientRequest, end_of, read_request
+from weproxy.executor.stand_in import StandIn
+from weproxy.executor.texts import QueryText
+from weproxy.executor.tracker import TransactionState
+from weproxy.monitoring.statistics import Summary, Tally, summarize
+from weproxy.operators.backend import Request
+from weproxy.operators.describing import SERIALIZABLE
+from weproxy.operators.execution import ExecutionContext
+from weproxy.operators.hint import Hint
+from weproxy.operators.operator import Plans, Repetition
+from weproxy.protocol import messages
+from weproxy.protocol.framing import HEAD
+from weproxy.protocol.messages import HEADER, PORTAL, STATEMENT, Bind, Parse, Row
+from weproxy.protocol.session import Listener
+
+HeldWork = Coroutine[None, None, None]
+
+_MOST_PREPARED = 32  # stand-ins on one connection
+_NO_SUCH_STATEMENT = b"26000"
+_QUERY, _BIND, _ERROR = b"QBE"
+_PARSE_COMPLETE = messages.message(b"1")
+_CLOSE_UNNAMED = Messages.of(messages.close(STATEMENT, b""))
+_AS_A_QUERY = messages.describe(PORTAL, b"") + messages.execute(b"")
+_CONFIRMATION = b"weproxy_names"
+_CONFIRM = b"SELECT weproxy.refuse_stand_in() WHERE weproxy.resolution($1) OPERATOR(pg_catalog.<>) $2"
+
+
+@dataclass(slots=True)
+class _Execution(Observer):
+    """Of one request from one cached plan."""
+
+    owner: "OneTrip"
+    request: ClientRequest
+    prepared: Prepared | None  # None if the request has the text itself
+    entry: CacheEntry
+    values: Hashable
+    plan: CachedPlan
+    transaction: TransactionState
+    started: float
+    lifted: Sequence[bytes] = ()
+    tally: Tally | None = None
+
+    def note_completion(self, is_success: bool) -> None:
+        self.entry.successes += 1
+        if self.tally:
+            self.tally.finish(is_success)
+
+    def note_miss(self, cause: str) -> None:
+        self.owner.plans.doubt(self.entry)
+        if self.tally:
+            self.tally.note_miss(cause)
+
+    def note_void(self, sqlstate: bytes | None, is_too_large: bool) -> None:
+        self.entry.has_large_results |= is_too_large
+        self.owner.note_void(self, sqlstate)
+
+
+class _Timer(Listener):
+    """For a request that goes to Postgres as it is."""
+
+    def __init__(self, execution: _Execution) -> None:
+        self._execution, self._is_success = execution, True
+        self._due = len(execution.request.tags.removesuffix(b"S"))
+
+    def receive_all(self, data: bytes) -> bytes:
+        self._due = 1
+        self.finish(True)
+        return data
+
+    def receive(self, tag: int, data: bytes) -> bytes:
+        self._is_success &= tag != _ERROR
+        return data
+
+    def finish(self, is_answered: bool) -> None:
+        self._due, execution = self._due - 1, self._execution
+        if self._due == 0:
+            if is_success := is_answered and self._is_success:
+                seconds = time.monotonic() - execution.started
+                execution.owner.plans.note_time_alone(execution.entry, execution.values, execution.plan, seconds)
+            if execution.tally:
+                execution.tally.finish(is_success)
+
+
+class _NoBackend:
+    async def fetch(self, *requests: Request) -> list[Row]:
+        raise NotAccelerated("it needs a probe")
+
+
+class OneTrip:
+    def __init__(
+        self, executor: Executor, attempts: Attempts, hold: Callable[[HeldWork, int, ExecutionContext], object]
+    ):
+        """`hold` keeps the client waiting while the work runs."""
+        self.plans = executor.plans
+        self._executor, self._session, self._attempts, self._hold = executor, attempts.session, attempts, hold
+        self._tracker, self._cache = executor.tracker, executor.shared.plan_cache
+        self._context: ExecutionContext | None = None
+        self._on_server = LRUCache[bytes, object](_MOST_PREPARED)  # each name, with a mark of when it was prepared
+        self._deallocations = 0
+
+    def claim(self, data: bytes, start: int) -> int:
+        """Serve the request that starts there, and return its end. 0 if it is to take the checked path."""
+        executor, tag, prepared = self._executor, data[start], None
+        if tag == _BIND:
+            prepared = executor.prepared.get(messages.statement_of(data, start)) if executor.prepared else None
+            if not prepared or not prepared.text or prepared.read_under != executor.reading_settings:
+                return 0
+        elif not self._cache or not executor.may_concern_us(
+            data[start : min(end_of(data, start), start + HEAD)], False
+        ):
+            return 0
+        if not (request := read_request(data, start)) or (tag == _QUERY and self._attempts):
+            return 0
+        if request.parse:
+            text = executor.text_of((parse := Parse.read(request.parse)).sql, parse.types)
+        else:
+            text = prepared.text if prepared else executor.text_of(request.data[HEADER:-1], ())
+        transaction = self._tracker.transaction()
+        if transaction is TransactionState.IMPLICIT and not self._attempts.owes_commit:
+            transaction = transaction if self._tracker.stays_implicit(data, start) else TransactionState.UNKNOWN
+        if not text or not self._serve(request, text, prepared, transaction):
+            return 0
+        if not prepared:
+            executor.displace_unnamed(request.parse)
+        elif self._cache.is_pooled and request.bind and not request.bind.statement:
+            executor.displace_unnamed(prepared.parse)
+        return start + len(request.data)
+
+    def _serve(
+        self, request: ClientRequest, text: QueryText, prepared: Prepared | None, transaction: TransactionState
+    ) -> bool:
+        started, executor = time.monotonic(), self._executor
+        if not (entry := self._cache.get(executor.key_of(text))):
+            return False
+        bind = request.bind
+        values = executor.filter_values(text, bind.values if bind else ())
+        for plan in self.plans.find(entry, values, executor.generation):
+            if any(follower.condition != condition for follower, condition in plan.depends_on):
+                return False
+            execution = _Execution(self, request, prepared, entry, values, plan, transaction, started)
+            if (stand_in := plan.stand_in) is None:
+                return self._leave_to_postgres(execution)
+            if self._tracker.is_serializable:
+                return stand_in.repeatable.is_optional and self._leave_to_postgres(execution, SERIALIZABLE)
+            if transaction is TransactionState.UNKNOWN or (not bind and self._session.is_in_pipeline):
+                return False
+            parameters = bind.parameters(stand_in.client_types) if bind else ()
+            if len(parameters) == len(stand_in.client_types) == len(bind.values if bind else ()):
+                read = stand_in.read(text, parameters)
+                if read and (repetition := stand_in.repeatable.start(read[0], self._idle_context())):
+                    execution.lifted = read[1]
+                    return self._repeat(execution, repetition)
+        return False
+
+    def forget_statements(self) -> None:
+        """They are prepared again when next needed."""
+        for name in list(self._on_server):
+            self._on_server[name] = None
+
+    def note_void(self, execution: _Execution, sqlstate: bytes | None) -> None:
+        if self._attempts.failed is None:  # else it was only skipped after that one
+            self.plans.doubt(execution.entry)
+            self._executor.statistics.counters["retried_statements"] += 1
+        if sqlstate:
+            execution.entry.note_failure()
+        self._cache.loses_statements |= sqlstate == _NO_SUCH_STATEMENT and self._cache.is_pooled
+        self.forget_statements()
+        if execution.prepared and execution.request.bind and not execution.request.bind.statement:
+            self._executor.displace_unnamed(execution.prepared.parse)  # a later Parse, now skipped, may be noted
+
+    def _leave_to_postgres(self, execution: _Execution, reason: str = "") -> bool:
+        request, summary = execution.request, execution.plan.summary
+        if summary and reason:
+            summary = summary._replace(plan=f"search: not accelerated, because {reason}", is_accelerated=False)
+        execution.tally = summary and self._tally(summary, execution.started)
+        if self._attempts or self._attempts.owes_commit:
+            return False  # its ReadyForQuery would have to be held back
+        for tag, data in messages.split(request.data):
+            self._tracker.note(tag, data)
+        self._session.send_request(request.data, request.tags, _Timer(execution))
+        return True
+
+    def _repeat(self, execution: _Execution, repetition: Repetition) -> bool:
+        """A brief search runs here and now, as a task would take longer than the search."""
+        try:
+            try:
+                awaited = repetition.send(None)
+            except StopIteration as done:
+                self._send(execution, *done.value)
+                return True
+        except Exception as fault:
+            self._note_decline(execution, fault)
+            return False
+        assert self._context
+        context, self._context = self._context, None
+        self._hold(self._finish(execution, _Resumed(repetition, awaited)), execution.request.tags[0], context)
+        return True
+
+    async def _finish(self, execution: _Execution, repetition: "_Resumed") -> None:
+        request = execution.request
+        try:
+            return self._send(execution, *await repetition)
+        except Exception as fault:
+            if isinstance(fault, StatementError) and fault.sqlstate == "57014":
+                await self._attempts.settled()
+                if not self._attempts:
+                    self._session.unread(messages.SYNC * request.tags.endswith(b"S"))
+                    raise
+            self._note_decline(execution, fault)
+        return self._session.unread(request.data)
+
+    def _note_decline(self, execution: _Execution, fault: Exception) -> None:
+        self.plans.doubt(execution.entry)
+        if not isinstance(fault, NotAccelerated | StatementError):
+            self._executor.statistics.note_bug("failed to run a cached plan", fault)
+
+    def _send(self, execution: _Execution, hints: Sequence[Hint | None], plans: Plans | None) -> None:
+        request, plan, prepared = execution.request, execution.plan, execution.prepared
+        stand_in, bind, has_sync = plan.stand_in, request.bind, request.ends_batch
+        assert stand_in
+        portal = bind.portal if bind else b""
+        retries = (
+            has_sync
+            and execution.transaction is not TransactionState.IMPLICIT
+            and not self._attempts.owes_commit
+            and not (portal or request.has_row_limit or execution.entry.has_large_results)
+        )
+        own = [*execution.lifted, *[hint and hint.message(0, retries) for hint in hints]]
+        if summary := plan.summary:
+            summary = summary if plans is None else summarize(summary.role, summary.text, plans)
+            execution.tally = self._tally(summary, execution.started)
+
+        # From here on nothing may fail, as the session's state is changed.
+        before, after = (
+            (Messages(), Messages()) if execution.transaction is TransactionState.NONE else (SAVEPOINT, RELEASE)
+        )
+        if execution.transaction is TransactionState.IMPLICIT and not self._attempts.owes_commit:
+            before, self._attempts.owes_commit = BEGIN.then(before), True
+        to_savepoint = len(before.tags)
+
+        # Behind a pooler, a statement has a name only if the client's own has one, so that ours take no further room.
+        is_unnamed = self._cache.is_pooled and not (bind and bind.statement)
+        name = b"" if is_unnamed else stand_in.name
+        is_transient = is_unnamed or self._cache.loses_statements
+        preparation, mark = self._preparation(name, stand_in, is_transient)
+        is_new_pair = prepared is not None and prepared.stand_in_mark is not mark
+        if prepared is None:
+            before = before.then(_CLOSE_UNNAMED)
+        elif is_new_pair and bind:  # this fails where the client's Bind would, as when its columns have changed
+            before, prepared.stand_in_mark = (
+                before.then(Messages.of(messages.describe(STATEMENT, bind.statement))),
+                mark,
+            )
+        if prepared is None or is_new_pair or not stand_in.repeatable.is_optional:
+            before = before.then(self._confirmation(stand_in, is_unnamed, is_transient))
+        if preparation.tags:
+            before = before.then(preparation)
+        if is_transient:
+            after = Messages.of(messages.close(STATEMENT, name)).then(after)
+
+        given = bind.values if bind else ()
+        formats = [*(bind.all_formats if bind else ()), *[0] * len(execution.lifted), *[1] * len(hints)]
+        binding = bytes(Bind(portal, name, formats, [*given, *own], bind.result_formats if bind else ()))
+        if bind:
+            shown = Messages(binding + request.tail, request.tags.strip(b"PS"))
+        else:
+            before, shown = before.then(Messages(binding, b"B")), Messages(_AS_A_QUERY, b"DE")
+        opening, first_own = _PARSE_COMPLETE if request.parse else b"", len(given) + 1
+        self._tracker.note_search(has_parse=bool(request.parse))
+        script = Script(before, shown, after, has_sync, to_savepoint, opening, retries, first_own)
+        self._attempts.start(script, execution, request.data)
+
+    def _tally(self, summary: Summary, started: float) -> Tally:
+        tally = Tally(self._executor.statistics, summary, started)
+        tally.is_cached = True
+        return tally
+
+    def _preparation(self, name: bytes, stand_in: StandIn, is_transient: bool) -> tuple[Messages, object]:
+        """The messages that the stand-in needs before its Bind, and a mark that is new whenever there are any."""
+        if self._deallocations != self._tracker.deallocations:
+            self._deallocations = self._tracker.deallocations
+            self.forget_statements()
+        if not is_transient and (mark := self._on_server.get(name)):
+            return Messages(), mark
+        return self._prepare(Parse(name, stand_in.text.encode(stand_in.codec), stand_in.types), is_transient)
+
+    def _prepare(self, parse: Parse, is_transient: bool) -> tuple[Messages, object]:
+        closed, mark = [parse.name], object()
+        if not is_transient:
+            if parse.name not in self._on_server and len(self._on_server) == _MOST_PREPARED:
+                closed.append(self._on_server.popitem()[0])
+            self._on_server[parse.name] = mark
+        return Messages.of(*(messages.close(STATEMENT, name) for name in closed), bytes(parse)), mark
+
+    def _confirmation(self, stand_in: StandIn, is_unnamed: bool, is_transient: bool) -> Messages:
+        """It fails unless the names in the text still mean what they did when the stand-in was made."""
+        name, parameters = b"" if is_unnamed else _CONFIRMATION, stand_in.resolution
+        binding = Bind(_CONFIRMATION, name, (), [parameter.value for parameter in parameters], ())
+        closing = messages.close(PORTAL, _CONFIRMATION)
+        batch = Messages.of(closing, bytes(binding), messages.execute(_CONFIRMATION), closing)
+        if not is_transient and self._on_server.get(name):
+            return batch
+        preparation, _ = self._prepare(
+            Parse(name, _CONFIRM, [parameter.type for parameter in parameters]), is_transient
+        )
+        return preparation.then(batch).then(
+            Messages.of(messages.close(STATEMENT, name)) if is_transient else Messages()
+        )
+
+    def _idle_context(self) -> ExecutionContext:
+        """It is used again for as long as no search has to wait."""
+        if self._context is None or self._context.settings is not self._executor.shared.settings():
+            self._context = self._executor.new_context(_NoBackend())
+        return self._context
+
+
+class _Resumed:
+    """Awaits a coroutine that has been started by hand, and waits for `awaited`."""
+
+    def __init__(self, coroutine: Repetition, awaited: Any) -> None:
+        self._coroutine, self._awaited = coroutine, awaited
+
+    def __await__(self) -> Generator[Any, None, tuple[Sequence[Hint | None], Plans | None]]:
+        awaited = self._awaited
+        try:
+            while True:
+                try:
+                    yield awaited
+                except BaseException as interruption:
+                    awaited = self._coroutine.throw(interruption)
+                else:
+                    awaited = self._coroutine.send(None)
+        except StopIteration as done:
+            return done.value  # type: ignore[no-any-return]

@@ -1,0 +1,114 @@
+"""The statement that runs in place of a client's. It takes its hints as parameters, so Postgres plans it only once."""
+
+import json
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from weproxy.executor.lifting import Lifting, lift
+from weproxy.executor.texts import QueryText
+from weproxy.operators.describing import Description
+from weproxy.operators.operator import Mirrored, Repeatable
+from weproxy.operators.values import Values
+from weproxy.protocol.messages import BYTEA, Parameter
+from weproxy.schema import release
+from weproxy.sql.catalog import short_digest
+from weproxy.sql.lexer import Token
+from weproxy.sql.shape import MOST_PARAMETERS
+from weproxy.sql.statement import Statement
+
+# Postgres works out such a constant once, when it prepares a statement.
+NAMES_A_MOMENT = re.compile(r"'\s*(?:now|today|tomorrow|yesterday)\b", re.IGNORECASE)
+
+_TEXT, _JSONB = 25, 3802  # type OIDs
+
+
+@dataclass(frozen=True, eq=False)
+class StandIn:
+    text: str
+    codec: str
+    client_types: Sequence[int]
+    tokens: Sequence[Token]  # of the statement that it was made from
+    lifting: Lifting
+    repeatable: Repeatable
+    description: Description
+
+    @cached_property
+    def types(self) -> tuple[int, ...]:
+        """Those of the client's parameters, of the lifted constants, and of the hints."""
+        lifted = (constant.type for constant in self.lifting.lifted)
+        return *self.client_types, *lifted, *[BYTEA] * len(self.repeatable.mirrored)
+
+    @cached_property
+    def name(self) -> bytes:
+        """It depends on all that decides what the text means, so that any connection can have it under this name."""
+        return f"weproxy_{short_digest(f'{self.types} {self.description.resolution} {self.text}'.encode())}".encode()
+
+    @cached_property
+    def resolution(self) -> Sequence[Parameter]:
+        """The parameters of the statement that confirms that a new Parse of the text would mean the same."""
+        names = json.dumps(self.description.names.as_json).encode()
+        return Parameter(_JSONB, False, names), Parameter(_TEXT, False, self.description.resolution.encode())
+
+    def read(self, text: QueryText, parameters: Sequence[Parameter]) -> tuple[Values, list[bytes]] | None:
+        """The execution's values, and those of the lifted constants. None if this cannot stand in for the text."""
+        constants, lifting, tokens, lifted = text.constants, self.lifting, self.tokens, []
+        for slot, constant in lifting.fixed:
+            if constants[slot] != constant:
+                return None
+        if lifting.comments and any(constants[slot][0] != "/" for slot in lifting.comments):
+            return None
+        if lifting.lifted:
+            tokens = list(tokens)
+            for one in lifting.lifted:
+                if (value := one.read(constant := constants[one.slot])) is None:
+                    return None
+                tokens[one.position] = Token(tokens[one.position].kind, constant, 0, 0)
+                lifted.append(value.encode(self.codec))
+        return Values(tokens, parameters, self.codec), lifted
+
+
+def write_stand_in(
+    statement: Statement,
+    text: QueryText,
+    varying: Collection[int],
+    types: Sequence[int],
+    codec: str,
+    repeatable: Repeatable,
+    description: Description,
+) -> StandIn | None:
+    """`varying` are the slots of the text that have differed from one execution to another."""
+    arguments = [placeholder.number for placeholder in repeatable.arguments if not placeholder.is_parameter]
+    # A query vector is often written again in the select list.
+    twins = [
+        at for at, token in enumerate(statement.query) if token.text in {statement.query[n].text for n in arguments}
+    ]
+    lifting = lift(statement, text, types, varying, twins)
+    first = len(types) + len(lifting.lifted) + 1
+    hints = [_hint(first + at, mirrored, description) for at, mirrored in enumerate(repeatable.mirrored)]
+    tokens = [token._replace(text=lifting.replacements.get(at, token.text)) for at, token in enumerate(statement.query)]
+    edits = repeatable.rewrite(hints, tokens)
+    for at, replacement in lifting.replacements.items():
+        edits.replace(at, replacement)
+    sql = edits.on_text(statement.bare_query() if lifting.comments else statement).text
+    if first + len(hints) > MOST_PARAMETERS or NAMES_A_MOMENT.search(sql) or not _can_spell(sql, codec):
+        return None
+    return StandIn(sql, codec, types, statement.query, lifting, repeatable, description)
+
+
+def _hint(number: int, mirrored: Mirrored | None, description: Description) -> str:
+    expected: dict[str, object] = {"names": description.names.as_json, "catalog": description.catalog.digest}
+    if mirrored:
+        expected |= {"space": mirrored.space, "signature": short_digest(mirrored.signature.encode())}
+    written = json.dumps(expected, separators=(",", ":")).replace("$", "\\u0024").replace("#", "\\u0023")
+    guard = f"weproxy.guard('weproxy.{release.marker()}', $guard${written}$guard$)"
+    return f"weproxy.hint(weproxy.decoded(${number})::pg_catalog.jsonb, {guard})"
+
+
+def _can_spell(sql: str, codec: str) -> bool:
+    try:
+        sql.encode(codec)
+    except UnicodeEncodeError:
+        return False
+    return True

@@ -1,0 +1,203 @@
+"""See one execution of a statement with pgvector distances through: leave it alone, restrict it, or compare both."""
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import count
+
+from weproxy.errors import NotAccelerated, Scope, unsupported
+from weproxy.mirror.follower import SpaceFollower
+from weproxy.mirror.mirrors import Mirrors
+from weproxy.operators.clearance import require_clearance
+from weproxy.operators.describing import Description, describe
+from weproxy.operators.execution import ExecutionContext
+from weproxy.operators.hint import SETTINGS, left_hint
+from weproxy.operators.operator import Outcome, Plans
+from weproxy.operators.pgvector.candidates import CandidateSearch
+from weproxy.operators.pgvector.feedback import feedback_on
+from weproxy.operators.pgvector.repeating import RepeatedSearches
+from weproxy.operators.pgvector.searches import Search, find_searches
+from weproxy.operators.pgvector.shadow import compare
+from weproxy.operators.pgvector.writing import restricted
+from weproxy.operators.probing import analysis_fault
+from weproxy.operators.snapshot import Inspection, unready
+from weproxy.operators.values import Values
+from weproxy.planner import nearest
+from weproxy.planner.plans import Plan, left_to_postgres
+from weproxy.planner.tuning import Tuning
+from weproxy.postgres.vectors import sent_size
+from weproxy.protocol.messages import Parameter
+from weproxy.sql.capacity import TOO_COMPLEX
+from weproxy.sql.catalog import AttachedColumn, table_key
+from weproxy.sql.query import LONGEST_CACHED, ParsedQuery, is_parsed, parse_query
+from weproxy.sql.shape import Shape
+from weproxy.sql.statement import Statement
+
+Typed = Callable[[], Awaitable[Sequence[Parameter]]]
+"""Asks Postgres for the types of a statement's parameters."""
+
+_MOST_SEARCHES = 8  # in one statement
+_NOT_ATTACHED = "none of its tables has an attached column"
+
+# A cursor reads its hints at its first FETCH, so each must know its own. Bound word operations have the lowest tickets.
+_tickets = count(random.randrange(1 << 30))
+
+
+class TopKOperator:
+    def __init__(
+        self,
+        statement: Statement,
+        shape: Shape,
+        values: Values,
+        typed: Typed,
+        execution: ExecutionContext,
+        mirrors: Mirrors,
+    ) -> None:
+        self._statement, self._shape, self._values, self._typed = statement, shape, values, typed
+        self._execution, self._mirrors = execution, mirrors
+        self._label = "search"
+        self._followers: list[SpaceFollower] = []
+        self._description: Description | None = None
+
+    async def run(self) -> Outcome:
+        try:
+            outcome = await self._run()
+        except NotAccelerated as decline:
+            outcome = Outcome.declined(self._label, decline)
+        return replace(outcome, description=self._description, followers=self._followers)
+
+    async def _run(self) -> Outcome:
+        if self._mirrors.attached.keys().isdisjoint(token.name for token in self._statement.query):
+            if "<->" in self._shape:  # which PostGIS and pg_trgm have too
+                return Outcome()
+            raise unsupported(_NOT_ATTACHED)
+        if len(self._shape) > LONGEST_CACHED:
+            raise unsupported(f"it has more than {LONGEST_CACHED:,} tokens")
+        query = (
+            parse_query(self._shape) if is_parsed(self._shape) else await asyncio.to_thread(parse_query, self._shape)
+        )
+        self._require_a_ready_column(query)
+        shadow = self._execution.settings.shadow
+        if shadow is not None and not self._statement.explain and random.random() >= shadow:
+            raise NotAccelerated("the proxy is in shadow mode")
+
+        await require_clearance(self._execution, self._mirrors.inventory)
+        parameters, described = await asyncio.gather(self._typed(), describe(query, self._execution))
+        self._values, self._description = self._values._replace(parameters=parameters), described
+        self._execution.limit(described.session.timeout)
+        described.session.require_hints()
+        if not self._values.has(query.placeholders):
+            raise NotAccelerated("a parameter has no value")
+        plans, served = await self._search_all(query, described)
+        if not served:
+            return Outcome(plans)
+        if not all(search.snapshot.mirror.base.is_intact() for search in served):
+            raise NotAccelerated("its mirror was damaged")
+        await self._check_analysis(query, served)
+        if shadow is not None:
+            return await self._compare(query, described, plans, served)
+        planned = [found for search in served if (found := search.planned)]
+        is_repeatable = len(planned) == len(served) and all(plan.scope is Scope.STATEMENT for _, plan in plans)
+        return Outcome(
+            plans,
+            {search.ticket: search.hint for search in served},
+            partial(restricted, [search.writer for search in served]),
+            repeatable=RepeatedSearches(planned, described.session) if is_repeatable else None,
+        )
+
+    def _require_a_ready_column(self, query: ParsedQuery) -> None:
+        """Else there is no point in asking Postgres anything."""
+        columns = {column for table in query.tables.values() for column in self._mirrors.attached.get(table, ())}
+        if not columns:
+            raise unsupported(_NOT_ATTACHED)
+        if len(columns) == 1:
+            self._label = next(iter(columns)).name
+        self._followers = [self._mirrors.follower(column.space) for column in columns]
+        objections = []
+        for column, follower in zip(columns, self._followers, strict=True):
+            if (mirror := follower.mirror) is None:
+                objections.append(unready(follower))
+            elif not query.is_nested and not self._execution.settings.always_accelerate:
+                width = mirror.base.width
+                if nearest.is_small(mirror.everything.size, width, sent_size(width, column.is_half)):
+                    objections.append(unsupported("Postgres is faster, as the table is small"))
+        if len(objections) == len(columns):
+            raise objections[0]
+
+    def _attached(self, query: ParsedQuery, described: Description) -> Mapping[str, list[AttachedColumn]]:
+        """The columns that the statement's names turn out to mean, by `table_key`."""
+        catalog, found = described.catalog, {}
+        for key, table in query.tables.items():
+            key_types = relation.key_types if (relation := catalog.relations.get(key)) else {}
+            namesakes = self._mirrors.attached.get(table, ())
+            found[key] = [column for column in namesakes if key_types.get(column.space) == column.key_type]
+        columns = [column for some in found.values() for column in some]
+        if not columns:
+            raise NotAccelerated("it measures no attached column", Scope.SESSION)
+        if any(column.schema != catalog.vector_schema for column in columns):
+            reason = "the search path has another distance of that name before pgvector's, or pgvector was just moved"
+            raise NotAccelerated(reason, Scope.SESSION)
+        self._followers = [self._mirrors.follower(column.space) for column in columns]
+        return found
+
+    async def _search_all(self, query: ParsedQuery, described: Description) -> tuple[Plans, list[CandidateSearch]]:
+        feedback, attached = feedback_on(query), self._attached(query, described)
+        meaning = described.catalog, *(column for columns in attached.values() for column in columns)
+        if meaning not in feedback.searches:
+            feedback.searches[meaning] = await asyncio.to_thread(find_searches, query, described.catalog, attached)
+        searches, reasons = feedback.searches[meaning]
+        plans, served = list[tuple[str, Plan]](), list[CandidateSearch]()
+        is_cacheable = self._statement.is_plain_query and query.is_repeatable(described.catalog)
+        for number, search in enumerate(searches):
+            try:
+                if number >= _MOST_SEARCHES:
+                    raise unsupported(f"the statement has more than {_MOST_SEARCHES} searches")
+                follower, table = self._mirrors.follower(search.column.space), table_key(search.traced.target.table)
+                snapshot, _ = await Inspection(follower, self._execution, table).take(queries=1)
+                ticket = SETTINGS + next(_tickets) % (1 << 30)
+                candidates = CandidateSearch(
+                    search, ticket, snapshot, self._values, described.session, feedback, self._execution
+                )
+                plan = await candidates.run(_tuning(search, described), is_cacheable)
+                served += [candidates] * plan.is_accelerated
+            except NotAccelerated as decline:
+                plan = left_to_postgres(decline)
+            except RecursionError:
+                plan = left_to_postgres(unsupported(TOO_COMPLEX))
+            plans.append((search.column.name, plan))
+        return [*plans, *((self._label, left_to_postgres(unsupported(reason))) for reason in reasons)], served
+
+    async def _check_analysis(self, query: ParsedQuery, served: Sequence[CandidateSearch]) -> None:
+        """The rewritten statement must not fail where the client's would not."""
+        writers, types = [search.writer for search in served], [value.type for value in self._values.parameters]
+        if (form := (*writers, *types)) not in (accepted := feedback_on(query).accepted):
+            edits = restricted(writers, [left_hint(search.ticket) for search in served], self._values.tokens)
+            if await analysis_fault(edits.on_text(self._statement.bare_query()).text, types, self._execution):
+                raise NotAccelerated("Postgres finds fault with it, or with its rewritten form")
+            accepted[form] = True
+
+    async def _compare(
+        self, query: ParsedQuery, described: Description, plans: Plans, served: Sequence[CandidateSearch]
+    ) -> Outcome:
+        plans = [(label, _in_shadow(plan)) for label, plan in plans]
+        if self._statement.explain or not query.is_repeatable(described.catalog):
+            return Outcome(plans)
+        own_seconds = time.monotonic() - self._execution.started
+        hinted = [(search.writer, search.ticket, search.hint) for search in served]
+        return Outcome(
+            plans, comparison=await compare(self._statement, hinted, self._values, own_seconds, self._execution)
+        )
+
+
+def _tuning(search: Search, described: Description) -> Tuning:
+    relation, session = described.catalog.relation(search.traced.target.table), described.session
+    context = session.contexts.get((relation and relation.columns.get(search.column.vector)) or "")
+    return context.tuning if context and session.enable_indexscan == "on" else Tuning()
+
+
+def _in_shadow(plan: Plan) -> Plan:
+    reason = f"the proxy is in shadow mode; it would do an {plan.reason}"
+    return replace(plan, is_accelerated=False, reason=reason, scope=Scope.EXECUTION) if plan.is_accelerated else plan

@@ -1,0 +1,418 @@
+"""Whatever changes under a cached plan, the client gets what Postgres alone would give, and the statistics say how."""
+
+import psycopg
+import pytest
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+from tests.support import rig, steady
+from tests.support.helpers import Client, RawClient
+from tests.support.items import Searcher, attach, statistics, text_of
+from weproxy.protocol import messages
+from weproxy.protocol.messages import FLUSH, STATEMENT, SYNC, Bind, Parse
+
+SEARCH = "SELECT id FROM items WHERE category >= abs(-1) ORDER BY embedding <=> %s::vector, id LIMIT 5"
+ADD = "INSERT INTO items (id, category, embedding) VALUES (-1, 3, %s)"
+WARM = 8  # executions, after which Postgres keeps the stand-in's plan
+
+
+@pytest.fixture(scope="module")
+def proxy(small, real_vectors, start_proxy):
+    with Client(steady.fill(small, real_vectors)) as owner:
+        owner.execute("CREATE TABLE original AS SELECT * FROM items WHERE id < 1000")
+    return start_proxy(small, always_accelerate=True)
+
+
+@pytest.fixture
+def query(real_vectors):
+    return [text_of(real_vectors[1][-1])]
+
+
+@pytest.fixture
+def admin(cluster, proxy, query):
+    """It bypasses the proxy, and acts as the owner unless told otherwise. Each test gets the table anew."""
+    with Searcher(cluster.url(conninfo_to_dict(proxy.database)["dbname"])) as connection:
+        connection.execute("""
+            DROP SCHEMA IF EXISTS early CASCADE; DROP TABLE IF EXISTS items, moved CASCADE;
+            GRANT EXECUTE ON FUNCTION weproxy.hint, weproxy.shortlist TO PUBLIC;
+            GRANT USAGE ON SCHEMA weproxy TO PUBLIC;
+            ALTER ROLE reader NOBYPASSRLS; GRANT outsider TO reader WITH ADMIN OPTION; SET ROLE owner;
+            CREATE SCHEMA early; CREATE TABLE items AS TABLE original; ALTER TABLE items ADD PRIMARY KEY (id);
+            ANALYZE items; GRANT SELECT ON items TO reader; GRANT USAGE ON SCHEMA early TO reader;
+            SET search_path = early, public, "Ext"
+        """)
+        attach(proxy.database, "public.items.embedding")
+        yield connection
+        connection.execute("RESET ROLE; REVOKE outsider FROM reader; ALTER ROLE reader NOBYPASSRLS")
+
+
+def as_reader(url):
+    return make_conninfo(url, user="reader", options='-c search_path=early,public,"Ext" -c client_min_messages=debug1')
+
+
+@pytest.fixture
+def client(proxy, admin, query):
+    with Searcher(as_reader(proxy.url), options=conninfo_to_dict(as_reader(proxy.url))["options"]) as connection:
+        connection.await_mirror(SEARCH, query)
+        yield connection
+
+
+@pytest.fixture
+def direct(proxy, admin):
+    with Client(as_reader(proxy.database), options=conninfo_to_dict(as_reader(proxy.url))["options"]) as connection:
+        yield connection
+
+
+def warm(client, sql, parameters, **options):
+    """Until the stand-in runs from a generic plan."""
+    generic = "SELECT sum(generic_plans) FROM pg_prepared_statements WHERE statement LIKE '%weproxy.guard%'"
+
+    def count():
+        return client.rows(generic, prepare=False)[0][0] or 0
+
+    before = count()
+    rig.wait_until(lambda: client.fast(sql, parameters, **options) and count() > before + 1)
+    return client.rows(sql, parameters, **options)
+
+
+def outcome(client, sql, parameters, **options):
+    try:
+        return client.rows(sql, parameters, **options)
+    except psycopg.Error as error:
+        return error.sqlstate, error.diag.message_primary
+
+
+CHANGES = {
+    "a trigger is disabled": "ALTER TABLE items DISABLE TRIGGER USER; {add}",
+    "a trigger was off for a moment": """
+        DO $$ DECLARE name text := weproxy.logger('items.embedding') || '_row'; BEGIN
+          EXECUTE 'ALTER TABLE items DISABLE TRIGGER ' || name; {add};
+          EXECUTE 'ALTER TABLE items ENABLE ALWAYS TRIGGER ' || name;
+        END $$""",
+    "the log is truncated": "{add}; TRUNCATE weproxy.changes",
+    "the log is trimmed": "{add}; COMMIT; SELECT weproxy.trim_changes(id, 0) FROM weproxy.spaces",
+    "a child appears": "CREATE TABLE early.child () INHERITS (items); {add_to_child}",
+    "a table shadows it": """
+        CREATE TABLE early.items AS SELECT * FROM items WHERE id > 500; GRANT SELECT ON items TO reader""",
+    "a function shadows one of its own": "CREATE FUNCTION early.abs(int) RETURNS int IMMUTABLE RETURN 7",
+    "an operator shadows its distance": """
+        CREATE OPERATOR early.<=> (leftarg = vector, rightarg = vector, function = inner_product)""",
+    "a right on our function is revoked": "REVOKE EXECUTE ON FUNCTION weproxy.hint FROM PUBLIC",
+    "the right to our schema is revoked": "REVOKE USAGE ON SCHEMA weproxy FROM PUBLIC",
+    "the right to the table is revoked": "REVOKE SELECT ON items FROM reader",
+}
+LOCKING_CHANGES = {  # these wait for a transaction that has read the table
+    "it is truncated": "TRUNCATE items; INSERT INTO items SELECT * FROM original WHERE id > 500",
+    "it is rewritten": """
+        ALTER TABLE items ALTER embedding TYPE vector(300) USING CASE id WHEN 3 THEN {q} ELSE embedding END""",
+    "its key is renamed": "ALTER TABLE items RENAME id TO old_id; ALTER TABLE items ADD id int DEFAULT 1",
+    "it is swapped": """
+        ALTER TABLE items RENAME TO moved; CREATE TABLE public.items AS SELECT * FROM moved WHERE id > 500;
+        GRANT SELECT ON items TO reader""",
+    "it gets a policy": "ALTER TABLE items ENABLE ROW LEVEL SECURITY; CREATE POLICY few ON items USING (id > 900)",
+    "it is dropped": "DROP TABLE items",
+}
+
+
+def change(admin, sql, query):
+    add = admin.literal(ADD, query)
+    admin.execute(sql.format(add=add, add_to_child=add.replace("items", "child"), q=f"'{query[0]}'"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*CHANGES, *LOCKING_CHANGES])
+def test_a_change_between_two_executions(client, direct, admin, query, name):
+    for session in (client, direct):
+        session.execute('SET search_path = early, pg_catalog, public, "Ext"')
+    before = warm(client, SEARCH, query, prepare=False)
+    change(admin, (CHANGES | LOCKING_CHANGES)[name], query)
+    expected = outcome(direct, SEARCH, query, prepare=False)
+    assert [outcome(client, SEARCH, query, prepare=False) for _ in range(3)] == [expected] * 3
+    assert expected != before or "our" in name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in CHANGES if "log is truncated" not in name])
+def test_a_change_while_the_clients_transaction_holds_its_locks(client, direct, admin, query, name):
+    """Postgres looks for changes to its catalog only when it takes a new lock, so the plan may stay."""
+    for session in (client, direct):
+        session.execute('SET search_path = early, pg_catalog, public, "Ext"')
+        session.execute("BEGIN; CREATE TEMP TABLE kept AS SELECT 1")
+    warm(client, SEARCH, query, prepare=False)
+    direct.rows(SEARCH, query, prepare=False)
+    change(admin, CHANGES[name], query)
+    if "trigger" not in name and "log" not in name:
+        for session in (client, direct):
+            session.execute("SELECT FROM pg_am, pg_cast LIMIT 0")
+    expected = outcome(direct, SEARCH, query, prepare=False)
+    assert outcome(client, SEARCH, query, prepare=False) == expected
+    assert outcome(client, "TABLE kept", None) == outcome(direct, "TABLE kept", None)
+
+
+def test_its_own_write_in_a_snapshot_that_was_checked_before(client, admin, query):
+    admin.execute("GRANT INSERT ON items TO reader")
+    client.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
+    warm(client, SEARCH, query)
+    assert client.value("SHOW weproxy.checked")
+    client.execute(ADD, query)
+    assert client.fast(SEARCH, query)[0] == (-1,)
+
+
+def test_a_prepared_statement_keeps_the_table_that_it_was_prepared_for(client, direct, admin, query):
+    before = warm(client, SEARCH, query, prepare=True)
+    direct.rows(SEARCH, query, prepare=True)
+    change(admin, CHANGES["a table shadows it"], query)
+    assert client.fast(SEARCH, query, prepare=True) == direct.rows(SEARCH, query, prepare=True) == before
+    assert client.rows(SEARCH + " ", query, prepare=False) != before
+
+
+@pytest.mark.parametrize("prepare", [False, True])
+def test_set_role(client, direct, admin, query, prepare):
+    """Unlike a prepared statement, a new text needs the right to its schema."""
+    admin.execute("GRANT SELECT ON items TO outsider; CREATE FUNCTION early.one() RETURNS int IMMUTABLE RETURN 1")
+    sql = SEARCH.replace("abs(-1)", "early.one()")
+    warm(client, sql, query, prepare=prepare)
+    direct.rows(sql, query, prepare=prepare)
+    for session in (client, direct):
+        session.execute("SET ROLE outsider")
+    assert outcome(client, sql, query, prepare=prepare) == outcome(direct, sql, query, prepare=prepare)
+    assert outcome(client, sql, query, prepare=False)[0] == "42501"
+
+
+def test_a_role_that_stops_bypassing_a_policy(client, admin, query):
+    change(admin, LOCKING_CHANGES["it gets a policy"], query)
+    admin.execute("RESET ROLE; ALTER ROLE reader BYPASSRLS")
+    client.await_mirror(SEARCH, query)
+    warm(client, SEARCH, query, prepare=False)
+    admin.execute("ALTER ROLE reader NOBYPASSRLS")
+    rows = client.rows(SEARCH, query, prepare=False)
+    assert len(rows) == 5
+    assert min(rows) > (900,)
+
+
+VANISHINGS = ["DEALLOCATE ALL", "DISCARD ALL", "SELECT early.forget()"]
+
+
+@pytest.mark.parametrize(("sql", "is_in_block"), [*((sql, False) for sql in VANISHINGS), (VANISHINGS[-1], True)])
+def test_the_stand_in_vanishes(client, admin, query, sql, is_in_block):
+    admin.execute("CREATE FUNCTION early.forget() RETURNS void LANGUAGE plpgsql AS $$ BEGIN DEALLOCATE ALL; END $$")
+    before = warm(client, SEARCH, query, prepare=False)
+    client.execute("BEGIN" if is_in_block else "SELECT")
+    client.execute(sql, prepare=False)
+    assert client.served(SEARCH, query, prepare=False) == warm(client, SEARCH, query, prepare=False) == before
+
+
+def test_a_guard_that_was_false_for_a_passing_reason_is_replaced(client, admin, query, proxy):
+    """A snapshot from before a GRANT cannot vouch for the table, and Postgres would keep the plan that it made then."""
+    before = warm(client, SEARCH, query)
+    prepared_at = "SELECT max(prepare_time) FROM pg_prepared_statements WHERE statement LIKE '%weproxy.guard%'"
+    admin.execute("UPDATE weproxy.spaces SET identity = identity")
+    with admin.connection.transaction(force_rollback=True):
+        admin.execute("ALTER TABLE items DISABLE TRIGGER USER")  # its mark on the trigger's row stays for good
+    client.await_mirror(SEARCH, query)
+    first = client.value(prepared_at)
+    assert warm(client, SEARCH, query) == before
+    assert client.value(prepared_at) > first
+
+
+SHOWINGS = [
+    "SET log_parameter_max_length_on_error = -1",
+    "SET debug_print_plan = on; SET client_min_messages = log; SET plan_cache_mode = force_custom_plan",
+]
+
+
+@pytest.mark.parametrize("setting", SHOWINGS)
+def test_no_setting_shows_the_client_a_hint(client, admin, query, setting):
+    admin.execute("""CREATE FUNCTION early.noisy(id bigint) RETURNS bigint STABLE LANGUAGE plpgsql AS $$
+                     BEGIN RAISE NOTICE 'seen';
+                     PERFORM pg_sleep(current_setting('test.pause')::float8); RETURN id; END $$""")
+    sql, told = SEARCH.replace("SELECT id", "SELECT noisy(id)"), []
+    client.execute("SET test.pause = 0")
+    warm(client, sql, query)
+    client.connection.add_notice_handler(lambda notice: told.append(f"{notice.message_detail} {notice.context}"))
+    client.execute(setting)
+    client.served(sql, query)
+    client.execute("SET test.pause = 9; SET statement_timeout = '200ms'")
+    error = client.error(sql, query)
+    told.append(str(error.context))
+    assert error.sqlstate == "57014"
+    assert ("$1 = " in told[-1]) is ("parameter" in setting)
+    assert not [text for text in told if "$2 = " in text or ":consttype 17 " in text]
+
+
+def test_a_client_that_calls_the_schemas_functions_itself_learns_no_key(proxy, client, admin, query):
+    warm(client, SEARCH, query)
+    mirror = admin.value("""
+        SELECT jsonb_build_object('space', id, 'signature', weproxy.signature(s), 'most', 1000, 'tokens', ARRAY(
+          SELECT token FROM weproxy.mirror_versions WHERE space = id ORDER BY xid))::text
+        FROM weproxy.spaces s WHERE is_attached""")
+    admin.execute(ADD.replace("-1", "-4242"), query)
+    ask = """SELECT weproxy.hint(
+               jsonb_build_object('on_miss', '{}'::jsonb, 'rules', version, 'mirrors', ARRAY[%s::jsonb]),
+               ('items', '{}', '{}', weproxy.log_files()))::text FROM weproxy.rules_seen"""
+    assert "-4242" in client.value(ask, [mirror])
+    change(admin, LOCKING_CHANGES["it gets a policy"], query)
+    assert "-4242" not in client.value(ask, [mirror])
+    admin.execute("ALTER TABLE items DISABLE ROW LEVEL SECURITY; REVOKE SELECT ON items FROM reader")
+    assert "-4242" not in client.value(ask, [mirror])
+
+
+def extended(sql, *values, name=b""):
+    return bytes(Parse(name, sql.encode(), ())) + bytes(Bind(b"", name, (), values, ())) + messages.execute(b"")
+
+
+WRITE = extended("INSERT INTO kept VALUES (1)")
+CONVERSATIONS = {  # with the tags that end the replies
+    "writes follow it": (lambda search: search + WRITE + search + WRITE + SYNC, "Z"),
+    "a write comes first": (lambda search: WRITE + search + SYNC, "Z"),
+    "writes surround it": (lambda search: WRITE + search + WRITE + SYNC, "Z"),
+    "a write comes first, and the batch fails": (lambda search: WRITE + search + extended("SELECT 1 / 0") + SYNC, "Z"),
+    "a write fails at its commit": (lambda search: extended("INSERT INTO kept VALUES (0), (0)") + search + SYNC, "Z"),
+    "an error comes first": (lambda search: extended("SELECT 1 / 0") + search + SYNC + search + SYNC, "ZZ"),
+    "batches follow it": (lambda search: search + SYNC + WRITE + SYNC + search + SYNC, "ZZZ"),
+    "it is in a block": (lambda search: extended("BEGIN") + WRITE + search + WRITE + extended("COMMIT") + SYNC, "Z"),
+    "its block has failed": (
+        lambda search: messages.query(b"BEGIN") + extended("SELECT x") + SYNC + search + SYNC,
+        "ZZZ",
+    ),
+    "its Sync comes later": (lambda search: search + FLUSH, "C"),
+    "a COPY follows it": (
+        lambda search: (
+            search + extended("COPY kept FROM STDIN") + messages.message(b"d", b"5\n") + messages.message(b"c") + SYNC
+        ),
+        "Z",
+    ),
+    "its unnamed statement is used again": (
+        lambda search: search + SYNC + messages.describe(STATEMENT, b"") + search[search.index(b"B\0\0") :] + SYNC,
+        "ZZ",
+    ),
+}
+
+
+@pytest.mark.parametrize("fails", [False, True], ids=["holds", "fails"])
+@pytest.mark.parametrize("name", CONVERSATIONS)
+def test_a_stand_in_among_other_messages(proxy, client, admin, query, name, fails):
+    make, until = CONVERSATIONS[name]
+    search, replies = extended(SEARCH.replace("%s", "$1"), query[0].encode()), []
+    with RawClient(proxy.url, user="reader") as proxied, RawClient(proxy.database, user="reader") as direct:
+        for raw in (proxied, direct):
+            raw.talk(
+                messages.query(b"CREATE TEMP TABLE kept (n int, EXCLUDE (n WITH =) WHERE (n = 0) INITIALLY DEFERRED)")
+            )
+            for _ in range(3):
+                raw.talk(search, SYNC)
+        before = statistics(proxy.url)["retried_statements"]
+        admin.execute("REVOKE EXECUTE ON FUNCTION weproxy.shortlist FROM PUBLIC" if fails else "SELECT")
+        for raw in (proxied, direct):
+            raw.send(make(search))
+            replies.append([raw.read(until), raw.talk(SYNC), raw.talk(messages.query(b"ROLLBACK; TABLE kept"))])
+    assert replies[0] == replies[1]
+    assert statistics(proxy.url)["retried_statements"] - before <= 2 * fails + 2 * ("error" in name or "failed" in name)
+
+
+def test_a_write_behind_a_failing_stand_in_is_not_lost_when_the_client_hangs_up(proxy, client, admin, query):
+    admin.execute("CREATE TABLE early.kept (n int); GRANT INSERT ON kept TO reader")
+    search = extended(SEARCH.replace("%s", "$1"), query[0].encode())
+    with RawClient(proxy.url, user="reader") as raw:
+        for _ in range(3):
+            raw.talk(search, SYNC)
+        admin.execute("REVOKE EXECUTE ON FUNCTION weproxy.shortlist FROM PUBLIC")
+        raw.send(search, extended("INSERT INTO early.kept VALUES (1)"), SYNC)
+    assert rig.wait_until(lambda: admin.rows("TABLE kept")) == [(1,)]
+
+
+def test_a_result_too_large_to_hold_back(client, direct, query):
+    sql = SEARCH.replace("SELECT id", "SELECT id, repeat('x', 300000)")
+    assert warm(client, sql, query) == direct.rows(sql, query)
+
+
+def last_record(client):
+    cursor = client.execute("SHOW weproxy.statements")
+    names = [column.name for column in cursor.description]
+    return max((dict(zip(names, row, strict=True)) for row in cursor), key=lambda record: record["last_run"])
+
+
+def test_a_void_hint_that_leads_to_a_scan_is_counted_with_its_cause(proxy, client, admin, query):
+    """A later message of the pipeline has gone out, so the statement cannot be sent again."""
+    admin.execute("GRANT INSERT ON items TO reader")
+    warm(client, SEARCH, query, prepare=True)
+    before, unhinted = statistics(proxy.url), client.unhinted
+    with client.connection.transaction(force_rollback=True):
+        client.rows(SEARCH, query, prepare=True)
+        client.execute("SET LOCAL client_min_messages = error")
+        client.execute("INSERT INTO items (id, category, embedding) SELECT -generate_series(1, 1001), 3, %s", query)
+        with client.connection.pipeline():
+            cursor = client.execute(SEARCH, query, prepare=True)
+            client.execute("SELECT 1")
+    assert cursor.fetchone() == (-1001,)
+    grown, record = {name: count - before[name] for name, count in statistics(proxy.url).items()}, last_record(client)
+    assert (grown["statements"], grown["accelerated_statements"], grown["missed_statements"]) == (2, 1, 1)
+    assert "too many rows have changed" in record["last_miss"]
+    assert record["last_miss"] in record["plan"]
+    assert client.unhinted == unhinted
+    assert not [notice for notice in client.notices if "rows have changed" in notice]
+
+
+@pytest.mark.parametrize("sql", [SEARCH, "SELECT * FROM knn('dog', 3) WHERE %s::text <> ''"], ids=["pgvector", "words"])
+def test_a_cursor_whose_hint_turns_void_is_counted_when_it_scans(proxy, client, query, sql):
+    with client.connection.transaction():
+        client.execute(f"DECLARE near CURSOR FOR {client.literal(sql, query)}")
+        before = statistics(proxy.url)
+        client.execute("SET LOCAL weproxy.accelerate = off")
+        assert client.rows("FETCH ALL near")
+    grown = {name: count - before[name] for name, count in statistics(proxy.url).items()}
+    assert (grown["accelerated_statements"], grown["missed_statements"], client.unhinted) == (-1, 1, 1)
+    assert "weproxy.accelerate is off" in last_record(client)["last_miss"]
+
+
+def test_a_wrong_guess_costs_one_retry_and_no_scan(proxy, client, admin):
+    admin.execute(
+        "INSERT INTO weproxy.lexicon (context, value, embedding) VALUES ('default', 'rex', weproxy.embed('dog'))"
+    )
+    try:
+        warm(client, "SELECT word FROM knn(%s, 1)", ["cat"])
+        before = statistics(proxy.url)["retried_statements"]
+        assert [client.served("SELECT word FROM knn(%s, 1)", ["rex"]) for _ in range(3)] == [[("dog",)]] * 3
+        assert statistics(proxy.url)["retried_statements"] == before + 1
+    finally:
+        admin.execute("DELETE FROM weproxy.lexicon WHERE value = 'rex'")
+
+
+def test_a_function_of_the_users_takes_over_from_a_cached_word_operation(client, admin):
+    warm(client, "SELECT * FROM knn(%s::text, 1)", ["dog"], prepare=False)
+    admin.execute("CREATE FUNCTION early.knn(text, int) RETURNS text IMMUTABLE RETURN 'theirs'")
+    assert client.rows("SELECT * FROM knn(%s::text, 1)", ["dog"], prepare=False) == [("theirs",)]
+
+
+CONSTANTS = [
+    (
+        "SELECT {}, id FROM items ORDER BY embedding <=> '{q}' LIMIT 2",
+        ["1", "2", "3000000000", "1.50", "'a'", "'it''s'", "-2147483648", "1e3"],
+    ),
+    ("SELECT category, -id FROM items WHERE id < 990 ORDER BY embedding <=> '{q}' + '{q}', {} LIMIT 2", ["1", "2"]),
+    (
+        "SELECT * FROM (SELECT category, id FROM items ORDER BY embedding <=> '{q}' LIMIT 9) s ORDER BY {}, 2",
+        ["1", "2", "(1)", "(2)"],
+    ),
+    ("SELECT interval {}, id FROM items ORDER BY embedding <=> '{q}' LIMIT 2", ["'1 day'", "'2 days'"]),
+    ("SELECT concat({}, id) FROM items ORDER BY embedding <=> '{q}' LIMIT 2", ["'a'", "'b'", "7"]),
+    ("SELECT id AS \"n {}\" FROM items ORDER BY embedding <=> '{q}' LIMIT 2", ["1", "2", "'3'"]),
+    (
+        "SELECT id -- {}\nFROM items ORDER BY embedding <=> '{q}' LIMIT 2",
+        ["/* a */", "/* b */", "'c'", "/* \n, -id --*/", "'\n, 1 --'"],
+    ),
+    ("SELECT id::numeric(9, {}) FROM items ORDER BY embedding <=> '{q}' LIMIT 2", ["1", "2"]),
+    ("SELECT id FROM items ORDER BY embedding <=> '{q}' LIMIT {}", ["1", "3", "0", "2.5", "'4'"]),
+    ("SELECT id FROM items ORDER BY (embedding <=> '{q}') * ({}), id LIMIT 2", ["1", "2", "0", "-1", "-2"]),
+    (
+        "SELECT id FROM items WHERE meta->>'lang' = ANY ({}) ORDER BY embedding <=> '{q}' LIMIT 2",
+        ["ARRAY['de']", "ARRAY['en', 'a\"b']", "ARRAY[meta->>'word']"],
+    ),
+]
+
+
+@pytest.mark.parametrize(("sql", "constants"), CONSTANTS)
+def test_texts_that_differ_only_in_what_looks_like_a_constant(proxy, client, query, sql, constants):
+    with RawClient(proxy.url) as proxied, RawClient(proxy.database) as direct:
+        for constant in constants * 4:
+            sent = messages.query(sql.format(constant, q=query[0]).encode())
+            assert proxied.talk(sent) == direct.talk(sent)
