@@ -20,7 +20,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/lint-imports --no-cache
 
 # A pinned OpenBLAS kernel would slow the peers.
-bench: $(VENV)/.has-bench
+bench: $(VENV)/.has-bench node-clients
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m bench $(ARGS)
 
 # Without this, the tests of node-postgres are skipped.

@@ -1,7 +1,7 @@
 """python -m bench [PART ...]
 
 The parts: kernel load client analogies relay crowd latency soak faiss hnsw regret attached sentences
-writes storm forks senses impute retrofit axis certainty align advise.
+searches wide words writes storm forks senses impute retrofit axis certainty align advise.
 The part scale runs only if it is named.
 """
 
@@ -22,6 +22,7 @@ from bench import (
     regret,
     relay,
     scale,
+    searches,
     sentences,
     soak,
     storms,
@@ -39,6 +40,9 @@ PARTS = {
     "scale",
     "attached",
     "sentences",
+    "searches",
+    "wide",
+    "words",
     "writes",
     "storm",
     "forks",
@@ -68,6 +72,12 @@ def main(parts):
             attached.run(cluster, "words", vectors, Path(folder))
         if "sentences" in parts:
             attached.run(cluster, "sentences", sentences.vectors(), Path(folder))
+        if "searches" in parts:
+            searches.run(cluster, "sentences", sentences.vectors(), folder, searches.on_sentences)
+        if "wide" in parts:
+            searches.run(cluster, "wide", searches.widened(sentences.vectors()), folder, searches.on_wide_vectors)
+        if "words" in parts:
+            searches.run(cluster, "words", vectors, folder, searches.on_words, words)
         if "storm" in parts:
             storms.of_writes(cluster, words, vectors, Path(folder))
         if "forks" in parts:
@@ -92,9 +102,10 @@ def main(parts):
                 if "soak" in parts:
                     soak.run(cluster, proxy, words, vectors)
                 if "hnsw" in parts:  # last, as the others are measured without any index
-                    hnsw.run(cluster.url(), proxy, words, vectors)
+                    hnsw.run(cluster.url(), vectors)
     if measure.missed:
         sys.exit(f"missed: {'; '.join(measure.missed)}")
 
 
-main(set(sys.argv[1:]) or PARTS - {"scale"})
+if __name__ == "__main__":
+    main(set(sys.argv[1:]) or PARTS - {"scale"})

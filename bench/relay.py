@@ -50,7 +50,7 @@ def throughput(cluster, proxy):
             ours, peer, direct = _rates(cluster, [proxy.url, bouncer, cluster.url()], "-c8", f"-M{mode}")
             peers = f"PgBouncer: {peer:,.0f}/s; direct: {direct:,.0f}/s"
             work = f"`pgbench -S`, {mode}, 8 clients"
-            report(work, f"{ours:,.0f}/s", peers, f"{ours / peer:.2f}x", "0.65x", ours / peer >= 0.65)
+            report(work, f"{ours:,.0f}/s", peers, f"{ours / peer:.2f}x", "0.8x", ours / peer >= 0.8)
         ours, peer, direct = (1 / rate for rate in _rates(cluster, [proxy.url, bouncer, cluster.url()], rounds=3))
         peers = f"PgBouncer: {duration(peer)}; direct: {duration(direct)}"
         report("`pgbench -S`, one client", duration(ours), peers, f"{duration(ours - direct)} added")

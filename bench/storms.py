@@ -12,7 +12,7 @@ FORKS = 150  # failovers, crashes and clones, in turns
 def of_writes(cluster, words, vectors, folder):
     storm.prepare(url := new_database(cluster, "storm"), words[:2000], vectors[:2000])
     weather = storm.Storm(vectors[:2000], folder)
-    weather.run(url, make_conninfo(url, user="postgres"), comparisons=100_000, restarts=10, rare_writes=5)
+    weather.run(url, make_conninfo(url, user="postgres"), comparisons=1_000_000, restarts=10, rare_writes=5)
     _report(weather, "10 kills")
 
 
@@ -27,5 +27,5 @@ def _report(weather, troubles):
     counts = weather.counts
     writes = sum(counts[kind] for kind in (*storm.WRITES, *storm.RARE_WRITES))
     work = f"{counts['compared']:,} comparisons beside {writes:,} writes and {troubles}"
-    served = f"{counts['accelerated']:,} got shortlists; Postgres searched after all for {counts['unhinted']:,}"
+    served = "{accelerated:,} accelerated; {cached:,} from cached plans; {retried:,} retried".format_map(counts)
     report(work, served, "", f"{len(weather.differences)} differ", "none", not weather.differences)
