@@ -1,6 +1,6 @@
 """python -m bench [PART ...]
 
-The parts: kernel load client analogies relay crowd latency soak faiss hnsw regret attached sentences
+The parts: kernel load client operations analogies relay crowd latency soak faiss hnsw regret attached sentences
 searches wide words writes storm forks senses impute retrofit axis certainty align advise.
 The part scale runs only if it is named.
 """
@@ -18,6 +18,7 @@ from bench import (
     kernel,
     loading,
     measure,
+    operations,
     quality,
     regret,
     relay,
@@ -31,7 +32,7 @@ from bench import (
 from tests.support import rig
 from weproxy.demo import downloads
 
-THROUGH_THE_PROXY = {"client", "analogies", "relay", "crowd", "latency", "soak", "hnsw"}
+THROUGH_THE_PROXY = {"client", "operations", "analogies", "relay", "crowd", "latency", "soak", "hnsw"}
 PARTS = {
     "kernel",
     "load",
@@ -91,6 +92,8 @@ def main(parts):
             with rig.proxy(cluster.url(), folder) as proxy:
                 if "client" in parts:
                     client.run(cluster.url(), proxy.url, words, vectors)
+                if "operations" in parts:
+                    operations.run(cluster.url(), proxy.url, words)
                 if "analogies" in parts:
                     analogies.run(proxy.url, words, vectors)
                 if "relay" in parts:
