@@ -22,6 +22,7 @@ from weproxy.metric import Metric
 
 _QUERIES_PER_SCAN = 64
 _QUERIES_PER_PRODUCT = 256
+_FEW_QUERIES = 3
 _ROWS_PER_PRODUCT = 4096
 _BYTES_WORTH_A_THREAD = 8 << 20
 # Re-scoring fetches rows at random. Past one row in this many, scoring them all in order costs less.
@@ -96,7 +97,7 @@ class ExactIndex:
         best, finished = self.search_codes(queries, k, threads)
         if not finished.all():
             rest = queries[~finished]
-            plain = self.search_floats(len(rest), partial(_products, rest), k, threads)
+            plain = self.search_floats(len(rest), lambda some, units: dot_products(rest[some], units), k, threads)
             best.scores[~finished], best.rows[~finished] = plain.scores, plain.rows
         return best
 
@@ -148,8 +149,8 @@ class ExactIndex:
         return list(pairwise(len(self.coded.codes) * i // count for i in range(count + 1)))
 
 
-def _products(queries: Floats, some: slice, units: Floats) -> Floats:
-    return products(queries, frozen(units)) if len(queries) == 1 else queries[some] @ units.T
+def dot_products(queries: Floats, units: Floats) -> Floats:
+    return products(queries, frozen(units)) if len(queries) <= _FEW_QUERIES else queries @ units.T
 
 
 def _blank_blocks(count: int, width: int) -> tuple[Bytes, Shorts, Floats]:

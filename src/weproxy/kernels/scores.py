@@ -50,17 +50,19 @@ def _replace_worst(scores: Floats, rows: Rows, score: np.float32, row: int) -> N
 
 
 @kernel
-def products(query: Floats, units: Floats) -> Floats:
-    """query @ units.T for a (1, d) query. Its time is that of reading memory, so it prefetches, as BLAS does not."""
-    table, width = np.empty((1, len(units)), np.float32), units.shape[1]
+def products(queries: Floats, units: Floats) -> Floats:
+    """queries @ units.T, for a few. Its time is that of reading memory, so it prefetches, as BLAS does not."""
+    table, width = np.empty((len(queries), len(units)), np.float32), units.shape[1]
     for row in range(len(units)):
         total = np.float32(0)
         for start in range(0, width, 128):
             stop = min(start + 128, width)
             for j in range(start, stop, FLOATS_PER_CACHE_LINE):
                 prefetch(units, row * width + j + PREFETCH_BYTES // 4)
-            total += dot(units[row, start:stop], query[0, start:stop])
+            total += dot(units[row, start:stop], queries[0, start:stop])
         table[0, row] = total
+        for q in range(1, len(queries)):
+            table[q, row] = dot(units[row], queries[q])
     return table
 
 

@@ -17,7 +17,7 @@ import numpy as np
 import orjson
 
 from weproxy.index.best import Best
-from weproxy.index.exact import Scorer
+from weproxy.index.exact import Scorer, dot_products
 from weproxy.index.keyed import IndexScan, KeyedIndex
 from weproxy.index.threads import SearchThreads
 from weproxy.kernels.jit import Floats
@@ -182,11 +182,16 @@ def _for_json(scores: Floats) -> Any:
     return scores.astype(np.float64).round(8).tolist()
 
 
+def _products_of_each(sides: list[Floats], units: Floats) -> Floats:
+    """In one pass over the units."""
+    return dot_products(np.concatenate(sides), units).reshape(len(sides), -1, len(units))
+
+
 def _cos_mul(a: Floats, b: Floats, c: Floats, error: float) -> Scorer:
     """An upper bound on what Postgres computes. Near a's opposite, the division blows up any rounding."""
 
     def score(some: slice, units: Floats) -> Floats:
-        to_a, to_b, to_c = ((side[some] @ units.T + 1) / 2 for side in (a, b, c))
+        to_a, to_b, to_c = (_products_of_each([a[some], b[some], c[some]], units) + 1) / 2
         return np.asarray((to_b + error) * (to_c + error) / (to_a + 0.001 - error), np.float32)
 
     return score
@@ -197,8 +202,9 @@ def _pair_direction(directions: Floats, c: Floats, errors: Floats) -> Scorer:
     c_along = np.einsum("ij,ij->i", directions, c)[:, None]
 
     def score(some: slice, units: Floats) -> Floats:
-        along = c_along[some] - directions[some] @ units.T + 2 * errors[some]
-        squared_distance = np.maximum(2 - 2 * (c[some] @ units.T) - np.copysign(4 * errors[some], along), 1e-12)
+        to_direction, to_c = _products_of_each([directions[some], c[some]], units)
+        along = c_along[some] - to_direction + 2 * errors[some]
+        squared_distance = np.maximum(2 - 2 * to_c - np.copysign(4 * errors[some], along), 1e-12)
         return np.asarray(along / np.sqrt(squared_distance), np.float32)
 
     return score
