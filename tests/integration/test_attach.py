@@ -12,6 +12,7 @@ from psycopg.conninfo import make_conninfo
 from tests.support import forking, injections, rig
 from tests.support.items import Searcher, attach, create_items, find_pgvector, open_shop, text_of
 from tests.support.programs import skip_if_pgvector_lacks
+from tests.support.steady import await_cached
 from weproxy.errors import UserError
 from weproxy.postgres.upstream import connect
 from weproxy.schema import attaching
@@ -178,7 +179,8 @@ def test_a_search_locks_no_partition_that_postgres_would_not(shop, client, query
     client.await_mirror(sql := SEARCH.format("part = 1", "<=>"), query)
     with Searcher(shop.database) as other, client.connection.transaction(), other.connection.transaction():
         rows = client.same(sql, query)
-        other.execute("LOCK things_0 NOWAIT")
+        await_cached(shop, lambda: client.served(sql, query), times=3)
+        other.execute("SET LOCAL lock_timeout = '5s'; LOCK things_0")
         client.execute("SET LOCAL statement_timeout = '5s'")
         assert client.rows(sql, query) == rows
 

@@ -1,10 +1,13 @@
 """Whatever changes under a cached plan, the client gets what Postgres alone would give, and the statistics say how."""
 
+import itertools
+from functools import partial
+
 import psycopg
 import pytest
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from tests.support import rig, steady
+from tests.support import injections, rig, steady
 from tests.support.helpers import Client, RawClient
 from tests.support.items import Searcher, attach, statistics, text_of
 from weproxy.protocol import messages
@@ -261,19 +264,27 @@ def extended(sql, *values, name=b""):
 
 
 WRITE = extended("INSERT INTO kept VALUES (1)")
+FAILURE = extended("SELECT 1 / 0")
 CONVERSATIONS = {  # with the tags that end the replies
     "writes follow it": (lambda search: search + WRITE + search + WRITE + SYNC, "Z"),
     "a write comes first": (lambda search: WRITE + search + SYNC, "Z"),
     "writes surround it": (lambda search: WRITE + search + WRITE + SYNC, "Z"),
-    "a write comes first, and the batch fails": (lambda search: WRITE + search + extended("SELECT 1 / 0") + SYNC, "Z"),
+    "a write comes first, and the batch fails": (lambda search: WRITE + search + FAILURE + SYNC, "Z"),
     "a write fails at its commit": (lambda search: extended("INSERT INTO kept VALUES (0), (0)") + search + SYNC, "Z"),
-    "an error comes first": (lambda search: extended("SELECT 1 / 0") + search + SYNC + search + SYNC, "ZZ"),
+    "an error comes first": (lambda search: FAILURE + search + SYNC + search + SYNC, "ZZ"),
     "batches follow it": (lambda search: search + SYNC + WRITE + SYNC + search + SYNC, "ZZZ"),
     "it is in a block": (lambda search: extended("BEGIN") + WRITE + search + WRITE + extended("COMMIT") + SYNC, "Z"),
     "its block has failed": (
         lambda search: messages.query(b"BEGIN") + extended("SELECT x") + SYNC + search + SYNC,
         "ZZZ",
     ),
+    "its BEGIN is skipped": (lambda search: FAILURE + extended("BEGIN") + SYNC + WRITE + search + SYNC, "ZZ"),
+    "its COMMIT is skipped": (
+        lambda search: extended("BEGIN") + FAILURE + extended("COMMIT") + SYNC + WRITE + search + SYNC,
+        "ZZ",
+    ),
+    "its BEGIN is a Query": (lambda search: messages.query(b"BEGIN") + WRITE + search + SYNC, "ZZ"),
+    "a Query follows a write": (lambda search: WRITE + messages.query(b"TABLE kept") + search + SYNC, "ZZ"),
     "its Sync comes later": (lambda search: search + FLUSH, "C"),
     "a COPY follows it": (
         lambda search: (
@@ -318,6 +329,104 @@ def test_a_write_behind_a_failing_stand_in_is_not_lost_when_the_client_hangs_up(
         admin.execute("REVOKE EXECUTE ON FUNCTION weproxy.shortlist FROM PUBLIC")
         raw.send(search, extended("INSERT INTO early.kept VALUES (1)"), SYNC)
     assert rig.wait_until(lambda: admin.rows("TABLE kept")) == [(1,)]
+
+
+def test_a_write_before_a_retry_that_waits_is_not_lost_when_the_client_hangs_up(proxy, client, admin):
+    admin.execute("CREATE TABLE early.kept (n int); GRANT INSERT ON kept TO reader")
+    search = extended("SELECT word FROM knn($1, 2)", b"dog")
+    with RawClient(proxy.url, user="reader") as raw:
+        raw.talk(
+            messages.query(b"CREATE FUNCTION pg_temp.f() RETURNS void LANGUAGE plpgsql AS 'BEGIN DEALLOCATE ALL; END'")
+        )
+        steady.await_cached(proxy, lambda: raw.talk(search, SYNC))
+        raw.talk(messages.query(b"SELECT pg_temp.f()"))
+        admin.execute("BEGIN; LOCK weproxy.space_small")
+        raw.send(extended("INSERT INTO early.kept VALUES (1)"), search, SYNC)
+    rig.wait_until(lambda: admin.rows("SELECT FROM pg_locks WHERE NOT granted"))
+    admin.execute("SELECT pg_sleep(0.5); COMMIT")
+    assert rig.wait_until(lambda: admin.rows("TABLE kept")) == [(1,)]
+
+
+def test_a_portal_outlives_the_failure_of_a_later_stand_in(proxy, client, query):
+    sql, replies = SEARCH.replace("%s", "$1"), []
+    first, second = (extended(text, query[0].encode()) for text in (sql, f"{sql} OFFSET 1"))
+    named = bytes(Parse(b"", sql.encode(), ())) + bytes(Bind(b"p", b"", (), [query[0].encode()], ()))
+    for url in (proxy.url, proxy.database):
+        with RawClient(url, user="reader") as raw:
+            for _ in range(3):
+                raw.talk(first, second, SYNC)
+            listing = messages.query(b"SELECT name FROM pg_prepared_statements WHERE statement LIKE '%5 OFFSET 1'")
+            stand_ins = [reply[1][0] for reply in raw.talk(listing) if reply[0] == "D"]
+            assert bool(stand_ins) is (url == proxy.url)
+            raw.talk(*(messages.close(STATEMENT, name) for name in stand_ins), SYNC)
+            replies.append(raw.talk(named, messages.execute(b"p"), second, messages.execute(b"p"), SYNC))
+    assert replies[0] == replies[1]
+
+
+def test_a_portal_that_may_be_executed_again_has_no_hint_among_its_parameters(proxy, client, query):
+    search = extended(SEARCH.replace("%s", "$1"), query[0].encode())
+    with RawClient(proxy.url, user="reader") as raw:
+        steady.await_cached(proxy, lambda: raw.talk(search, SYNC))
+        for opening, cached in ((b"SELECT", 1), (b"BEGIN", 0)):
+            raw.talk(messages.query(opening))
+            before = statistics(proxy.url)["cached_statements"]
+            assert "s" in [reply[0] for reply in raw.talk(search[:-4] + (1).to_bytes(4), SYNC)]
+            assert statistics(proxy.url)["cached_statements"] - before == cached
+
+
+def test_a_statement_under_the_stand_ins_name_gets_hints_only_until_the_rights_are_checked_again(
+    small, start_own_proxy, admin, query
+):
+    proxy = start_own_proxy(small, always_accelerate=True, inject=[partial(injections.confirm_plans_every, 1)])
+    search = extended(SEARCH.replace("%s", "$1"), query[0].encode())
+    admin.execute("REVOKE SELECT ON items FROM reader; GRANT SELECT ON items TO outsider")
+    with RawClient(proxy.url, user="reader") as raw:
+        steady.await_cached(proxy, lambda: raw.talk(search, SYNC))
+        listing = messages.query(b"SELECT name FROM pg_prepared_statements WHERE statement LIKE '%weproxy.guard%'")
+        for name in [reply[1][0] for reply in raw.talk(listing) if reply[0] == "D"]:
+            raw.talk(messages.close(STATEMENT, name), Parse(name, b"SELECT $2", (25, 17)), SYNC)
+        admin.execute("RESET ROLE; REVOKE outsider FROM reader; SELECT pg_sleep(1)")
+        assert "42501" in str(raw.talk(search, SYNC))
+
+
+@pytest.mark.parametrize("is_in_block", [False, True])
+@pytest.mark.parametrize("columns", ["{audited}, {search}", "{search}, {audited}"], ids=["before", "after"])
+def test_a_retry_after_a_miss_keeps_no_write_of_the_first_execution(client, admin, query, columns, is_in_block):
+    admin.execute("""
+        CREATE TABLE early.audit (n int); CREATE TABLE early.notes AS SELECT 1 n; GRANT ALL ON audit, notes TO reader;
+        CREATE FUNCTION early.note() RETURNS bool LANGUAGE sql AS 'INSERT INTO early.audit VALUES (1) RETURNING true';
+        ALTER TABLE notes ENABLE ROW LEVEL SECURITY; CREATE POLICY audited ON notes USING (early.note())""")
+    sql = "SELECT " + columns.format(audited="(SELECT n FROM notes)", search=f"ARRAY({SEARCH})")
+    expected = warm(client, sql, query, prepare=False)
+    client.execute("SET weproxy.accelerate = off" + "; BEGIN" * is_in_block)
+    before = client.value("SELECT count(*) FROM audit")
+    assert client.rows(sql, query, prepare=False) == expected
+    assert client.value("SELECT count(*) FROM audit") - before == 1
+    assert client.value("SHOW transaction_read_only") == "off"
+
+
+@pytest.mark.parametrize("is_literal", [False, True])
+def test_a_value_is_read_by_the_present_type_of_its_column(proxy, client, admin, query, is_literal):
+    admin.execute("CREATE TABLE early.events AS SELECT date '2024-01-01' AS at; GRANT SELECT ON events TO reader")
+    sql, days = f"SELECT at >= %s, ARRAY({SEARCH}) FROM events", itertools.cycle(["2023-01-01", "2023-01-02"])
+
+    def is_later(moment):
+        given = [moment, *query]
+        return client.rows(*([client.literal(sql, given)] if is_literal else [sql, given]), prepare=False)[0][0]
+
+    steady.await_cached(proxy, lambda: is_later(next(days)), times=5)
+    admin.execute("ALTER TABLE events ALTER at TYPE timestamp")
+    assert [is_later("2024-01-01 12:00") for _ in range(3)] == [False] * 3
+
+
+@pytest.mark.parametrize("now", ["'now'::timestamptz", "$$now$$::timestamptz", "lower('[now,)'::tstzrange)"])
+def test_a_constant_for_the_present_moment_is_read_anew(client, query, now):
+    sql = SEARCH.replace("SELECT id", f"SELECT {now} = now()")
+    assert [client.served(sql, query, prepare=False)[0] for _ in range(4)] == [(True,)] * 4
+
+
+def test_a_parameter_that_the_client_does_not_supply(client):
+    assert [outcome(client, "SELECT word, $2 FROM knn('dog', 2)", None)[0] for _ in range(3)] == ["42P02"] * 3
 
 
 def test_a_result_too_large_to_hold_back(client, direct, query):
@@ -394,6 +503,8 @@ CONSTANTS = [
         ["1", "2", "(1)", "(2)"],
     ),
     ("SELECT interval {}, id FROM items ORDER BY embedding <=> '{q}' LIMIT 2", ["'1 day'", "'2 days'"]),
+    ("SELECT {}::interval day, id FROM items ORDER BY embedding <=> '{q}' LIMIT 2", ["'1'", "'2'", "('3')"]),
+    ("SELECT (ARRAY[{}, 'z'])[1], id FROM items ORDER BY embedding <=> '{q}' LIMIT 2", ["'a'", "'b'"]),
     ("SELECT concat({}, id) FROM items ORDER BY embedding <=> '{q}' LIMIT 2", ["'a'", "'b'", "7"]),
     ("SELECT id AS \"n {}\" FROM items ORDER BY embedding <=> '{q}' LIMIT 2", ["1", "2", "'3'"]),
     (

@@ -71,8 +71,8 @@ def test_a_transactions_own_write_and_its_rollback(private, client, write):
         assert_same(during, client.plain(SEARCHES))
         assert during != before
         assert client.agreed(SEARCHES.partition("UNION ALL SELECT 'pair'")[0])
-        assert other.fast(SEARCHES) == before
-    assert client.fast(SEARCHES) == before
+        assert_same(other.fast(SEARCHES), before)
+    assert_same(client.fast(SEARCHES), before)
 
 
 def with_write_in_flight(client, writer, sql, write, rehearsals=0):

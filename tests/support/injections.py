@@ -41,6 +41,10 @@ def stall_copies(seconds=600):
     replace("mirror.files.BaseWriter.add", lambda *_: time.sleep(seconds))
 
 
+def confirm_plans_every(seconds):
+    replace("executor.plan_cache._CONFIRMED_SECONDS", seconds)
+
+
 def never_finish_a_mirror():
     replace("mirror.files.BaseWriter.finish", lambda *_: time.sleep(600))
 

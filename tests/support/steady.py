@@ -62,12 +62,19 @@ def steady_traffic(proxy, run, values, is_accelerated=True):
             for value in itertools.islice(values, COUNTED):
                 run(value)
         grown = {name: count - before[name] for name, count in statistics(proxy.url).items()}
-        if grown["cached_statements"] == grown["statements"]:
+        is_bound_anew = any(b"weproxy.describe" in parse.sql for parse in traffic.parses)
+        if grown["cached_statements"] == grown["statements"] and not is_bound_anew:
             break
     assert grown["statements"] == grown["cached_statements"] >= COUNTED
     assert grown["accelerated_statements"] == grown["statements"] * is_accelerated
     assert grown["retried_statements"] == 0
     return traffic
+
+
+def await_cached(proxy, run, times=1):
+    """Calls `run` until it has run from a cached plan so many times."""
+    goal = statistics(proxy.url)["cached_statements"] + times
+    rig.wait_until(lambda: [run()] and statistics(proxy.url)["cached_statements"] >= goal)
 
 
 def assert_one_trip(traffic, parses=0):

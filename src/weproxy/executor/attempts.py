@@ -57,6 +57,7 @@ class Script:
     after: Messages
     has_sync: bool
     to_savepoint: int  # the messages at the start of `before` that make one
+    follows_others: bool  # in its batch
     opening: bytes  # the replies to those of the client's messages that were not sent
     retries: bool  # on a miss, the stand-in skips its search, and its rows are void
     first_own: int  # the number of its first parameter that is not the client's
@@ -143,6 +144,8 @@ class Attempt(Listener):
     def _on_error(self, data: bytes) -> bytes:
         fields = messages.fields(data)
         is_final = fields[b"C"].startswith(_FINAL_ERRORS) or fields.get(b"V") != b"ERROR"
+        if self.script.follows_others and self._finished < self.script.to_savepoint:
+            is_final = True  # it has undone statements that the client has seen succeed
         if self._is_open and not self._is_streaming and not is_final:
             self._fail(fields[b"C"])
             return b""

@@ -14,7 +14,7 @@ from weproxy.protocol.session import Listener, Session
 _NAME = b"weproxy"
 CLOSE = (messages.close(PORTAL, _NAME), messages.close(STATEMENT, _NAME))
 _EXECUTE = messages.execute(_NAME)
-_ERROR, _NOTICE, _ROW, _PARAMETERS = b"ENDt"
+_ERROR, _NOTICE, _ROW, _PARAMETERS, _COLUMNS = b"ENDtT"
 _NO_SUCH_STATEMENT = b"26000"
 _FIELDS_OF_OUR_SQL = (b"P", b"p", b"q", b"W")
 
@@ -41,7 +41,7 @@ class Awaited(Listener):
 
 
 class Hidden(Awaited):
-    """Keeps rows and parameter types, and lets only errors through."""
+    """Keeps rows and descriptions, and lets only errors through."""
 
     wants_rows = True
     shows_notices = False
@@ -51,12 +51,15 @@ class Hidden(Awaited):
         super().__init__(count)
         self.rows: list[Row] = []
         self.types: Sequence[int] = ()
+        self.columns = b""  # the RowDescription
 
     def receive(self, tag: int, data: bytes) -> bytes:
         if tag == _ROW:
             self.rows.append(Reader(data).values())
         elif tag == _PARAMETERS:
             self.types = Reader(data).numbers("I")
+        elif tag == _COLUMNS:
+            self.columns = data
         elif tag == _ERROR:
             self.has_failed = True
             fields = {code: text for code, text in messages.fields(data).items() if code not in _FIELDS_OF_OUR_SQL}
@@ -122,6 +125,10 @@ class Exchange:
         if self.session.is_in_pipeline:  # SHOW, unlike a query, takes no snapshot
             rows = (await self.run(*(data for name in names for data in command(b"SHOW " + name)))).rows
             self.session.settings |= {name: value or b"" for name, (value,) in zip(names, rows, strict=True)}
+
+    async def describe(self, sql: bytes, types: Sequence[int]) -> Hidden:
+        """A text that Postgres cannot prepare fails the client's statement."""
+        return await self.run(*CLOSE, bytes(Parse(_NAME, sql, types)), messages.describe(STATEMENT, _NAME), *CLOSE)
 
     async def fetch(self, *requests: Request) -> list[Row]:
         return (await self.run(*encode(*requests))).rows

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
 from weproxy.errors import NotAccelerated, StatementError
-from weproxy.executor.caching import plan_to_cache
+from weproxy.executor.caching import Original, plan_to_cache
 from weproxy.executor.exchange import Aborted, Exchange, command, trial
 from weproxy.executor.plan_cache import PlanCache, SessionPlans
 from weproxy.executor.reading import LEXICAL_SETTINGS, ClientStatement, codec_of, may_be_ours, read
@@ -307,10 +307,8 @@ class Executor:
         entry = self.plans.entry_for(self.key_of(text), text, self.execution.generation)
         if described := outcome.description:
             self.shared.plan_cache.is_pooled = not self._session.key.startswith(described.backend_pid)
-        summary, types = tally.summary if tally else None, prepared.types or ()
-        plan, scope = await plan_to_cache(
-            prepared.reading, text, types, outcome, summary, entry, self.codec, self.execution
-        )
+        original = Original(prepared.reading, text, prepared.spliced.text, prepared.types or (), self.codec)
+        plan, scope = await plan_to_cache(original, outcome, tally.summary if tally else None, entry, self._exchange)
         self.plans.store(entry, self.filter_values(text, [one.value for one in values.parameters]), plan, scope)
 
     async def _rebind(self, name: bytes, prepared: Prepared) -> None:

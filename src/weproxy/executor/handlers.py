@@ -12,7 +12,7 @@ from weproxy.executor.one_trip import HeldWork
 from weproxy.executor.reading import ClientStatement
 from weproxy.executor.responses import Commit, ResponseFilter
 from weproxy.executor.script import can_be_split, run_script
-from weproxy.executor.stand_in import NAMES_A_MOMENT
+from weproxy.executor.stand_in import names_a_moment
 from weproxy.operators.clearance import raising
 from weproxy.operators.values import UNKNOWN_TYPE
 from weproxy.protocol import messages
@@ -116,7 +116,7 @@ class Handlers:
         """With `hidden`, the client has had its ParseComplete already."""
         readings = await self._read((parse := Parse.read(data)).sql)
         reading, text = readings[0] if len(readings) == 1 else None, self._executor.text_of(parse.sql, parse.types)
-        if reading and reading.measuring and not (parse.name and NAMES_A_MOMENT.search(reading.statement.text)):
+        if reading and reading.measuring and not (parse.name and names_a_moment(reading.statement.query)):
             prepared = Prepared(reading, None, read_under=self._executor.reading_settings, text=text, parse=data)
             return self._parse_search(data, parse.name, prepared, hidden or Awaited())
         if not reading or not (reading.obstacle or self._executor.concerns_us(reading)):

@@ -175,7 +175,7 @@ class Interceptor(Filter):
 
     def _hold(self, work: HeldWork, tag: int, execution: ExecutionContext | None = None) -> bool:
         self._session.hold()
-        self._is_alone = not self._session.is_in_pipeline
+        self._is_alone = not (self._session.is_in_pipeline or self._attempts.owes_commit)
         self._executor.execution = self._executor.new_context(self._exchange)
         self.execution = execution or self._executor.execution
         self._spawn(self._see_through(work, tag, self.execution))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, chain
+from itertools import accumulate, chain, islice
 
 from weproxy.executor.texts import QueryText
 from weproxy.operators.values import UNKNOWN_TYPE
@@ -88,7 +88,8 @@ def _parameter_for(tokens: Sequence[Token], at: int) -> tuple[int, ReadConstant]
         return (_TEXT_ARRAY, _text_array) if is_argument and _text_array(token.text) else None
     follows_a_sign = before.kind is Kind.OPERATOR or before.text in _BEFORE_A_VALUE
     if token.kind is Kind.STRING:
-        return (UNKNOWN_TYPE, _string) if follows_a_sign or before.text in ("(", ",") else None
+        is_value = follows_a_sign or before.text in ("(", ",")
+        return (UNKNOWN_TYPE, _string) if is_value and not _is_cast_to_interval(tokens, at) else None
     fitting = ((oid, read) for oid, read in _NUMBERS if read(token.text))
     return next(fitting, None) if follows_a_sign or is_argument else None
 
@@ -104,6 +105,15 @@ def _is_in_arguments(tokens: Sequence[Token], at: int) -> bool:
         if depth < 0:
             return tokens[position - 1].name not in (None, *_BEFORE_POSITIONS)
     return False
+
+
+def _is_cast_to_interval(tokens: Sequence[Token], at: int) -> bool:
+    """Postgres reads a constant by the type's fields, as in '3'::interval day, and a parameter without them."""
+    words = (tokens[later].name or tokens[later].text for later in range(at + 1, len(tokens)))
+    return [*islice((word for word in words if word not in (")", ".", "pg_catalog")), 2)] in (
+        ["::", "interval"],
+        ["as", "interval"],
+    )
 
 
 def _vector_cast(tokens: Sequence[Token], at: int) -> str | None:

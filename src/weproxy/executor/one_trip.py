@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Coroutine, Generator, Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from cachetools import LRUCache
@@ -23,7 +24,7 @@ from weproxy.operators.hint import Hint
 from weproxy.operators.operator import Plans, Repetition
 from weproxy.protocol import messages
 from weproxy.protocol.framing import HEAD
-from weproxy.protocol.messages import HEADER, PORTAL, STATEMENT, Bind, Parse, Row
+from weproxy.protocol.messages import HEADER, PORTAL, STATEMENT, Bind, Parameter, Parse, Row
 from weproxy.protocol.session import Listener
 
 HeldWork = Coroutine[None, None, None]
@@ -154,8 +155,12 @@ class OneTrip:
             if (stand_in := plan.stand_in) is None:
                 return self._leave_to_postgres(execution)
             if self._tracker.is_serializable:
-                return stand_in.repeatable.is_optional and self._leave_to_postgres(execution, SERIALIZABLE)
+                return stand_in.repeatable.can_run_as_written and self._leave_to_postgres(execution, SERIALIZABLE)
             if transaction is TransactionState.UNKNOWN or (not bind and self._session.is_in_pipeline):
+                return False
+            if request.has_row_limit and not (request.ends_batch and transaction is TransactionState.NONE):
+                return False  # its portal could live on, and the error of a later Execute would quote the hint
+            if started > entry.expires or (prepared and prepared.types not in (None, stand_in.client_types)):
                 return False
             parameters = bind.parameters(stand_in.client_types) if bind else ()
             if len(parameters) == len(stand_in.client_types) == len(bind.values if bind else ()):
@@ -236,7 +241,7 @@ class OneTrip:
             has_sync
             and execution.transaction is not TransactionState.IMPLICIT
             and not self._attempts.owes_commit
-            and not (portal or request.has_row_limit or execution.entry.has_large_results)
+            and not (portal or execution.entry.has_large_results)
         )
         own = [*execution.lifted, *[hint and hint.message(0, retries) for hint in hints]]
         if summary := plan.summary:
@@ -264,7 +269,7 @@ class OneTrip:
                 before.then(Messages.of(messages.describe(STATEMENT, bind.statement))),
                 mark,
             )
-        if prepared is None or is_new_pair or not stand_in.repeatable.is_optional:
+        if prepared is None or is_new_pair or not stand_in.repeatable.can_run_as_written:
             before = before.then(self._confirmation(stand_in, is_unnamed, is_transient))
         if preparation.tags:
             before = before.then(preparation)
@@ -279,8 +284,9 @@ class OneTrip:
         else:
             before, shown = before.then(Messages(binding, b"B")), Messages(_AS_A_QUERY, b"DE")
         opening, first_own = _PARSE_COMPLETE if request.parse else b"", len(given) + 1
-        self._tracker.note_search(has_parse=bool(request.parse))
-        script = Script(before, shown, after, has_sync, to_savepoint, opening, retries, first_own)
+        self._tracker.note_search(request)
+        follows_others = self._session.is_in_pipeline
+        script = Script(before, shown, after, has_sync, to_savepoint, follows_others, opening, retries, first_own)
         self._attempts.start(script, execution, request.data)
 
     def _tally(self, summary: Summary, started: float) -> Tally:
@@ -308,9 +314,7 @@ class OneTrip:
     def _confirmation(self, stand_in: StandIn, is_unnamed: bool, is_transient: bool) -> Messages:
         """It fails unless the names in the text still mean what they did when the stand-in was made."""
         name, parameters = b"" if is_unnamed else _CONFIRMATION, stand_in.resolution
-        binding = Bind(_CONFIRMATION, name, (), [parameter.value for parameter in parameters], ())
-        closing = messages.close(PORTAL, _CONFIRMATION)
-        batch = Messages.of(closing, bytes(binding), messages.execute(_CONFIRMATION), closing)
+        batch = _confirming(name, parameters)
         if not is_transient and self._on_server.get(name):
             return batch
         preparation, _ = self._prepare(
@@ -325,6 +329,13 @@ class OneTrip:
         if self._context is None or self._context.settings is not self._executor.shared.settings():
             self._context = self._executor.new_context(_NoBackend())
         return self._context
+
+
+@lru_cache(maxsize=256)
+def _confirming(statement: bytes, parameters: tuple[Parameter, ...]) -> Messages:
+    binding = Bind(_CONFIRMATION, statement, (), [parameter.value for parameter in parameters], ())
+    closing = messages.close(PORTAL, _CONFIRMATION)
+    return Messages.of(closing, bytes(binding), messages.execute(_CONFIRMATION), closing)
 
 
 class _Resumed:

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from math import inf
+from typing import NamedTuple
 
 from cachetools import LRUCache
 
@@ -21,6 +22,7 @@ from weproxy.monitoring.statistics import Summary
 
 _MOST_STATEMENTS, _MOST_VALUES, _MOST_RECENT, _MOST_OWN = 1000, 1000, 8, 200
 _SESSION_SECONDS = 60  # for which a session's verdict holds; a GRANT of a role, for one, is not seen sooner
+_CONFIRMED_SECONDS = 60  # for which a login gets hints after its rights were last checked; see docs/security.md
 _TIMED, _SLOWER, _NEVER_SLOW_SECONDS = 3, 3, 0.002  # see CachedPlan.is_slow
 _PROVEN = 8  # executions of a stand-in, after which its failure is taken for a single event
 _LONGEST_PROBATION = 1024
@@ -51,6 +53,7 @@ class CacheEntry:
     by_values: dict[Hashable, CachedPlan | None] = field(default_factory=dict)  # None: these take the checked path
     recent: deque[CachedPlan] = field(default_factory=lambda: deque(maxlen=_MOST_RECENT))  # for other values
     accepted: LRUCache[bytes, bool] = field(default_factory=lambda: LRUCache(_MOST_RECENT))  # stand-ins, by Postgres
+    expires: float = 0  # from then on no stand-in runs, until the checked path has given one again
     has_large_results: bool = False  # too large to hold back until it is known whether the hint held
     successes: int = 0  # of stand-ins, since the last failure
     probation: int = 0  # executions that are still to take the checked path
@@ -78,15 +81,21 @@ class PlanCache(LRUCache[Hashable, CacheEntry]):
         self.loses_statements = False  # and a statement that was prepared through it has gone missing
 
 
+class _OwnPlan(NamedTuple):
+    """A plan that is right only for one session."""
+
+    plan: CachedPlan
+    settings_changes: int  # as the tracker had counted them
+    expires: float
+
+
 class SessionPlans:
     """One session's use of the cache."""
 
     def __init__(self, cache: PlanCache, tracker: Tracker) -> None:
         self.is_in_use = False
         self._cache, self._tracker = cache, tracker
-        self._own = LRUCache[CacheEntry, tuple[CachedPlan, int, float]](
-            _MOST_OWN
-        )  # with the tracker's count, and an end
+        self._own = LRUCache[CacheEntry, _OwnPlan](_MOST_OWN)
         self._doubted = LRUCache[CacheEntry, bool](_MOST_OWN)
         self._checked_at = LRUCache[CacheEntry, int](_MOST_OWN)  # the tracker's count of changes to enable_indexscan
         self._slow: CacheEntry | None = None
@@ -97,10 +106,10 @@ class SessionPlans:
             return ()
         self.is_in_use, plans = True, None
         if self._own and (own := self._own.get(entry)):
-            plan, changes, end = own
-            if not plan.stand_in and (changes != self._tracker.settings_changes or time.monotonic() > end):
+            is_outdated = own.settings_changes != self._tracker.settings_changes or time.monotonic() > own.expires
+            if is_outdated and not own.plan.stand_in:
                 return ()
-            plans = [plan]
+            plans = [own.plan]
         elif self._tracker.index_changes and self._checked_at.get(entry) != self._tracker.index_changes:
             plans = [plan for plan in self._shared(entry, values) if plan.stand_in]
         return self._shared(entry, values) if plans is None else plans
@@ -126,11 +135,13 @@ class SessionPlans:
         self._own.pop(entry, None)
         self._doubted.pop(entry, None)
         self._checked_at[entry] = self._tracker.index_changes
+        if plan and plan.stand_in:
+            entry.expires = time.monotonic() + _CONFIRMED_SECONDS
         if scope in (Scope.VALUES, Scope.STATEMENT):
             entry.note_values(values, plan)
             entry.recent.extendleft([plan] if plan and scope is Scope.STATEMENT else [])
         elif plan and scope is Scope.SESSION:
-            self._own[entry] = plan, self._tracker.settings_changes, time.monotonic() + _SESSION_SECONDS
+            self._own[entry] = _OwnPlan(plan, self._tracker.settings_changes, time.monotonic() + _SESSION_SECONDS)
         else:
             self.doubt(entry)
 

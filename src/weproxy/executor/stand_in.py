@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,13 +14,11 @@ from weproxy.operators.values import Values
 from weproxy.protocol.messages import BYTEA, Parameter
 from weproxy.schema import release
 from weproxy.sql.catalog import short_digest
-from weproxy.sql.lexer import Token
+from weproxy.sql.lexer import Kind, Token
 from weproxy.sql.shape import MOST_PARAMETERS
 from weproxy.sql.statement import Statement
 
-# Postgres works out such a constant once, when it prepares a statement.
-NAMES_A_MOMENT = re.compile(r"'\s*(?:now|today|tomorrow|yesterday)\b", re.IGNORECASE)
-
+_MOMENT = re.compile(r"\b(?:now|today|tomorrow|yesterday)\b", re.IGNORECASE)
 _TEXT, _JSONB = 25, 3802  # type OIDs
 
 
@@ -46,7 +44,7 @@ class StandIn:
         return f"weproxy_{short_digest(f'{self.types} {self.description.resolution} {self.text}'.encode())}".encode()
 
     @cached_property
-    def resolution(self) -> Sequence[Parameter]:
+    def resolution(self) -> tuple[Parameter, ...]:
         """The parameters of the statement that confirms that a new Parse of the text would mean the same."""
         names = json.dumps(self.description.names.as_json).encode()
         return Parameter(_JSONB, False, names), Parameter(_TEXT, False, self.description.resolution.encode())
@@ -69,6 +67,11 @@ class StandIn:
         return Values(tokens, parameters, self.codec), lifted
 
 
+def names_a_moment(tokens: Iterable[Token]) -> bool:
+    """Postgres works out a constant such as 'now' once, when it prepares the statement."""
+    return any(token.kind is Kind.STRING and _MOMENT.search(token.text) for token in tokens)
+
+
 def write_stand_in(
     statement: Statement,
     text: QueryText,
@@ -79,6 +82,8 @@ def write_stand_in(
     description: Description,
 ) -> StandIn | None:
     """`varying` are the slots of the text that have differed from one execution to another."""
+    if any(token.kind is Kind.PARAMETER and not 0 < int(token.text[1:]) <= len(types) for token in statement.query):
+        return None  # it would name one of ours
     arguments = [placeholder.number for placeholder in repeatable.arguments if not placeholder.is_parameter]
     # A query vector is often written again in the select list.
     twins = [
@@ -92,9 +97,9 @@ def write_stand_in(
     for at, replacement in lifting.replacements.items():
         edits.replace(at, replacement)
     sql = edits.on_text(statement.bare_query() if lifting.comments else statement).text
-    if first + len(hints) > MOST_PARAMETERS or NAMES_A_MOMENT.search(sql) or not _can_spell(sql, codec):
+    if first + len(hints) > MOST_PARAMETERS or names_a_moment(tokens) or not _can_spell(sql, codec):
         return None
-    return StandIn(sql, codec, types, statement.query, lifting, repeatable, description)
+    return StandIn(sql, codec, tuple(types), statement.query, lifting, repeatable, description)
 
 
 def _hint(number: int, mirrored: Mirrored | None, description: Description) -> str:

@@ -1,6 +1,7 @@
 """Follow what a client's statements do to its transaction and its settings, before Postgres has answered them.
 
-It goes by a statement's first words, and whatever it does not recognise leaves the transaction unknown.
+It goes by a statement's first words, and whatever it does not recognise leaves the transaction unknown. Within a batch
+it can assume that each statement succeeds, as Postgres skips all that follows an error. Past the batch's end it cannot.
 """
 
 import re
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
+from weproxy.executor.requests import ClientRequest
 from weproxy.protocol.messages import HEADER, SYNC, split, statement_of
 from weproxy.protocol.session import Session
 
@@ -17,7 +19,8 @@ _QUERY, _PARSE, _BIND, _SYNC, _FUNCTION_CALL = b"QPBSF"
 _HEAD = 400  # bytes of a statement that are searched
 _OPENING = rb"(?:[\s(]|/\*[^*]*\*/)*+"
 _NEUTRAL = re.compile(_OPENING + rb"(?:select|insert|update|delete|merge|with|values|set|show)\b")
-_BEGINS = re.compile(_OPENING + rb"(?:begin|start\s+transaction|savepoint|release)\b")  # or it fails
+_BEGINS = re.compile(_OPENING + rb"(?:begin|start\s+transaction)\b")
+_NEEDS_A_BLOCK = re.compile(_OPENING + rb"(?:savepoint|release)\b")
 _ENDS = re.compile(_OPENING + rb"(?:commit|rollback|end|abort)[\s;]*\Z")
 _SERIALIZABLE = re.compile(_OPENING + rb"(?:begin|start|set\s+transaction)\b[^;]*\bserializable\b")
 _CHANGES_SETTINGS = re.compile(
@@ -33,7 +36,8 @@ class TransactionState(Enum):
 
 
 class Effect(NamedTuple):
-    leaves: TransactionState | None  # None: as it was
+    leaves: TransactionState | None  # if it succeeds; None: as it was
+    begins: bool = False
     is_serializable: bool = False
     changes_settings: bool = False
     changes_indexes: bool = False
@@ -52,6 +56,7 @@ class Tracker:
         self.index_changes = 0  # changed enable_indexscan
         self.deallocations = 0  # dropped prepared statements
         self._session, self._transaction = session, TransactionState.UNKNOWN
+        self._is_assumed = False  # `_transaction` is wrong if an unanswered statement fails
         self._has_local_changes = True  # which end with the transaction
         self._unnamed, self._named = _UNKNOWN, LRUCache[bytes, Effect](1000)
 
@@ -59,6 +64,7 @@ class Tracker:
         """The one that the client's next message will find."""
         if self._session.is_settled:
             self._transaction = _BY_STATUS.get(self._session.status, TransactionState.UNKNOWN)
+            self._is_assumed = False
         if self._transaction is TransactionState.NONE:
             self.settings_changes += self._has_local_changes
             self._has_local_changes = self.is_serializable = False
@@ -90,7 +96,7 @@ class Tracker:
 
     def note(self, tag: int, data: bytes) -> None:
         """A Bind counts as its statement's execution. Clients send the Execute right after."""
-        self.transaction()
+        before = self.transaction()
         if tag == _PARSE:
             name, effect = _read_parse(data)
             if name:
@@ -102,23 +108,37 @@ class Tracker:
         elif tag == _QUERY:
             effect = _effect(data[HEADER : min(HEADER + _HEAD, len(data) - 1)])
             is_single = data.find(b";", HEADER) in (-1, len(data) - 2)
-            self._apply(effect if is_single else effect._replace(leaves=TransactionState.UNKNOWN))
+            # Postgres 18 takes a Query after an Execute for part of that pipeline, and earlier releases do not.
+            is_clear = is_single and not self._session.is_in_pipeline
+            self._apply(effect if is_clear else effect._replace(leaves=TransactionState.UNKNOWN))
+            if not (effect.begins and before is TransactionState.NONE):  # Npgsql does not wait for its BEGIN
+                self._end_batch()
         elif tag == _FUNCTION_CALL:
             self._apply(_UNKNOWN)
-        if tag in (_QUERY, _SYNC) and self._transaction is TransactionState.IMPLICIT:
-            self._transaction = TransactionState.NONE
+        elif tag == _SYNC:
+            self._end_batch()
 
-    def note_search(self, has_parse: bool) -> None:
-        """For a request that the plan cache serves. It leaves no transaction that would have anything to lose."""
-        if has_parse:
+    def note_search(self, request: ClientRequest) -> None:
+        """For a request that the plan cache serves. It writes nothing, so a rollback could lose only its portal."""
+        if request.parse:
             self._unnamed = Effect(None)
+        if request.ends_batch:
+            self._end_batch()
+        elif request.bind and request.bind.portal:
+            self._apply(Effect(None))
+
+    def _end_batch(self) -> None:
+        if self._is_assumed:
+            self._transaction = TransactionState.UNKNOWN
+        elif self._transaction is TransactionState.IMPLICIT:
+            self._transaction = TransactionState.NONE
 
     def _apply(self, effect: Effect) -> None:
         before = self._transaction
         if effect.leaves is None:
             self._transaction = TransactionState.IMPLICIT if before is TransactionState.NONE else before
         else:
-            self._transaction = effect.leaves
+            self._transaction, self._is_assumed = effect.leaves, True
         self.is_serializable |= effect.is_serializable
         self._has_local_changes |= effect.changes_settings
         self.settings_changes += effect.changes_settings
@@ -134,10 +154,10 @@ def _read_parse(data: bytes) -> tuple[bytes, Effect]:
 @lru_cache(maxsize=1024)
 def _effect(head: bytes) -> Effect:
     head, leaves = head.lower(), None
-    if _BEGINS.match(head):
+    if (begins := _BEGINS.match(head) is not None) or _NEEDS_A_BLOCK.match(head):
         leaves = TransactionState.BLOCK
     elif not _NEUTRAL.match(head):
         leaves = TransactionState.NONE if _ENDS.match(head) else TransactionState.UNKNOWN
     changes_indexes, deallocates = b"enable_indexscan" in head, b"deallocate" in head or b"discard" in head
     changes_settings = changes_indexes or _CHANGES_SETTINGS.search(head) is not None
-    return Effect(leaves, _SERIALIZABLE.match(head) is not None, changes_settings, changes_indexes, deallocates)
+    return Effect(leaves, begins, _SERIALIZABLE.match(head) is not None, changes_settings, changes_indexes, deallocates)

@@ -42,7 +42,7 @@ class Repeatable(Protocol):
     """Works out the hints of later executions, without a probe."""
 
     @property
-    def is_optional(self) -> bool:
+    def can_run_as_written(self) -> bool:
         """Whether the client's own statement could run instead. Word operations have no meaning until bound."""
 
     @property

@@ -1,6 +1,7 @@
 """The constants and parameters of one execution, as far as the proxy can read them without asking Postgres.
 
-Hints are filed under the values that they are for, so misreading one costs only time.
+Hints are filed under their texts and vectors, so misreading one of those costs only time. A number, such as a LIMIT,
+is taken on trust, so it is read only where it is plain.
 """
 
 import re

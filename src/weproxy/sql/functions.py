@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import cached_property
 
 ARRAY_PARAMETERS = frozenset({"set", "labels", "qs", "tokens"})
 SET_PARAMETERS = frozenset({"set", "labels"})  # searched in, and not searched for
@@ -37,12 +38,12 @@ class Function:
     optional: tuple[str, ...] = ()  # parameters that may follow by position
     gives_score: bool = False
 
-    @property
+    @cached_property
     def texts(self) -> tuple[str, ...]:
         """The parameters that have a context, in the order of `contexts`."""
         return tuple(parameter for parameter in self.parameters if parameter not in ("k", "axis"))
 
-    @property
+    @cached_property
     def set_parameter(self) -> str | None:
         return self.parameters[-1] if self.parameters[-1] in SET_PARAMETERS else None
 

@@ -61,7 +61,7 @@ class PlannedSearch:
 class RepeatedSearches:
     searches: Sequence[PlannedSearch]
     session: SessionState
-    is_optional = True
+    can_run_as_written = True
 
     @property
     def mirrored(self) -> Sequence[Mirrored]:

@@ -106,9 +106,11 @@ class WordOperator:
         if total == 1 and call.probes.runs_once and self._is_small_set(*probed.batches):
             raise NotAccelerated("Postgres is faster, as it searches a small set once", Scope.VALUES)
         work, rows_before = plans.Work(operation is not Operation.SIMILARITY, probed.is_complete), self._hinted_rows
-        for batch, texts, is_first in _portions(probed.batches, _PORTION if self._has_all_cores else _SMALL_PORTION):
+        size = _PORTION if total > _SMALL_PORTION and self._has_all_cores else _SMALL_PORTION
+        for batch, texts, is_first in _portions(probed.batches, size):
             # Portions overlap, so that no core idles, unless the last core is to be left to other clients.
-            await self._finish_searches(but=int(self._has_all_cores))
+            if self._searches:
+                await self._finish_searches(but=int(self._has_all_cores))
             readers, count = self._terms_for(batch, total), len(probed.batches[batch])
             terms = await self._match(batch, texts, readers)
             search_set = await readers[-1].search_set(batch) if work.is_search else None

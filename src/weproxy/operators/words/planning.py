@@ -1,7 +1,7 @@
 """Put a search to the planner, and keep a record of its choices for EXPLAIN."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
@@ -83,7 +83,8 @@ def choose_path(task: SearchTask, tuning: Tuning, snapshot: MirrorSnapshot) -> t
         if (facts := choice.path.index) is None:
             return choice, None
         if scan := index_scan(choice.path, snapshot):  # else it is off the next facts
-            return choice, replace(scan, must_be_exact=is_lossless(task, facts))
+            scan.must_be_exact = is_lossless(task, facts)
+            return choice, scan
 
 
 def has_its_index(function: Function, snapshot: MirrorSnapshot) -> bool:

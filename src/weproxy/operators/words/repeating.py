@@ -33,7 +33,7 @@ class RepeatedCalls:
     mirrors: Mirrors
     mirrored: Sequence[Mirrored | None]
     table: str | None  # of the space, if the first execution searched one
-    is_optional = False
+    can_run_as_written = False
 
     @property
     def arguments(self) -> Collection[Placeholder]:

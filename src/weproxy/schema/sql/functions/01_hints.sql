@@ -120,7 +120,11 @@ BEGIN
     RAISE INFO USING ERRCODE = 'WP001', MESSAGE = coalesce(on_miss ->> 'cause', cause), DETAIL = on_miss ->> 'ticket';
   END IF;
   IF on_miss -> 'retries' = 'true' THEN
-    RETURN true;
+    -- A policy or a function may write, and this execution must keep none of that. The setting ends with the savepoint.
+    IF pg_current_xact_id_if_assigned() IS NOT NULL THEN
+      PERFORM weproxy.refuse_stand_in();
+    END IF;
+    RETURN set_config('transaction_read_only', 'on', true) IS NOT NULL;
   END IF;
   RAISE DEBUG 'weproxy: % computed without a hint', search;
   RETURN false;

@@ -25,7 +25,7 @@ BEGIN
 END $$;
 
 -- The space in which to read each of these contexts, once it is clear that the role may. That is its own, unless the
--- frames differ. operators/bound.py chooses in the same way.
+-- frames differ. operators/describing.py chooses in the same way.
 CREATE OR REPLACE FUNCTION weproxy.spaces_of(context_names text[]) RETURNS integer[]
 LANGUAGE plpgsql STABLE @search_path@ AS $$
 DECLARE

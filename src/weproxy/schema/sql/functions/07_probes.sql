@@ -22,6 +22,9 @@ BEGIN
         'is_temporary', c.relpersistence = 't',
         'spaces', (SELECT json_object_agg(id, weproxy.key_type(relation, key_column) ORDER BY id)
                    FROM weproxy.spaces WHERE relation = c.oid AND is_attached),
+        'types', ARRAY(  -- only for the digest: a stand-in's parameters take theirs from these
+          SELECT concat_ws(' ', atttypid, atttypmod, attcollation) FROM pg_catalog.pg_attribute
+          WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum),
         'columns', (
           SELECT json_object_agg(attname, context ORDER BY attnum)
           FROM pg_catalog.pg_attribute LEFT JOIN weproxy.context_columns

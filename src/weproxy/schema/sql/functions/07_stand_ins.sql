@@ -15,10 +15,9 @@ BEGIN
   END IF;
   RETURN (
     SELECT (relation, array_agg(t.oid ORDER BY t.oid), array_agg(t.xmin ORDER BY t.oid), weproxy.log_files())::weproxy.guard
-    FROM weproxy.readable_spaces s JOIN pg_catalog.pg_trigger t
-      ON tgrelid = ANY (relation::oid || ARRAY(SELECT relid::oid FROM pg_catalog.pg_partition_tree(relation)))
-     AND starts_with(tgname, weproxy.logger(s.name))
-    WHERE s.id = (expected ->> 'space')::integer
+    FROM weproxy.readable_spaces s CROSS JOIN weproxy.partitions(relation) members JOIN pg_catalog.pg_trigger t
+      ON tgrelid = ANY (relation::oid || members) AND starts_with(tgname, weproxy.logger(s.name))
+    WHERE s.id = (expected ->> 'space')::integer AND members IS NOT NULL
       AND (SELECT weproxy.short_digest(convert_to(weproxy.signature(own), 'UTF8')) FROM weproxy.spaces own
            WHERE own.id = (expected ->> 'space')::integer) = expected ->> 'signature'
     GROUP BY relation);
