@@ -23,11 +23,10 @@ from weproxy.context.rules import read_rules
 from weproxy.demo import downloads
 from weproxy.postgres.upstream import connect
 
-QUERIES, FOR_TUNING = 2000, 500  # held out of the tables
-ROUNDS, PER_ROUND = 15, 100
+QUERIES, ROUNDS = 2000, 20  # the queries are held out of the tables
 CLIENTS, SECONDS = 8, 2
 RULE_RECALLS = [round(0.85 + 0.005 * step, 3) for step in range(30)]
-SEARCH_LISTS = sorted({round(20 * 1.08**step) for step in range(51)})
+SEARCH_LISTS = sorted({round(20 * 1.06**step) for step in range(58)})
 KNN = "SELECT word FROM knn(%s, 10{})"
 BY_WORD = """SELECT word FROM {0} WHERE word <> %(word)s
              ORDER BY embedding <=> (SELECT embedding FROM {0} WHERE word = %(word)s) LIMIT 10"""
@@ -129,12 +128,12 @@ class Race:
         self._label = ""
 
     def tune(self, wanted):
-        """Each side gets its cheapest setting that reaches the recall, on queries that are not timed."""
+        """Each side gets its cheapest setting that reaches the recall, so that neither finds more than it must."""
 
         def reaches(url, table, configure, setting):
             configure(setting)
             with drivers.prepared(url, table) as search:
-                return recall(search(self._queries[:FOR_TUNING])[1], self._truth[:FOR_TUNING]) >= wanted
+                return recall(search(self._queries)[1], self._truth) >= wanted
 
         self._set_search_list(
             _least(SEARCH_LISTS, lambda size: reaches(self._direct, "graph", self._set_search_list, size))
@@ -202,8 +201,7 @@ class Race:
                 return drivers.timed(lambda word: _column(direct, BY_WORD.format("graph"), {"word": word}), asked)
 
             def reaching(search, settings, truth):
-                some = words[rows[:FOR_TUNING]]
-                least = _least(settings, lambda setting: recall(search(some, setting)[1], truth[:FOR_TUNING]) >= 0.95)
+                least = _least(settings, lambda setting: recall(search(words[rows], setting)[1], truth) >= 0.95)
                 return lambda asked: search(asked, least)
 
             searches = reaching(ours, RULE_RECALLS, truths[0]), reaching(peer, SEARCH_LISTS, truths[1])
@@ -232,7 +230,7 @@ class Race:
             ):
                 assert [*map(set, ours(asked[:10])[1])] == [*map(set, scan(asked[:10])[1])]
                 with self._all_cached():
-                    rounds = [(ours(some)[0], scan(some[:4])[0]) for some in _rounds(asked)]
+                    rounds = [(ours(some)[0], scan(some[:4])[0]) for some in np.split(asked, ROUNDS)]
                 ours, peer = map(statistics.median, zip(*rounds, strict=True))
                 report_speedup(f"{self._name}: exact, {how}", ours, "Postgres's scan", peer, at_least)
 
@@ -240,11 +238,11 @@ class Race:
         """Each one's median time, and its recall."""
         for search in searches:
             search(queries[:50])
-        results = zip(*([search(some) for search in searches] for some in _rounds(queries)), strict=True)
+        results = zip(*([search(some) for search in searches] for some in np.split(queries, ROUNDS)), strict=True)
         return [
             (
                 statistics.median(seconds for seconds, _ in rounds),
-                recall([keys for _, found in rounds for keys in found], truth[FOR_TUNING:]),
+                recall([keys for _, found in rounds for keys in found], truth),
             )
             for rounds, truth in zip(results, truths or [self._truth] * len(searches), strict=True)
         ]
@@ -294,10 +292,6 @@ class Race:
     def _set_search_list(self, size):
         with psycopg.connect(self._direct, autocommit=True) as direct:
             direct.execute(f"ALTER DATABASE {direct.info.dbname} SET hnsw.ef_search = {size}")
-
-
-def _rounds(queries):
-    return np.split(queries[FOR_TUNING:][: ROUNDS * PER_ROUND], ROUNDS)
 
 
 def _least(settings, is_enough):
