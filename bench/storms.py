@@ -6,12 +6,13 @@ from bench.attached import new_database
 from bench.measure import report
 from tests.support import forks, storm
 
+ROWS = 500  # Postgres scans them for each comparison
 FORKS = 150  # failovers, crashes and clones, in turns
 
 
 def of_writes(cluster, words, vectors, folder):
-    storm.prepare(url := new_database(cluster, "storm"), words[:2000], vectors[:2000])
-    weather = storm.Storm(vectors[:2000], folder)
+    storm.prepare(url := new_database(cluster, "storm"), words[:ROWS], vectors[:ROWS])
+    weather = storm.Storm(vectors[:ROWS], folder)
     weather.run(url, make_conninfo(url, user="postgres"), comparisons=1_000_000, restarts=10, rare_writes=5)
     _report(weather, "10 kills")
 

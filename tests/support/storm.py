@@ -9,6 +9,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 import psycopg
@@ -33,7 +34,7 @@ BOTH = "SELECT ARRAY(SELECT s FROM ({}) s)::text, plain_{}($1)"
 HOT_ROWS = 60  # queries and writes gather around so many vectors, so that the writes matter
 QUERIES = 3000
 PAUSE = 0.01
-STEPS = 50  # on one connection
+STEPS = (20, 20, 20, 3000)  # of one connection
 
 
 def prepare(url, words, vectors):
@@ -99,12 +100,12 @@ class Storm:
         self.counts.update({name: int(counters[f"{name}_statements"]) for name in ("accelerated", "cached", "retried")})
 
     def _repeat(self, step, url, seed):
-        """Each connection is short, so that all workers get their turn."""
+        """Short connections let all workers have their turn. On long ones, Postgres keeps the stand-ins' plans."""
         chance = random.Random(seed)
         while not self._stop.is_set():
             with suppress(psycopg.OperationalError), Client(url) as client:  # servers die, and writers deadlock
                 try:
-                    for _ in range(STEPS):
+                    for _ in takewhile(lambda _: not self._stop.is_set(), range(chance.choice(STEPS))):
                         step(client, chance)
                 finally:
                     self.counts["unhinted"] += client.unhinted
