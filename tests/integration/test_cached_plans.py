@@ -15,7 +15,6 @@ from weproxy.protocol.messages import FLUSH, STATEMENT, SYNC, Bind, Parse
 
 SEARCH = "SELECT id FROM items WHERE category >= abs(-1) ORDER BY embedding <=> %s::vector, id LIMIT 5"
 ADD = "INSERT INTO items (id, category, embedding) VALUES (-1, 3, %s)"
-WARM = 8  # executions, after which Postgres keeps the stand-in's plan
 
 
 @pytest.fixture(scope="module")

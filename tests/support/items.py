@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.rows import namedtuple_row
 
 from tests.support import rig
 from tests.support.helpers import Client
@@ -84,8 +85,8 @@ def accelerated(url, statements=1):
 
 def reasons(url):
     with psycopg.connect(url, autocommit=True) as connection:
-        rows = sorted(connection.execute("SHOW weproxy.statements"), key=lambda row: row[-2])
-        return {row[0]: row[-1] for row in rows[-3:]}
+        records = connection.cursor(row_factory=namedtuple_row).execute("SHOW weproxy.statements")
+        return {record.statement: record.plan for record in sorted(records, key=lambda record: record.last_run)[-3:]}
 
 
 class Searcher(Client):

@@ -25,7 +25,7 @@ _COLUMNS = {
     "stats": "name text, value numeric, description text",
     "mirrors": "space text, worker integer, vectors bigint, age_seconds numeric(12, 3), fault text",
     "statements": "statement text, role text, calls bigint, accelerated bigint, errors bigint, total_ms numeric,"
-    " mean_ms numeric, proxy_ms numeric, missed bigint, last_miss text, last_run timestamptz, plan text",
+    " mean_ms numeric, proxy_ms numeric, last_run timestamptz, plan text, missed bigint, last_miss text",
     "shadow": "statement text, role text, compared bigint, differed bigint, missing_rows bigint, extra_rows bigint,"
     " postgres_ms numeric, weproxy_ms numeric, speedup numeric",
 }
