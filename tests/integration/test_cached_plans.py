@@ -13,6 +13,8 @@ from tests.support.items import Searcher, attach, statistics, text_of
 from weproxy.protocol import messages
 from weproxy.protocol.messages import FLUSH, STATEMENT, SYNC, Bind, Parse
 
+pytestmark = pytest.mark.slow  # each test attaches a table of its own
+
 SEARCH = "SELECT id FROM items WHERE category >= abs(-1) ORDER BY embedding <=> %s::vector, id LIMIT 5"
 ADD = "INSERT INTO items (id, category, embedding) VALUES (-1, 3, %s)"
 
@@ -120,7 +122,6 @@ def change(admin, sql, query):
     admin.execute(sql.format(add=add, add_to_child=add.replace("items", "child"), q=f"'{query[0]}'"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", [*CHANGES, *LOCKING_CHANGES])
 def test_a_change_between_two_executions(client, direct, admin, query, name):
     for session in (client, direct):
@@ -132,7 +133,6 @@ def test_a_change_between_two_executions(client, direct, admin, query, name):
     assert expected != before or "our" in name
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CHANGES if "log is truncated" not in name])
 def test_a_change_while_the_clients_transaction_holds_its_locks(client, direct, admin, query, name):
     """Postgres looks for changes to its catalog only when it takes a new lock, so the plan may stay."""
