@@ -15,7 +15,7 @@ _NAME = b"weproxy"
 CLOSE = (messages.close(PORTAL, _NAME), messages.close(STATEMENT, _NAME))
 _EXECUTE = messages.execute(_NAME)
 _ERROR, _NOTICE, _ROW, _PARAMETERS, _COLUMNS = b"ENDtT"
-_NO_SUCH_STATEMENT = b"26000"
+NO_SUCH_STATEMENT = b"26000"
 _FIELDS_OF_OUR_SQL = (b"P", b"p", b"q", b"W")
 
 
@@ -110,7 +110,7 @@ class Exchange:
         self.start(*CLOSE, bytes(Parse(_NAME, b"", ())))
         self.session.send(query, on_query)
         resumption = self.start(messages.describe(STATEMENT, _NAME), *CLOSE)
-        resumption.tolerated = _NO_SUCH_STATEMENT  # if the Query did end the transaction, a pooler may change servers
+        resumption.tolerated = NO_SUCH_STATEMENT  # if the Query did end the transaction, a pooler may change servers
         self.session.send(SYNC, on_commit)
 
     async def settle(self, data: bytes) -> bool:

@@ -10,13 +10,14 @@ from cachetools import LRUCache
 
 from weproxy.errors import NotAccelerated, StatementError
 from weproxy.executor.attempts import BEGIN, RELEASE, SAVEPOINT, Attempts, Messages, Observer, Script
+from weproxy.executor.exchange import NO_SUCH_STATEMENT
 from weproxy.executor.executor import Executor, Prepared
 from weproxy.executor.plan_cache import CachedPlan, CacheEntry
 from weproxy.executor.requests import ClientRequest, end_of, read_request
 from weproxy.executor.stand_in import StandIn
 from weproxy.executor.texts import QueryText
 from weproxy.executor.tracker import TransactionState
-from weproxy.monitoring.statistics import Summary, Tally, summarize
+from weproxy.monitoring.statistics import Tally, summarize
 from weproxy.operators.backend import Request
 from weproxy.operators.describing import SERIALIZABLE
 from weproxy.operators.execution import ExecutionContext
@@ -30,7 +31,6 @@ from weproxy.protocol.session import Listener
 HeldWork = Coroutine[None, None, None]
 
 _MOST_PREPARED = 32  # stand-ins on one connection
-_NO_SUCH_STATEMENT = b"26000"
 _QUERY, _BIND, _ERROR = b"QBE"
 _PARSE_COMPLETE = messages.message(b"1")
 _CLOSE_UNNAMED = Messages.of(messages.close(STATEMENT, b""))
@@ -181,18 +181,18 @@ class OneTrip:
             self._executor.statistics.counters["retried_statements"] += 1
         if sqlstate:
             execution.entry.note_failure()
-        self._cache.loses_statements |= sqlstate == _NO_SUCH_STATEMENT and self._cache.is_pooled
+        self._cache.loses_statements |= sqlstate == NO_SUCH_STATEMENT and self._cache.is_pooled
         self.forget_statements()
         if execution.prepared and execution.request.bind and not execution.request.bind.statement:
             self._executor.displace_unnamed(execution.prepared.parse)  # a later Parse, now skipped, may be noted
 
     def _leave_to_postgres(self, execution: _Execution, reason: str = "") -> bool:
+        if self._attempts or self._attempts.owes_commit:
+            return False  # its ReadyForQuery would have to be held back
         request, summary = execution.request, execution.plan.summary
         if summary and reason:
             summary = summary._replace(plan=f"search: not accelerated, because {reason}", is_accelerated=False)
-        execution.tally = summary and self._tally(summary, execution.started)
-        if self._attempts or self._attempts.owes_commit:
-            return False  # its ReadyForQuery would have to be held back
+        execution.tally = summary and Tally(self._executor.statistics, summary, execution.started, is_cached=True)
         for tag, data in messages.split(request.data):
             self._tracker.note(tag, data)
         self._session.send_request(request.data, request.tags, _Timer(execution))
@@ -246,7 +246,7 @@ class OneTrip:
         own = [*execution.lifted, *[hint and hint.message(0, retries) for hint in hints]]
         if summary := plan.summary:
             summary = summary if plans is None else summarize(summary.role, summary.text, plans)
-            execution.tally = self._tally(summary, execution.started)
+            execution.tally = Tally(self._executor.statistics, summary, execution.started, is_cached=True)
 
         # From here on nothing may fail, as the session's state is changed.
         before, after = (
@@ -288,11 +288,6 @@ class OneTrip:
         follows_others = self._session.is_in_pipeline
         script = Script(before, shown, after, has_sync, to_savepoint, follows_others, opening, retries, first_own)
         self._attempts.start(script, execution, request.data)
-
-    def _tally(self, summary: Summary, started: float) -> Tally:
-        tally = Tally(self._executor.statistics, summary, started)
-        tally.is_cached = True
-        return tally
 
     def _preparation(self, name: bytes, stand_in: StandIn, is_transient: bool) -> tuple[Messages, object]:
         """The messages that the stand-in needs before its Bind, and a mark that is new whenever there are any."""

@@ -84,8 +84,8 @@ class Tracker:
             if tag == _PARSE:
                 name, effect = _read_parse(message)
                 parsed.add(name)
-            elif tag == _BIND and (name := statement_of(message)) not in parsed:
-                effect = self._named.get(name, _UNKNOWN) if name else self._unnamed
+            elif tag == _BIND and statement_of(message) not in parsed:
+                effect = self.effect_of_bind(message)
             elif tag in b"BDECH":
                 continue
             else:

@@ -126,11 +126,10 @@ class KeyedIndex:
             units, lengths = normalize(queries)
             by_angle = search(units)
             best = exact.rescored(Best(by_angle.scores * lengths[:, None], by_angle.rows))
-        last = best.rows[:, min(k, self.base_size) - 1]
-        if not scan.must_be_exact and -1 not in last.tolist():
-            return best
-        is_unserved = (last < 0) | ~are_two_valued(queries) if scan.must_be_exact else last < 0
-        if is_unserved.any():
+        is_unserved = best.rows[:, min(k, self.base_size) - 1] < 0
+        if scan.must_be_exact:
+            is_unserved |= ~are_two_valued(queries)
+        if any(is_unserved.tolist()):  # for one query, this is quicker than numpy's `any`
             rest = exact.search(queries[is_unserved], k, threads)
             best.scores[is_unserved], best.rows[is_unserved] = rest.scores, rest.rows
             scan.fallbacks += len(rest.rows)

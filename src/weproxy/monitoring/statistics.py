@@ -115,12 +115,19 @@ class Statistics:
 class Tally:
     """Counts one execution of a statement. It is made when the proxy's own work is done."""
 
-    def __init__(self, statistics: Statistics, summary: Summary, started: float, comparison: Comparison | None = None):
+    def __init__(
+        self,
+        statistics: Statistics,
+        summary: Summary,
+        started: float,
+        comparison: Comparison | None = None,
+        is_cached: bool = False,
+    ):
         self.summary = summary
         self._statistics, self._started, self._comparison = statistics, started, comparison
         self._proxy_seconds = time.monotonic() - started
         self._is_finished, self._miss = False, ""
-        self.is_cached = False
+        self._is_cached = is_cached
 
     def note_miss(self, cause: str) -> None:
         """A cursor's comes after its statement has finished."""
@@ -141,7 +148,7 @@ class Tally:
         record.last_at, record.plan = time.time(), summary.plan or record.plan
         counters["statements"] += 1
         counters["accelerated_statements"] += summary.is_accelerated
-        counters["cached_statements"] += self.is_cached
+        counters["cached_statements"] += self._is_cached
         counters["failed_statements"] += not is_success
         counters["statement_seconds"] += seconds
         counters["proxy_seconds"] += self._proxy_seconds
