@@ -13,4 +13,5 @@ def test_readers_agree_with_postgres_in_a_storm_of_writes(new_database, real_vec
     weather.run(url, make_conninfo(url, user="postgres"), comparisons=1200, restarts=1, rare_writes=1)
     assert weather.differences == []
     assert weather.counts.keys() >= {*storm.WRITES, *storm.RARE_WRITES}
-    assert min(weather.counts["accelerated"], weather.counts["cached"]) > weather.counts["compared"] / 2
+    assert weather.counts["accelerated"] - weather.counts["unhinted"] > weather.counts["compared"] / 2
+    assert weather.counts["cached"] > weather.counts["compared"] / 2
