@@ -365,18 +365,22 @@ def test_a_portal_outlives_the_failure_of_a_later_stand_in(proxy, client, query)
 def test_a_portal_that_may_be_executed_again_has_no_hint_among_its_parameters(proxy, client, query):
     search = extended(SEARCH.replace("%s", "$1"), query[0].encode())
     with RawClient(proxy.url, user="reader") as raw:
+        limited = search[:-4] + (1).to_bytes(4)
+        steady.await_cached(proxy, lambda: raw.talk(limited, SYNC))
+        raw.talk(messages.query(b"BEGIN"))
         steady.await_cached(proxy, lambda: raw.talk(search, SYNC))
-        for opening, cached in ((b"SELECT", 1), (b"BEGIN", 0)):
-            raw.talk(messages.query(opening))
-            before = statistics(proxy.url)["cached_statements"]
-            assert "s" in [reply[0] for reply in raw.talk(search[:-4] + (1).to_bytes(4), SYNC)]
-            assert statistics(proxy.url)["cached_statements"] - before == cached
+        before = statistics(proxy.url)["cached_statements"]
+        assert "s" in [reply[0] for reply in raw.talk(limited, SYNC)]
+        assert statistics(proxy.url)["cached_statements"] == before
 
 
-def test_a_statement_under_the_stand_ins_name_gets_hints_only_until_the_rights_are_checked_again(
-    small, start_own_proxy, admin, query
-):
-    proxy = start_own_proxy(small, always_accelerate=True, inject=[partial(injections.confirm_plans_every, 1)])
+@pytest.mark.parametrize(
+    "injected",
+    [[], [partial(injections.confirm_plans_every, 1), injections.ignore_changes_of_roles]],
+    ids=["a poll", "their age"],
+)
+def test_what_ends_the_hints_for_a_statement_under_the_stand_ins_name(small, start_own_proxy, admin, query, injected):
+    proxy = start_own_proxy(small, always_accelerate=True, inject=injected)
     search = extended(SEARCH.replace("%s", "$1"), query[0].encode())
     admin.execute("REVOKE SELECT ON items FROM reader; GRANT SELECT ON items TO outsider")
     with RawClient(proxy.url, user="reader") as raw:
@@ -384,8 +388,8 @@ def test_a_statement_under_the_stand_ins_name_gets_hints_only_until_the_rights_a
         listing = messages.query(b"SELECT name FROM pg_prepared_statements WHERE statement LIKE '%weproxy.guard%'")
         for name in [reply[1][0] for reply in raw.talk(listing) if reply[0] == "D"]:
             raw.talk(messages.close(STATEMENT, name), Parse(name, b"SELECT $2", (25, 17)), SYNC)
-        admin.execute("RESET ROLE; REVOKE outsider FROM reader; SELECT pg_sleep(1)")
-        assert "42501" in str(raw.talk(search, SYNC))
+        admin.execute("RESET ROLE; REVOKE outsider FROM reader")
+        rig.wait_until(lambda: "42501" in str(raw.talk(search, SYNC)), seconds=20)
 
 
 @pytest.mark.parametrize("is_in_block", [False, True])

@@ -45,6 +45,10 @@ def confirm_plans_every(seconds):
     replace("executor.plan_cache._CONFIRMED_SECONDS", seconds)
 
 
+def ignore_changes_of_roles():
+    replace("mirror.inventory._RULES_AND_ROLES", "SELECT version FROM weproxy.rules_seen")
+
+
 def never_finish_a_mirror():
     replace("mirror.files.BaseWriter.finish", lambda *_: time.sleep(600))
 

@@ -3,18 +3,15 @@
 import time
 from collections.abc import Callable, Coroutine, Generator, Hashable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
-
-from cachetools import LRUCache
 
 from weproxy.errors import NotAccelerated, StatementError
 from weproxy.executor.attempts import BEGIN, RELEASE, SAVEPOINT, Attempts, Messages, Observer, Script
 from weproxy.executor.exchange import NO_SUCH_STATEMENT
 from weproxy.executor.executor import Executor, Prepared
 from weproxy.executor.plan_cache import CachedPlan, CacheEntry
+from weproxy.executor.preparing import Preparation, PreparedStandIns
 from weproxy.executor.requests import ClientRequest, end_of, read_request
-from weproxy.executor.stand_in import StandIn
 from weproxy.executor.texts import QueryText
 from weproxy.executor.tracker import TransactionState
 from weproxy.monitoring.statistics import Tally, summarize
@@ -25,18 +22,16 @@ from weproxy.operators.hint import Hint
 from weproxy.operators.operator import Plans, Repetition
 from weproxy.protocol import messages
 from weproxy.protocol.framing import HEAD
-from weproxy.protocol.messages import HEADER, PORTAL, STATEMENT, Bind, Parameter, Parse, Row
+from weproxy.protocol.messages import HEADER, PORTAL, STATEMENT, Bind, Parse, Row
 from weproxy.protocol.session import Listener
 
 HeldWork = Coroutine[None, None, None]
 
-_MOST_PREPARED = 32  # stand-ins on one connection
 _QUERY, _BIND, _ERROR = b"QBE"
 _PARSE_COMPLETE = messages.message(b"1")
+_NOTHING = Messages()
 _CLOSE_UNNAMED = Messages.of(messages.close(STATEMENT, b""))
 _AS_A_QUERY = messages.describe(PORTAL, b"") + messages.execute(b"")
-_CONFIRMATION = b"weproxy_names"
-_CONFIRM = b"SELECT weproxy.refuse_stand_in() WHERE weproxy.resolution($1) OPERATOR(pg_catalog.<>) $2"
 
 
 @dataclass(slots=True)
@@ -109,8 +104,7 @@ class OneTrip:
         self._executor, self._session, self._attempts, self._hold = executor, attempts.session, attempts, hold
         self._tracker, self._cache = executor.tracker, executor.shared.plan_cache
         self._context: ExecutionContext | None = None
-        self._on_server = LRUCache[bytes, object](_MOST_PREPARED)  # each name, with a mark of when it was prepared
-        self._deallocations = 0
+        self._stand_ins = PreparedStandIns(self._tracker)
 
     def claim(self, data: bytes, start: int) -> int:
         """Serve the request that starts there, and return its end. 0 if it is to take the checked path."""
@@ -171,9 +165,7 @@ class OneTrip:
         return False
 
     def forget_statements(self) -> None:
-        """They are prepared again when next needed."""
-        for name in list(self._on_server):
-            self._on_server[name] = None
+        self._stand_ins.forget()
 
     def note_void(self, execution: _Execution, sqlstate: bytes | None) -> None:
         if self._attempts.failed is None:  # else it was only skipped after that one
@@ -233,104 +225,75 @@ class OneTrip:
             self._executor.statistics.note_bug("failed to run a cached plan", fault)
 
     def _send(self, execution: _Execution, hints: Sequence[Hint | None], plans: Plans | None) -> None:
-        request, plan, prepared = execution.request, execution.plan, execution.prepared
-        stand_in, bind, has_sync = plan.stand_in, request.bind, request.ends_batch
-        assert stand_in
-        portal = bind.portal if bind else b""
+        request, bind, transaction = execution.request, execution.request.bind, execution.transaction
+        portal, given = (bind.portal, bind.values) if bind else (b"", ())
         retries = (
-            has_sync
-            and execution.transaction is not TransactionState.IMPLICIT
+            request.ends_batch
+            and transaction is not TransactionState.IMPLICIT
             and not self._attempts.owes_commit
             and not (portal or execution.entry.has_large_results)
         )
-        own = [*execution.lifted, *[hint and hint.message(0, retries) for hint in hints]]
-        if summary := plan.summary:
+        values = [*given, *execution.lifted, *[hint and hint.message(0, retries) for hint in hints]]
+        formats = [*(bind.all_formats if bind else ()), *[0] * len(execution.lifted), *[1] * len(hints)]
+        if summary := execution.plan.summary:
             summary = summary if plans is None else summarize(summary.role, summary.text, plans)
             execution.tally = Tally(self._executor.statistics, summary, execution.started, is_cached=True)
 
         # From here on nothing may fail, as the session's state is changed.
-        before, after = (
-            (Messages(), Messages()) if execution.transaction is TransactionState.NONE else (SAVEPOINT, RELEASE)
-        )
-        if execution.transaction is TransactionState.IMPLICIT and not self._attempts.owes_commit:
-            before, self._attempts.owes_commit = BEGIN.then(before), True
-        to_savepoint = len(before.tags)
-
-        # Behind a pooler, a statement has a name only if the client's own has one, so that ours take no further room.
-        is_unnamed = self._cache.is_pooled and not (bind and bind.statement)
-        name = b"" if is_unnamed else stand_in.name
-        is_transient = is_unnamed or self._cache.loses_statements
-        preparation, mark = self._preparation(name, stand_in, is_transient)
-        is_new_pair = prepared is not None and prepared.stand_in_mark is not mark
-        if prepared is None:
-            before = before.then(_CLOSE_UNNAMED)
-        elif is_new_pair and bind:  # this fails where the client's Bind would, as when its columns have changed
-            before, prepared.stand_in_mark = (
-                before.then(Messages.of(messages.describe(STATEMENT, bind.statement))),
-                mark,
-            )
-        if prepared is None or is_new_pair or not stand_in.repeatable.can_run_as_written:
-            before = before.then(self._confirmation(stand_in, is_unnamed, is_transient))
-        if preparation.tags:
-            before = before.then(preparation)
-        if is_transient:
-            after = Messages.of(messages.close(STATEMENT, name)).then(after)
-
-        given = bind.values if bind else ()
-        formats = [*(bind.all_formats if bind else ()), *[0] * len(execution.lifted), *[1] * len(hints)]
-        binding = bytes(Bind(portal, name, formats, [*given, *own], bind.result_formats if bind else ()))
+        name, before, after, _ = self._preparation(execution)
+        opening = self._savepoint(transaction)
+        if opening.tags:
+            before, after = opening.then(before), after.then(RELEASE)
+        binding = bytes(Bind(portal, name, formats, values, bind.result_formats if bind else ()))
         if bind:
             shown = Messages(binding + request.tail, request.tags.strip(b"PS"))
         else:
             before, shown = before.then(Messages(binding, b"B")), Messages(_AS_A_QUERY, b"DE")
-        opening, first_own = _PARSE_COMPLETE if request.parse else b"", len(given) + 1
         self._tracker.note_search(request)
-        follows_others = self._session.is_in_pipeline
-        script = Script(before, shown, after, has_sync, to_savepoint, follows_others, opening, retries, first_own)
+        script = Script(
+            before,
+            shown,
+            after,
+            has_sync=request.ends_batch,
+            to_savepoint=len(opening.tags),
+            follows_others=self._session.is_in_pipeline,
+            opening=_PARSE_COMPLETE if request.parse else b"",
+            retries=retries,
+            first_own=len(given) + 1,
+        )
         self._attempts.start(script, execution, request.data)
 
-    def _preparation(self, name: bytes, stand_in: StandIn, is_transient: bool) -> tuple[Messages, object]:
-        """The messages that the stand-in needs before its Bind, and a mark that is new whenever there are any."""
-        if self._deallocations != self._tracker.deallocations:
-            self._deallocations = self._tracker.deallocations
-            self.forget_statements()
-        if not is_transient and (mark := self._on_server.get(name)):
-            return Messages(), mark
-        return self._prepare(Parse(name, stand_in.text.encode(stand_in.codec), stand_in.types), is_transient)
+    def _savepoint(self, transaction: TransactionState) -> Messages:
+        if transaction is TransactionState.IMPLICIT and not self._attempts.owes_commit:
+            self._attempts.owes_commit = True
+            return BEGIN.then(SAVEPOINT)
+        return _NOTHING if transaction is TransactionState.NONE else SAVEPOINT
 
-    def _prepare(self, parse: Parse, is_transient: bool) -> tuple[Messages, object]:
-        closed, mark = [parse.name], object()
-        if not is_transient:
-            if parse.name not in self._on_server and len(self._on_server) == _MOST_PREPARED:
-                closed.append(self._on_server.popitem()[0])
-            self._on_server[parse.name] = mark
-        return Messages.of(*(messages.close(STATEMENT, name) for name in closed), bytes(parse)), mark
-
-    def _confirmation(self, stand_in: StandIn, is_unnamed: bool, is_transient: bool) -> Messages:
-        """It fails unless the names in the text still mean what they did when the stand-in was made."""
-        name, parameters = b"" if is_unnamed else _CONFIRMATION, stand_in.resolution
-        batch = _confirming(name, parameters)
-        if not is_transient and self._on_server.get(name):
-            return batch
-        preparation, _ = self._prepare(
-            Parse(name, _CONFIRM, [parameter.type for parameter in parameters]), is_transient
-        )
-        return preparation.then(batch).then(
-            Messages.of(messages.close(STATEMENT, name)) if is_transient else Messages()
-        )
+    def _preparation(self, execution: _Execution) -> Preparation:
+        """The stand-in's, with the checks that the client's own statement would have had."""
+        stand_in, prepared, bind = execution.plan.stand_in, execution.prepared, execution.request.bind
+        assert stand_in
+        # Behind a pooler, a statement has a name only if the client's own has one, so that ours take no further room.
+        is_named = not self._cache.is_pooled or bool(bind and bind.statement)
+        is_kept = is_named and not self._cache.loses_statements
+        preparation = self._stand_ins.prepare(stand_in, is_named, is_kept)
+        if prepared is None:
+            checks = _CLOSE_UNNAMED
+        elif bind and prepared.stand_in_mark is not preparation.mark:
+            # This fails where the client's Bind would, as when its columns have changed.
+            checks, prepared.stand_in_mark = Messages.of(messages.describe(STATEMENT, bind.statement)), preparation.mark
+        elif stand_in.repeatable.can_run_as_written:
+            return preparation
+        else:
+            checks = _NOTHING
+        before = checks.then(self._stand_ins.confirm(stand_in, is_named, is_kept)).then(preparation.before)
+        return Preparation(preparation.name, before, preparation.after, preparation.mark)
 
     def _idle_context(self) -> ExecutionContext:
         """It is used again for as long as no search has to wait."""
         if self._context is None or self._context.settings is not self._executor.shared.settings():
             self._context = self._executor.new_context(_NoBackend())
         return self._context
-
-
-@lru_cache(maxsize=256)
-def _confirming(statement: bytes, parameters: tuple[Parameter, ...]) -> Messages:
-    binding = Bind(_CONFIRMATION, statement, (), [parameter.value for parameter in parameters], ())
-    closing = messages.close(PORTAL, _CONFIRMATION)
-    return Messages.of(closing, bytes(binding), messages.execute(_CONFIRMATION), closing)
 
 
 class _Resumed:

@@ -21,8 +21,8 @@ from weproxy.mirror.follower import SpaceFollower
 from weproxy.monitoring.statistics import Summary
 
 _MOST_STATEMENTS, _MOST_VALUES, _MOST_RECENT, _MOST_OWN = 1000, 1000, 8, 200
-_SESSION_SECONDS = 60  # for which a session's verdict holds; a GRANT of a role, for one, is not seen sooner
-_CONFIRMED_SECONDS = 60  # for which a login gets hints after its rights were last checked; see docs/security.md
+_SESSION_SECONDS = 60  # for which a session's verdict holds, as a function may have changed its settings
+_CONFIRMED_SECONDS = 60  # for which a login gets hints after its rights were last checked, should the polls fail
 _TIMED, _SLOWER, _NEVER_SLOW_SECONDS = 3, 3, 0.002  # see CachedPlan.is_slow
 _PROVEN = 8  # executions of a stand-in, after which its failure is taken for a single event
 _LONGEST_PROBATION = 1024

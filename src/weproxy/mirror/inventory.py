@@ -20,7 +20,9 @@ _SPACES = """
              OR EXISTS (SELECT FROM weproxy.readable_changes WHERE space = s.id AND of_vectors AND xid = ANY (running)),
            (SELECT json_object_agg(identity, ARRAY[name, kind] ORDER BY name) FROM weproxy.readable_indexes
             WHERE space = s.id),
-           (SELECT concat(floor(log(2, greatest(reltuples, 1)::numeric)), relacl, relrowsecurity,
+           (SELECT concat(floor(log(2, greatest(reltuples, 1)::numeric)), relacl, relowner, relrowsecurity,
+                          relforcerowsecurity, (SELECT nspacl FROM pg_namespace WHERE oid = relnamespace),
+                          ARRAY(SELECT attacl::text FROM pg_attribute WHERE attrelid = relation ORDER BY attnum),
                           ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = relation AND indisvalid ORDER BY 1))
             FROM pg_class WHERE oid = relation)
     FROM weproxy.spaces s, CAST($1::text AS pg_snapshot) last, coalesce(ARRAY(SELECT pg_snapshot_xip(last))) running
@@ -32,6 +34,12 @@ _ATTACHED = """
            (SELECT oid FROM pg_type WHERE typnamespace = extnamespace AND typname = 'halfvec')
     FROM weproxy.spaces s JOIN pg_class c ON c.oid = relation, weproxy.layout(s), pg_extension
     WHERE is_attached AND extname = 'vector' AND key_type IS NOT NULL AND vector_type IS NOT NULL
+"""
+_RULES_AND_ROLES = """
+    SELECT version, (SELECT sum(hashtext(m::text)) FROM pg_auth_members m),
+           (SELECT sum(hashtext(concat(oid, rolsuper, rolbypassrls))) FROM pg_roles
+            WHERE rolsuper OR rolbypassrls OR NOT rolinherit)
+    FROM weproxy.rules_seen
 """
 # After a failover behind a pooler, the connection stays and only the server changes.
 _MOMENT = """
@@ -62,12 +70,13 @@ class Inventory:
     server: str = ""
     allows_advisory_locks: bool = False
     rules: str = ""  # the version of the rules
+    roles: object = None  # it differs when a role has gained or lost the rights of another
 
     @property
     def planning_facts(self) -> object:
         """While these stay the same, a statement would be planned as before."""
         spaces = {space: (state.condition, state.table) for space, state in self.spaces.items()}
-        return self.installed, self.server, self.rules, self.attached, spaces
+        return self.installed, self.server, self.rules, self.roles, self.attached, spaces
 
     @property
     def is_of_another_release(self) -> bool:
@@ -101,5 +110,5 @@ async def read_inventory(transaction: Transaction, before: Inventory) -> Invento
     attached: dict[str, list[AttachedColumn]] = {}
     for column in starmap(AttachedColumn, await transaction.fetch(_ATTACHED)):
         attached.setdefault(column.table, []).append(column)
-    rules = await transaction.value("SELECT version FROM weproxy.rules_seen")
-    return replace(now, spaces=spaces, attached=attached, rules=rules)
+    ((rules, *roles),) = await transaction.fetch(_RULES_AND_ROLES)
+    return replace(now, spaces=spaces, attached=attached, rules=rules, roles=roles)
