@@ -10,6 +10,7 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from tests.support import forking, injections, rig
+from tests.support.helpers import LAST_VERSION
 from tests.support.items import Searcher, attach, create_items, find_pgvector, open_shop, text_of
 from tests.support.programs import skip_if_pgvector_lacks
 from tests.support.steady import await_cached
@@ -84,6 +85,8 @@ def test_a_statement_prepared_before_the_first_attach(new_database, real_vectors
     ("key", "keys", "kind", "vectors"),
     [
         ("smallint PRIMARY KEY", "id - 500", "vector(300)", "embedding"),
+        ("numeric PRIMARY KEY", "id / 8.0", "vector(300)", "embedding"),
+        ("char(7) PRIMARY KEY", "id", "vector(300)", "embedding"),
         ("uuid PRIMARY KEY", "md5(id::text)::uuid", "halfvec(300)", "embedding"),
         (
             "text UNIQUE NOT NULL",
@@ -127,6 +130,38 @@ def test_kinds_of_key_and_vector(shop, client, query, key, keys, kind, vectors):
             client.same(search.format("hashtext(id::text) %% 20 = 0", operator), query)
 
 
+@pytest.mark.parametrize(
+    ("constraint", "key"),
+    [
+        ("PRIMARY KEY (area, id, is_new)", ["area", "id", "is_new"]),
+        ("UNIQUE (id, area)", ["id", "area"]),
+        ("PRIMARY KEY (area, id, at)", ["area", "id"]),
+    ],
+)
+def test_a_key_of_several_columns(shop, client, query, constraint, key):
+    client.execute(f"""
+        CREATE TABLE things (
+          area text COLLATE "C" NOT NULL, id int NOT NULL, is_new bool, at date, embedding vector, {constraint});
+        INSERT INTO things
+        SELECT (ARRAY['NULL', '"', '\\', '{{,}} ', 'é', ''])[id % 6 + 1], id / 6, true, now(), embedding
+        FROM items; ANALYZE things""")
+    assert attach(shop.database, "things.embedding").key == key
+    search = f"SELECT area, id FROM things t{uuid.uuid4().hex} WHERE {{}} ORDER BY embedding <=> %s, 1, 2 LIMIT 7"
+    client.await_mirror(search.format("true"), query)
+    for write in (
+        "SET embedding = %(q)s WHERE id = 9",
+        "SET id = -9 WHERE id = 9",
+        "SET embedding = NULL WHERE id < 0",
+    ):
+        for _ in range(2):  # the second time, the mirror has the change
+            client.execute(f"UPDATE things {write}", {"q": query[0]})
+            for condition in ("true", "area = ''", "hashtext(area || id) %% 20 = 0"):
+                assert len(client.same(search.format(condition), query)) == 7
+            version = client.value(LAST_VERSION)
+            client.execute("UPDATE things SET embedding = embedding + embedding WHERE id = 1")
+            rig.wait_until(lambda: client.value(LAST_VERSION) > version)  # noqa: B023
+
+
 def test_the_widest_vectors(shop, client):
     wide = "subvector(" + " || ".join(["embedding"] * 14) + ", 1, {})"
     skip_if_pgvector_lacks(client, wide)
@@ -156,7 +191,7 @@ def test_a_column_that_was_empty_and_then_has_several_widths(shop, client, query
 
 def test_a_partitioned_table(shop, client, query):
     client.execute(PARTITIONED)
-    assert attach(shop.database, "things.embedding").key == "id"
+    assert attach(shop.database, "things.embedding", ["id"]).key == ["id"]
     sql = SEARCH.format("true", "<=>")
     client.await_mirror(sql, query)
     client.execute("INSERT INTO things_1_all VALUES (-1, 1, %s)", query)
@@ -226,8 +261,13 @@ def test_two_columns_and_odd_names(shop, client, query):
         ),
         ("CREATE TABLE things (id int, embedding vector)", "", "no key"),
         ("CREATE TABLE things (id int UNIQUE, embedding vector)", "", "no key"),
-        ("CREATE TABLE things (id numeric PRIMARY KEY, embedding vector)", "", "no key"),
-        ("CREATE TABLE things AS TABLE items; ALTER TABLE things ADD PRIMARY KEY (category, id)", "", "no key"),
+        ("CREATE TABLE things (id timestamptz PRIMARY KEY, embedding vector)", "", "no key"),
+        (
+            """CREATE TABLE things AS SELECT *, now() + id * interval '1 day' AS at FROM items;
+               ALTER TABLE things ADD PRIMARY KEY (category, at)""",
+            "",
+            "no key",
+        ),
         ("CREATE TABLE things (id int PRIMARY KEY, embedding sparsevec)", "", "not pgvector's vector or halfvec"),
         ("CREATE UNLOGGED TABLE things (id int PRIMARY KEY, embedding vector)", "", "unlogged"),
         ("CREATE TABLE things (LIKE items INCLUDING ALL); CREATE TABLE kid () INHERITS (things)", "", "inherit"),
@@ -298,7 +338,7 @@ def test_another_roles_table(shop, client, query):
         reader.await_mirror(sql := SEARCH.format("true", "<=>").replace("things", "own"), query)
         reader.execute("UPDATE own SET embedding = %s WHERE id = 5", query)
         assert reader.same(sql, query)[0] == (5,)
-        for call in ("unregister('own.embedding')", "register('own', 'id', 'embedding', 300)"):
+        for call in ("unregister('own.embedding')", "register('own', '{id}', 'embedding', 300)"):
             with pytest.raises(Exception, match="only the owner"):
                 outsider.execute(f"SELECT weproxy.{call}")
         with connect(as_reader) as connection:

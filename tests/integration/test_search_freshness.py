@@ -179,7 +179,7 @@ def test_a_table_that_is_no_longer_followed_is_mended_by_attach(shop, client, wr
     assert before != client.rows(NEAREST, query) == client.plain(NEAREST, query)
     wait_until(lambda: reason in client.verdict(NEAREST, query) or "attached" in client.verdict(NEAREST, query))
     writer.execute("CREATE UNIQUE INDEX ON items (id); ALTER TABLE items ALTER id SET NOT NULL")
-    attach(shop.database, key="id")
+    attach(shop.database, key=["id"])
     client.await_mirror(NEAREST, query)
     client.same(NEAREST, query)
 

@@ -50,7 +50,7 @@ def create_items(url, words, vectors):
         connection.execute("ANALYZE")
 
 
-def attach(url, column="items.embedding", key=None):
+def attach(url, column="items.embedding", key=()):
     with connect(url) as connection:
         return attaching.attach(connection, column, key)
 

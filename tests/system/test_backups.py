@@ -124,7 +124,7 @@ def test_a_restore_without_privileges(restore, query, tmp_path):
     with rig.proxy(url, tmp_path, always_accelerate=True) as proxy, Searcher(as_role(proxy.url, "reader")) as reader:
         assert reader.same(TOP_10, query)
         assert reader.error("TABLE weproxy.changes").sqlstate == "42501"
-        assert reader.error("SELECT weproxy.register('items', 'id', 'embedding', 1)").message_primary.endswith(
+        assert reader.error("SELECT weproxy.register('items', '{id}', 'embedding', 1)").message_primary.endswith(
             "register"
         )
 

@@ -9,6 +9,7 @@ from weproxy.cli.data import DatabaseOption, DespitePublication
 from weproxy.postgres.upstream import connect
 from weproxy.schema import attaching, publications
 from weproxy.schema.attaching import Attachment
+from weproxy.sql.lexer import quoted
 
 ColumnArgument = Annotated[str, typer.Argument(metavar="TABLE.COLUMN", help="As in SQL, with or without a schema.")]
 
@@ -17,7 +18,8 @@ def attach(
     column: ColumnArgument,
     database: DatabaseOption = "",
     key: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The column that names a row.", show_default="the primary key")
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Each column of the key that names a row.", show_default="the primary key"),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the SQL and the memory needed instead.")] = False,
     despite_publication: DespitePublication = False,
@@ -25,7 +27,7 @@ def attach(
     """Speed up the searches of a pgvector column. Adds triggers that log which rows change."""
     with connect(database) as connection:
         publications.accept(connection, despite_publication)
-        done = attaching.attach(connection, column, key, is_dry_run=dry_run)
+        done = attaching.attach(connection, column, key or (), is_dry_run=dry_run)
     if dry_run:
         typer.echo(f"BEGIN;\n{done.script}\nCOMMIT;")
     verb = "Would attach" if dry_run else "Already attached:" if done.was_attached else "Attached"
@@ -47,7 +49,7 @@ def detach(column: ColumnArgument, database: DatabaseOption = "") -> None:
 def _described(verb: str, done: Attachment) -> list[str]:
     width = f"{done.width:,} dimensions" if done.width else "no width yet"
     return [
-        f'{verb} {done.name}: {done.rows:,} rows, {width}, keyed by "{done.key}"',
+        f"{verb} {done.name}: {done.rows:,} rows, {width}, keyed by {', '.join(map(quoted, done.key))}",
         *["  It comes with the schema weproxy."] * done.installs_schema,
         "  Triggers on the table log the keys of changed rows in weproxy.changes.",
         f"  A proxy needs about {decimal(done.shared_bytes)} of memory and of disk for it,"

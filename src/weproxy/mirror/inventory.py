@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count, starmap
+from itertools import count
 
 from weproxy.planner.facts import IndexName
 from weproxy.postgres.pool import Transaction
 from weproxy.schema import release
 from weproxy.schema.release import InstalledSchema
 from weproxy.sql.catalog import AttachedColumn
+from weproxy.sql.keys import Key
 
 IndexListing = Mapping[str, IndexName]
 """A space's indexes by identity."""
@@ -28,12 +29,12 @@ _SPACES = """
     FROM weproxy.spaces s, CAST($1::text AS pg_snapshot) last, coalesce(ARRAY(SELECT pg_snapshot_xip(last))) running
 """
 _ATTACHED = """
-    SELECT s.id, s.name, c.relname, key_column, key_type, vector_column, vector_type = 'halfvec',
+    SELECT s.id, s.name, c.relname, weproxy.key_columns(s)::text[], key_types, vector_column, vector_type = 'halfvec',
            extnamespace::regnamespace::text,
            (SELECT oid FROM pg_type WHERE typnamespace = extnamespace AND typname = 'vector'),
            (SELECT oid FROM pg_type WHERE typnamespace = extnamespace AND typname = 'halfvec')
     FROM weproxy.spaces s JOIN pg_class c ON c.oid = relation, weproxy.layout(s), pg_extension
-    WHERE is_attached AND extname = 'vector' AND key_type IS NOT NULL AND vector_type IS NOT NULL
+    WHERE is_attached AND extname = 'vector' AND key_types IS NOT NULL AND vector_type IS NOT NULL
 """
 _RULES_AND_ROLES = """
     SELECT version, (SELECT sum(hashtext(m::text)) FROM pg_auth_members m),
@@ -108,7 +109,8 @@ async def read_inventory(transaction: Transaction, before: Inventory) -> Invento
             revision, condition, {key: IndexName(*index) for key, index in (indexes or {}).items()}, table
         )
     attached: dict[str, list[AttachedColumn]] = {}
-    for column in starmap(AttachedColumn, await transaction.fetch(_ATTACHED)):
-        attached.setdefault(column.table, []).append(column)
+    for space, name, table, columns, types, *rest in await transaction.fetch(_ATTACHED):
+        column = AttachedColumn(space, name, table, Key(tuple(columns), tuple(types)), *rest)
+        attached.setdefault(table, []).append(column)
     ((rules, *roles),) = await transaction.fetch(_RULES_AND_ROLES)
     return replace(now, spaces=spaces, attached=attached, rules=rules, roles=roles)

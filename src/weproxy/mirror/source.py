@@ -8,13 +8,16 @@ import orjson
 from weproxy.mirror.mirror import Content, Mirror
 from weproxy.postgres.pool import Transaction
 from weproxy.postgres.vectors import MOST_DIMENSIONS, Anomaly, SentRow, decode_rows
+from weproxy.sql.keys import Key
+from weproxy.sql.lexer import quoted
 
 _BATCH_BYTES = 2 << 20
 _DESCRIBE = """
     SELECT s.id, s.name, s.identity::text, s.dimensions, weproxy.signature(s),
            (SELECT sum(greatest(reltuples, 0))::bigint FROM pg_class
             WHERE relkind = 'r' AND (oid = relation OR oid IN (SELECT relid FROM pg_partition_tree(relation)))),
-           relation::text, quote_ident(key_column), key_type, sent, vector_type = 'halfvec', is_attached,
+           relation::text, weproxy.key_columns(s)::text[], key_types, weproxy.key_sql(s, 'mirrored'),
+           sent, vector_type = 'halfvec', is_attached,
            EXISTS (SELECT FROM weproxy.readable_spaces r WHERE r.id = s.id), current_user::text
     FROM weproxy.spaces s, weproxy.layout(s) WHERE s.id = $1
 """
@@ -38,8 +41,9 @@ class SpaceSource:
     signature: str
     estimated_rows: int | None
     table: str
-    key: str
-    key_type: str
+    key_columns: Sequence[str]
+    key_types: Sequence[str]
+    key_text: str
     sent: str
     is_half: bool
     is_attached: bool
@@ -54,7 +58,7 @@ class SpaceSource:
 
     def check(self) -> None:
         remedy = "; run weproxy attach again" * self.is_attached
-        if not (self.key_type and self.sent):
+        if not (self.key_types and self.sent):
             raise Unmirrorable(f'the table of space "{self.name}" has lost or changed its key or its vectors{remedy}')
         if not self.is_readable:
             raise Unmirrorable(f"""the proxy's role "{self.role}" may not read all of space "{self.name}\"""")
@@ -77,9 +81,9 @@ class SpaceSource:
                 raise Unmirrorable(f'copying space "{self.name}" gave way to a statement that locks its table')
 
     async def rows(self, transaction: Transaction, keys: list[str]) -> Sequence[SentRow]:
-        listed = f"ARRAY(SELECT json_array_elements_text($1::text::json)::{self.key_type})"
-        query = f"{self._select} WHERE {self.key} = ANY ({listed})"
-        return await transaction.fetch(query, orjson.dumps(keys).decode()) if keys else []
+        key = Key(tuple(self.key_columns), tuple(self.key_types))
+        listed = key.is_among([*map(quoted, key.columns)], f"$1::text::{key.array_type}")
+        return await transaction.fetch(f"{self._select} WHERE {listed}", key.literal(keys)) if keys else []
 
     def contents(self, keys: Sequence[str], rows: Sequence[SentRow], width: int) -> dict[str, Content]:
         """What `rows` say of each key."""
@@ -108,4 +112,4 @@ class SpaceSource:
 
     @property
     def _select(self) -> str:
-        return f"SELECT concat({self.key}), {self.sent} FROM {self.table}"
+        return f"SELECT {self.key_text}, {self.sent} FROM {self.table} mirrored"

@@ -30,24 +30,23 @@ _TABLE = """
             WHERE attrelid = c.oid AND attname = %s AND NOT attisdropped) AS column_type
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = to_regclass(%s)
 """
-# Candidate keys, the best first. In a primary key of several columns, as a partitioned table needs, one column may
-# do alone.
-_KEYS = """
-    SELECT attname AS name, weproxy.key_type(attrelid, attname) IS NOT NULL AS fits,
-           bool_or(indisunique AND indnkeyatts = 1) AS is_unique,
-           EXISTS (SELECT FROM pg_index i WHERE i.indrelid = attrelid AND i.indisprimary AND attnum = ANY (i.indkey))
-             AS is_primary
-    FROM pg_attribute JOIN pg_index ON indrelid = attrelid AND indkey[0] = attnum AND indcollation[0] = attcollation
-    JOIN pg_class c ON c.oid = indexrelid JOIN pg_am am ON am.oid = relam
-    WHERE attrelid = %s AND indisvalid AND indpred IS NULL AND amname = 'btree'
-    GROUP BY attrelid, attname, attnum ORDER BY is_unique DESC, is_primary DESC, attnum
+# The columns of each B-tree index, the primary key's first, with whether each can be part of a key.
+_INDEXED = """
+    SELECT indisunique, indisprimary, array_agg(attname::text ORDER BY place),
+           array_agg(weproxy.key_type(attrelid, attname) IS NOT NULL AND indcollation[place] = attcollation
+                     ORDER BY place)
+    FROM pg_index JOIN pg_class c ON c.oid = indexrelid JOIN pg_am am ON am.oid = relam,
+         generate_series(0, indnkeyatts - 1) place, pg_attribute
+    WHERE indrelid = %s AND indisvalid AND indpred IS NULL AND indexprs IS NULL AND amname = 'btree'
+      AND attrelid = indrelid AND attnum = indkey[place]
+    GROUP BY indexrelid, indisunique, indisprimary ORDER BY indisprimary DESC, indexrelid
 """
 
 
 @dataclass(frozen=True)
 class Attachment:
     name: str
-    key: str
+    key: Sequence[str]
     rows: int
     width: int | None  # None: the column has no declared width, and no vector yet
     was_attached: bool
@@ -71,7 +70,7 @@ class Detachment:
     removed_schema: bool
 
 
-def attach(connection: Connection, column: str, key: str | None = None, *, is_dry_run: bool = False) -> Attachment:
+def attach(connection: Connection, column: str, key: Sequence[str] = (), *, is_dry_run: bool = False) -> Attachment:
     """Attach a column, all or nothing, or mend one whose triggers were turned off or whose table was made anew."""
     table_name, vector = split_column(connection, column)
     if (installed := installation.installed_version(connection)) and not installation.is_current(installed):
@@ -90,10 +89,10 @@ def attach(connection: Connection, column: str, key: str | None = None, *, is_dr
         if width and width > MOST_DIMENSIONS:
             raise UserError(f"cannot attach {column}: it has {width:,} dimensions, and {MOST_DIMENSIONS:,} is the most")
         name = scalar(connection, "SELECT weproxy.column_name(%s::oid, %s)", oid, vector)
-        tracked = """SELECT key_column FROM weproxy.spaces s WHERE name = %s AND relation = %s::oid
-                       AND weproxy.signature(s) IS NOT NULL AND weproxy.key_type(relation, key_column) IS NOT NULL"""
+        tracked = """SELECT weproxy.key_columns(s)::text[] FROM weproxy.spaces s WHERE name = %s AND relation = %s::oid
+                       AND weproxy.signature(s) IS NOT NULL AND weproxy.key_types(s) IS NOT NULL"""
         tracked_key = scalar(connection, tracked, name, oid)
-        chosen = _suitable_key(connection, table, oid, key or tracked_key)
+        chosen = _suitable_key(connection, table, oid, [*key] or tracked_key)
         rows = scalar(connection, sql.SQL("SELECT count(*) FROM {}").format(sql.SQL(table)))
         register = sql.SQL("SELECT weproxy.register({}, {}, {}, {});").format(table, chosen, vector, width or 1)
         connection.execute(register)
@@ -162,17 +161,29 @@ def _suitable_table(connection: Connection, name: str, vector: str) -> tuple[str
     return table.name, table.oid
 
 
-def _suitable_key(connection: Connection, table: str, oid: int, wanted: str | None) -> str:
-    """Rows that share a key are searched by Postgres, so the key need only be nearly unique."""
-    distinct = sql.SQL("SELECT count(*) - count(DISTINCT {}) <= least(100, count(*) / 10) FROM {}")
-    for name, fits, is_unique, is_primary in connection.execute(_KEYS, (oid,)).fetchall():
-        is_candidate = fits and (name == wanted if wanted else is_unique or is_primary)
-        if is_candidate and (is_unique or scalar(connection, distinct.format(sql.Identifier(name), sql.SQL(table)))):
-            return str(name)
-    culprit = f'"{wanted}" is no' if wanted else "it has no"
+def _suitable_key(connection: Connection, table: str, oid: int, wanted: list[str] | None) -> list[str]:
+    """A unique key if there is one, and the fewer columns the better.
+
+    Rows that share a key are searched by Postgres. So the first columns of an index will do if they hardly have
+    duplicates, as in a partitioned table's primary key (id, created_at).
+    """
+    indexes = connection.execute(_INDEXED, (oid,)).fetchall()
+    primary = {column for _, is_primary, columns, _ in indexes if is_primary for column in columns}
+    candidates = [
+        (is_unique and count == len(columns), columns[:count])
+        for is_unique, _, columns, fits in indexes
+        for count in range(1, len(columns) + 1)
+        if all(fits[:count]) and (columns[:count] == wanted if wanted else is_unique or primary >= {*columns[:count]})
+    ]
+    distinct = sql.SQL("SELECT count(*) - count(DISTINCT ({})) <= least(100, count(*) / 10) FROM {}")
+    for is_unique, columns in sorted(candidates, key=lambda one: (not one[0], len(one[1]) * (1 if one[0] else -1))):
+        listed = sql.SQL(", ").join(map(sql.Identifier, columns))
+        if is_unique or scalar(connection, distinct.format(listed, sql.SQL(table))):
+            return list(columns)
+    culprit = f'"{", ".join(wanted)}" is no' if wanted else "it has no"
     raise UserError(
-        f"cannot attach a column of {table}: {culprit} key that weproxy can use. That is one integer, uuid or text"
-        " column which is NOT NULL, has no duplicates and comes first in a B-tree index; name it with --key"
+        f"cannot attach a column of {table}: {culprit} key that weproxy can use. That is one or more NOT NULL columns"
+        " of numbers, uuids or text which have no duplicates and come first in a B-tree index; name each with --key"
     )
 
 

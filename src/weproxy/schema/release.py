@@ -9,7 +9,8 @@ from importlib.resources import files
 # All that the proxy adds to a pgvector search. A role that lacks any of it is served by Postgres alone.
 SEARCH_FUNCTIONS = (
     *("decoded", "encoded", "describe", "session_state", "resolution", "inspect", "probe", "literal", "compare"),
-    *("syntax_fault", "analysis_fault", "may_read", "may_read_all", "key_type", "logger", "partitions", "log_files"),
+    *("syntax_fault", "analysis_fault", "may_read_columns", "may_read_all", "logger", "partitions", "log_files"),
+    *("key_columns", "key_type", "key_types"),
     *("signature", "unseen", "takes_hints", "void_by_session", "leave_hint", "left_hint", "hint", "checked_in_full"),
     *("void", "report_miss", "sent", "shortlist", "miss", "guard", "short_digest", "refuse_stand_in"),
     *("owns_lexicons", "strays", "suspects", "resemble", "column_names", "cluster_id"),

@@ -10,6 +10,7 @@ import orjson
 from sqlglot import exp
 
 from weproxy.metric import DISTANCES
+from weproxy.sql.keys import Key
 from weproxy.sql.lexer import Token, called_names, quoted, tokenize
 from weproxy.sql.shape import parse, shape_of
 
@@ -52,7 +53,7 @@ class Relation:
     view_query: exp.Expr | None = None  # None for a view that sqlglot cannot read
     view_names: Names = Names(frozenset(), frozenset())
     suspects: Mapping[str, MissingColumn] = field(default_factory=dict)  # columns that may be a lost one, renamed
-    key_types: Mapping[int, str | None] = field(default_factory=dict)  # by the space of each attached column
+    keys: Mapping[int, Key] = field(default_factory=dict)  # by the space of each attached column
     is_temporary: bool = False
 
 
@@ -61,17 +62,12 @@ class AttachedColumn:
     space: int
     name: str
     table: str  # without its schema
-    key: str
-    key_type: str
+    key: Key
     vector: str
     is_half: bool
     schema: str  # pgvector's, quoted
     vector_type: int  # an OID
     halfvec_type: int | None
-
-    @property
-    def has_text_keys(self) -> bool:
-        return self.key_type.endswith(("text", "varchar"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,8 +151,9 @@ def _without_our_names(tokens: Sequence[Token]) -> Sequence[Token]:
 def _relation(table: Mapping[str, Any]) -> Relation:
     columns, is_temporary = table["columns"] or {}, bool(table.get("is_temporary"))
     if (definition := table["view"]) is None:
-        key_types = {int(space): key_type for space, key_type in (table.get("spaces") or {}).items()}
-        return Relation(columns, key_types=key_types, is_temporary=is_temporary)
+        spaces = (table.get("spaces") or {}).items()
+        keys = {int(space): Key(tuple(names), tuple(types)) for space, (names, types) in spaces if types}
+        return Relation(columns, keys=keys, is_temporary=is_temporary)
     tokens = tokenize(definition.removesuffix(";"))
     parsed = parse(shape_of(tokens))
     tree = parsed.tree if parsed else None

@@ -22,7 +22,7 @@ from weproxy.operators.pgvector.arguments import query_vector, row_counts, rows_
 from weproxy.operators.pgvector.feedback import PlanFeedback, Selectivity
 from weproxy.operators.pgvector.repeating import PlannedSearch, hint_of
 from weproxy.operators.pgvector.searches import Search
-from weproxy.operators.pgvector.shortlists import Shortlist, Shortlister, array_literal, digest_of, unscored_rows
+from weproxy.operators.pgvector.shortlists import Shortlist, Shortlister, digest_of, unscored_rows
 from weproxy.operators.pgvector.writing import HINT, MOST, Writer
 from weproxy.operators.probing import probe_request, probe_result
 from weproxy.operators.snapshot import MirrorSnapshot
@@ -197,7 +197,7 @@ class CandidateSearch:
         def index() -> tuple[KeyedIndex, str]:
             selection, searched = Selection(self._mirror), list(set(keys).difference(*self._mirror.unscored.values()))
             selection.add_keys(searched)
-            literal = array_literal(searched, self.search.column.has_text_keys)
+            literal = self.search.column.key.literal(searched)
             return selection.indexed(self.search.traced.metric), literal
 
         self._pool = await self._execution.finish_search(self._execution.start_search(index))

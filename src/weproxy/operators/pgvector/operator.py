@@ -131,9 +131,9 @@ class TopKOperator:
         """The columns that the statement's names turn out to mean, by `table_key`."""
         catalog, found = described.catalog, {}
         for key, table in query.tables.items():
-            key_types = relation.key_types if (relation := catalog.relations.get(key)) else {}
+            keys = relation.keys if (relation := catalog.relations.get(key)) else {}
             namesakes = self._mirrors.attached.get(table, ())
-            found[key] = [column for column in namesakes if key_types.get(column.space) == column.key_type]
+            found[key] = [column for column in namesakes if keys.get(column.space) == column.key]
         columns = [column for some in found.values() for column in some]
         if not columns:
             raise NotAccelerated("it measures no attached column", Scope.SESSION)

@@ -14,7 +14,7 @@ from weproxy.operators.execution import ExecutionContext
 from weproxy.operators.hint import Hint
 from weproxy.operators.operator import Mirrored, Repetition
 from weproxy.operators.pgvector.arguments import query_vector, row_counts, valid_thresholds
-from weproxy.operators.pgvector.shortlists import Shortlist, Shortlister, array_literal, digest_of, unscored_rows
+from weproxy.operators.pgvector.shortlists import Shortlist, Shortlister, digest_of, unscored_rows
 from weproxy.operators.pgvector.writing import Writer, restricted
 from weproxy.operators.snapshot import MirrorSnapshot
 from weproxy.operators.values import Values
@@ -105,5 +105,5 @@ def hint_of(
     """`listed` are the unscored rows, which are candidates for every query. `pool` has the keys that were searched."""
     payload = {"lists": lists, "pool": pool, "enable_indexscan": session.enable_indexscan}
     if listed:
-        payload["unscored"] = array_literal(listed, writer.search.column.has_text_keys)
+        payload["unscored"] = writer.search.column.key.literal(listed)
     return Hint(payload, session.rules, [snapshot])

@@ -62,7 +62,7 @@ class Search:
     node: exp.Select
     select: Select
     traced: Traced
-    key: str
+    key: tuple[str, ...]  # its columns
     order: Order | None  # None: it wants all rows within a threshold
     conditions: tuple[range, ...]  # that WHERE joins by AND
     thresholds: tuple[Threshold, ...]

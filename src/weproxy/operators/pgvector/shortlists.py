@@ -1,7 +1,7 @@
 """Turn the kernels' best rows into keys, and a distance within which Postgres will find no other row."""
 
 from base64 import b64encode
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from math import inf, sqrt
@@ -18,6 +18,7 @@ from weproxy.operators.snapshot import MirrorSnapshot
 from weproxy.planner.nearest import MOST_CANDIDATES
 from weproxy.planner.plans import MOST_CHANGED_ROWS
 from weproxy.postgres.vectors import Anomaly, decode_vectors, has_direction
+from weproxy.sql.keys import Key
 
 _MOST_HELD = 1 << 18  # candidates of one batch
 _FEW_UNSCORED = 16  # so few are listed whether or not they could matter
@@ -28,12 +29,6 @@ Shortlist = tuple[float | str, str, int | None]
 
 def digest_of(sent: bytes) -> str:
     return b64encode(sha256(sent).digest()).decode()
-
-
-def array_literal(keys: Iterable[str], needs_quotes: bool) -> str:
-    if needs_quotes:
-        keys = ('"' + key.replace("\\", "\\\\").replace('"', '\\"') + '"' for key in keys)
-    return "{" + ",".join(keys) + "}"
 
 
 def unscored_rows(search: Search, thresholds: Sequence[Threshold], mirror: Mirror) -> frozenset[str] | None:
@@ -61,7 +56,7 @@ class Shortlister:
     width: int
     error: float  # see `rounding`
     longest: float  # of the rows
-    needs_quotes: bool
+    key: Key
     changed: Collection[str]  # the statement may see these rows elsewhere, or not at all
     listed: Collection[str]  # the unscored rows that are candidates for every query
     omitted: Collection[Anomaly]  # kinds of rows that are neither in the index nor listed
@@ -76,9 +71,7 @@ class Shortlister:
         error = rounding_as_halfvec(width, shortest, longest) if is_half and not column.is_half else rounding(width)
         omitted = [anomaly for anomaly, keys in mirror.unscored.items() if not keys <= listed] if pool is None else []
         index = mirror.searchable(metric) if pool is None else pool
-        return cls(
-            index, metric, is_half, width, error, longest, column.has_text_keys, snapshot.changed, listed, omitted
-        )
+        return cls(index, metric, is_half, width, error, longest, column.key, snapshot.changed, listed, omitted)
 
     def shortlists(
         self, sent: Sequence[bytes], depth: int, needed: int, threads: SearchThreads, scan: IndexScan | None
@@ -104,7 +97,7 @@ class Shortlister:
             count = scores.index(-inf)
             keys, scores = keys[:count], scores[:count]
             if not self.omitted:
-                return "Infinity", array_literal(keys, self.needs_quotes), None
+                return "Infinity", self.key.literal(keys), None
         floor = scores[-1] if scores else 0.0
         if Anomaly.ZERO in self.omitted and self.metric is not Metric.COSINE:
             floor = max(floor, 0.0)  # the score of a zero vector
@@ -121,7 +114,7 @@ class Shortlister:
             sure, least = needed, scores[needed - 1] - 2 * slack
             while sure < len(scores) and scores[sure] >= least:
                 sure += 1
-        return bound, array_literal(keys, self.needs_quotes), sure
+        return bound, self.key.literal(keys), sure
 
     def _slack(self, floor: float, length: float) -> float:
         """How far off the score of a row near the floor may be."""

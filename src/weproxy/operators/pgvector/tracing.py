@@ -129,14 +129,16 @@ class Tracer:
         target = self._seen_through(inner.target, reference.source, select)
         return replace(inner, measure=measure.around(inner.measure), target=target)
 
-    def key_of(self, target: Target) -> str:
-        key = self._table_output(target.table, target.column.key)
-        shown = [output for output in target.source.outputs if self._origin(output) is key]
-        if not shown:
-            raise unsupported(f'the subquery that it reads does not give the key "{target.column.key}"')
-        item = target.source.node
+    def key_of(self, target: Target) -> tuple[str, ...]:
+        """The key's columns, as the SELECT knows them."""
+        item, names = target.source.node, []
         path = [item.db, item.name] if isinstance(item, exp.Table) and not item.alias else [target.source.name]
-        return ".".join(map(quoted, filter(None, [*path, shown[0].name])))
+        for column in target.column.key.columns:
+            origin = self._table_output(target.table, column)
+            if not (shown := [output for output in target.source.outputs if self._origin(output) is origin]):
+                raise unsupported(f'the subquery that it reads does not give the key "{column}"')
+            names.append(".".join(map(quoted, filter(None, [*path, shown[0].name]))))
+        return tuple(names)
 
     def is_vector_of(self, span: range, target: Target) -> bool:
         column = self.column_at(span)

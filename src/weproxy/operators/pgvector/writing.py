@@ -56,7 +56,7 @@ class Writer:
             words = self.search.tracer.words
             windows = (range(key.start, words.index(")", key.stop)) for key in order.window_keys)
             for sorting in (self.search.select.clauses["order"], *windows):
-                edits.wrap(sorting, after=f", {self.search.key} ")
+                edits.wrap(sorting, after=f", {', '.join(self.search.key)} ")
 
     @cached_property
     def queries(self) -> Template:
@@ -82,7 +82,7 @@ class Writer:
     @cached_property
     def pool(self) -> Template:
         """Gives the keys of the rows that pass the joins, and the filters that hold for every query."""
-        keys = f"ARRAY(SELECT {self.search.key}::text {self._rows(self._pool_conditions)} LIMIT ${MOST}) AS keys"
+        keys = f"ARRAY(SELECT pg_catalog.concat({self._key}) {self._rows(self._pool_conditions)} LIMIT ${MOST}) AS keys"
         rows = self._for_each_row(keys, self._from, *self._pool_conditions)
         return Template(f"SELECT array_to_json(keys) FROM ({rows}) pool")
 
@@ -97,7 +97,7 @@ class Writer:
 
     @cached_property
     def _condition(self) -> Template:
-        key, keys_type = self.search.key, self._keys_type
+        key, keys_type = self._key, self._keys_type
         proven = self._over_candidates(
             f"CASE WHEN {self._is_proven} THEN coalesce(pg_catalog.array_agg({key}), '{{}}') END"
         )
@@ -105,7 +105,8 @@ class Writer:
         skipped = f"SELECT '{{}}'::{keys_type} FROM weproxy.miss(weproxy_on_miss, weproxy_bound)"
         original = f"SELECT {key} {self._rows(self.search.conditions)} {self._sorting(' + 0')}"
         otherwise = f"{skipped} UNION ALL (SELECT ARRAY({original})::{keys_type} OFFSET 0) LIMIT 1"
-        return Template(f"{key} = ANY ((SELECT coalesce({hinted}, ({otherwise})) FROM {self._shortlist})::{keys_type})")
+        keys = f"(SELECT coalesce({hinted}, ({otherwise})) FROM {self._shortlist})::{keys_type}"
+        return Template(self._is_among(keys))
 
     @cached_property
     def _sort_value(self) -> Template:
@@ -115,7 +116,7 @@ class Writer:
     @property
     def _shortlist(self) -> str:
         """A FROM item with one row."""
-        key, strangers = self.search.key, f"'{{}}'::{self._keys_type}"
+        key, strangers = self._key, f"'{{}}'::{self._keys_type}"
         if self.has_pool:  # the hint says nothing of rows that the proxy did not search
             searched = f"pg_catalog.unnest((SELECT ${HINT} ->> 'pool')::{self._keys_type})"
             strangers = f"ARRAY(SELECT {key} {self._rows(self._pool_conditions)} EXCEPT SELECT {searched})"
@@ -123,7 +124,7 @@ class Writer:
         return f"weproxy.shortlist((SELECT ${HINT}), {self._sent}, {strangers}) weproxy_shortlist ({columns})"
 
     def _over_candidates(self, aggregate: str) -> str:
-        return f"(SELECT {aggregate} {self._rows(self.search.conditions, f'{self.search.key} = ANY (weproxy_keys)')})"
+        return f"(SELECT {aggregate} {self._rows(self.search.conditions, self._is_among('weproxy_keys'))})"
 
     @property
     def _counts(self) -> tuple[str, str]:
@@ -166,7 +167,14 @@ class Writer:
 
     @property
     def _keys_type(self) -> str:
-        return f"{self.search.column.key_type}[]"
+        return self.search.column.key.array_type
+
+    @property
+    def _key(self) -> str:
+        return self.search.column.key.value(self.search.key)
+
+    def _is_among(self, keys: str) -> str:
+        return self.search.column.key.is_among(self.search.key, keys)
 
     @property
     def _from(self) -> range:
@@ -187,7 +195,7 @@ class Writer:
         return f"FROM {self._text(self._from)}" + f" WHERE {' AND '.join(tests)}" * bool(tests)
 
     def _explained(self, conditions: Sequence[range], ending: str) -> Template:
-        keys = f"ARRAY(SELECT {self.search.key} {self._rows(conditions)} {ending})"
+        keys = f"ARRAY(SELECT {self._key} {self._rows(conditions)} {ending})"
         return Template(f"EXPLAIN (FORMAT JSON) {self._for_each_row(keys, *self._repeated)}")
 
     def _for_each_row(self, projection: str, *used: range) -> str:

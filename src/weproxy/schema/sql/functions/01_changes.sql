@@ -6,11 +6,11 @@ LANGUAGE sql STABLE
 RETURN 'weproxy_' || left(encode(sha256(convert_to(space_name, 'UTF8')), 'hex'), 10);
 
 -- The SQL for what one changed row adds to the log: 'v' for the log of vectors or 'o' for the other, and then its keys.
--- It runs as the schema's owner, so it must call none of a user's code: hence concat and no cast, and no `=`.
+-- It runs as the schema's owner, so it must call none of a user's code, such as an `=` for a vector.
 CREATE OR REPLACE FUNCTION weproxy.entry_sql(space weproxy.spaces, is_update boolean, old_row text, new_row text)
 RETURNS text LANGUAGE sql STABLE
-RETURN format(CASE WHEN NOT is_update THEN $sql$'v' || to_json(concat(%1$s.%3$I, %2$s.%3$I))::text$sql$ ELSE $sql$CASE
-          WHEN concat(%1$s.%3$I) <> concat(%2$s.%3$I) THEN concat('v', to_json(concat(%1$s.%3$I)), ',')
+RETURN format(CASE WHEN NOT is_update THEN $sql$'v' || to_json(%6$s)::text$sql$ ELSE $sql$CASE
+          WHEN %3$s <> %5$s THEN concat('v', to_json(%3$s), ',')
           WHEN $sql$ || concat(
             -- A word's position decides which of several spellings matches.
             CASE WHEN NOT space.is_attached THEN 'record_image_eq(%1$s, %2$s)' ELSE concat(
@@ -18,8 +18,9 @@ RETURN format(CASE WHEN NOT is_update THEN $sql$'v' || to_json(concat(%1$s.%3$I,
               CASE WHEN to_regproc('pg_catalog.pg_column_toast_chunk_id') IS NOT NULL
                 THEN 'pg_column_toast_chunk_id(%1$s.%4$I) = pg_column_toast_chunk_id(%2$s.%4$I) OR ' END,
               'record_image_eq(ROW(%1$s.%4$I), ROW(%2$s.%4$I))') END) || $sql$
-          THEN 'o' ELSE 'v' END || to_json(concat(%2$s.%3$I))::text$sql$ END,
-  old_row, new_row, space.key_column, space.vector_column);
+          THEN 'o' ELSE 'v' END || to_json(%5$s)::text$sql$ END,
+  old_row, new_row, weproxy.key_sql(space, old_row), space.vector_column, weproxy.key_sql(space, new_row),
+  weproxy.key_sql(space, old_row, new_row));
 
 -- A function for each space keeps its plans, and lets a table's owner write to no other space's log. PL/pgSQL sets up
 -- each expression anew in each transaction, so a write of one row pays for their number and size.
@@ -109,9 +110,10 @@ BEGIN
 $sql$CREATE OR REPLACE TRIGGER %2$s_begin BEFORE INSERT OR UPDATE OR DELETE ON %1$s EXECUTE FUNCTION weproxy.%2$s();
 CREATE OR REPLACE TRIGGER %2$s_end AFTER INSERT OR UPDATE OR DELETE ON %1$s EXECUTE FUNCTION weproxy.%2$s();
 CREATE OR REPLACE TRIGGER %2$s_row AFTER INSERT OR UPDATE OR DELETE ON %1$s
-  FOR EACH ROW EXECUTE FUNCTION weproxy.%2$s(%3$L, %4$L);
+  FOR EACH ROW EXECUTE FUNCTION weproxy.%2$s(%3$s);
 ALTER TABLE %1$s ENABLE ALWAYS TRIGGER %2$s_begin, ENABLE ALWAYS TRIGGER %2$s_end, ENABLE ALWAYS TRIGGER %2$s_row;$sql$,
-    space.relation, weproxy.logger(space.name), space.key_column, space.vector_column);
+    space.relation, weproxy.logger(space.name),
+    (SELECT string_agg(quote_literal(name), ', ') FROM unnest(ARRAY[space.key_column, space.vector_column] || space.more_key_columns) name));
 END $$;
 
 -- Starts logging a space's changes. On another role's table, that takes its owner's `weproxy attach`.

@@ -26,6 +26,7 @@ DECLARE
   is_partitioned boolean := pg_partition_root(space.relation) IS NOT NULL;
   members oid[] := ARRAY[space.relation];
   names name[] := ARRAY[logger || '_begin', logger || '_end', logger || '_row'];
+  columns name[] := space.vector_column || weproxy.key_columns(space);
   member oid;
   signature text := concat(space.identity, ' ', array_to_string(weproxy.log_files(), ' '));
 BEGIN
@@ -42,7 +43,7 @@ BEGIN
             WHERE tgrelid = c.oid AND tgname = ANY (names)
             HAVING string_agg(tgenabled::text, '' ORDER BY tgname) = CASE c.oid WHEN space.relation THEN 'AAA' ELSE 'A' END)
         || (SELECT string_agg(concat(' ', attnum, ':', xmin, ':', xmax), '' ORDER BY attnum) FROM pg_catalog.pg_attribute
-            WHERE attrelid = c.oid AND attname IN (space.key_column, space.vector_column) HAVING count(*) = 2)
+            WHERE attrelid = c.oid AND attname = ANY (columns) HAVING count(*) = cardinality(columns))
       FROM pg_catalog.pg_class c
       WHERE c.oid = member AND c.relpersistence = 'p' AND (c.relkind = 'p' OR c.relkind = 'r' AND NOT c.relhassubclass)
         AND (c.xmax = '0' OR currtid2('pg_catalog.pg_class', c.ctid) = c.ctid)

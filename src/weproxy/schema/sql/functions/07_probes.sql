@@ -20,8 +20,8 @@ BEGIN
       SELECT json_build_object(
         'view', CASE WHEN c.relkind IN ('v', 'm') THEN pg_get_viewdef(c.oid) END,
         'is_temporary', c.relpersistence = 't',
-        'spaces', (SELECT json_object_agg(id, weproxy.key_type(relation, key_column) ORDER BY id)
-                   FROM weproxy.spaces WHERE relation = c.oid AND is_attached),
+        'spaces', (SELECT json_object_agg(id, json_build_array(weproxy.key_columns(s), weproxy.key_types(s)) ORDER BY id)
+                   FROM weproxy.spaces s WHERE relation = c.oid AND is_attached),
         'types', ARRAY(  -- only for the digest: a stand-in's parameters take theirs from these
           SELECT concat_ws(' ', atttypid, atttypmod, attcollation) FROM pg_catalog.pg_attribute
           WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum),

@@ -7,9 +7,9 @@ DECLARE
   digests jsonb;
 BEGIN
   EXECUTE format($sql$
-    SELECT jsonb_agg(left(encode(sha256(convert_to(concat(%1$I), 'UTF8') || coalesce(%2$s, '')), 'base64'), 12))
-    FROM %3$s WHERE hashtext(concat(%1$I) COLLATE "C") & 2147483647 < $1
-  $sql$, space.key_column, (weproxy.layout(space)).sent, space.relation)
+    SELECT jsonb_agg(left(encode(sha256(convert_to(%1$s, 'UTF8') || coalesce(%2$s, '')), 'base64'), 12))
+    FROM %3$s sampled WHERE hashtext(%1$s COLLATE "C") & 2147483647 < $1
+  $sql$, weproxy.key_sql(space, 'sampled'), (weproxy.layout(space)).sent, space.relation)
   INTO digests USING (2 ^ 31 * 2000 / greatest(rows, 1))::bigint;
   RETURN coalesce(digests, '[]');
 END $$;

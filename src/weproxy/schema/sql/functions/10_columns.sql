@@ -1,18 +1,5 @@
 -- Attached columns: what can be attached, and how its rows are read.
 
--- The name of a key column's type, or NULL if its values cannot be told apart by their text.
-CREATE OR REPLACE FUNCTION weproxy.key_type(relation regclass, key_column name) RETURNS text
-LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
-BEGIN
-  RETURN (
-    SELECT 'pg_catalog.' || typname FROM pg_catalog.pg_attribute JOIN pg_catalog.pg_type t ON t.oid = atttypid
-    WHERE attrelid = relation AND attname = key_column AND attnotnull
-      AND typnamespace = 'pg_catalog'::regnamespace AND typname IN ('int2', 'int4', 'int8', 'uuid', 'text', 'varchar')
-      AND NOT EXISTS (SELECT FROM pg_catalog.pg_constraint
-                      WHERE conrelid = relation AND contype = 'n' AND NOT convalidated AND attnum = ANY (conkey))
-      AND NOT EXISTS (SELECT FROM pg_catalog.pg_collation c WHERE c.oid = attcollation AND NOT collisdeterministic));
-END $$;
-
 -- 'vector' or 'halfvec', or NULL for any other type.
 CREATE OR REPLACE FUNCTION weproxy.vector_type(relation regclass, vector_column name) RETURNS text
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
@@ -24,10 +11,10 @@ BEGIN
 END $$;
 
 -- `sent` is the SQL for a row's vector in pgvector's binary form. Parts are NULL where the table no longer fits.
-CREATE OR REPLACE FUNCTION weproxy.layout(space weproxy.spaces, OUT key_type text, OUT vector_type text, OUT sent text)
+CREATE OR REPLACE FUNCTION weproxy.layout(space weproxy.spaces, OUT key_types text[], OUT vector_type text, OUT sent text)
 LANGUAGE plpgsql STABLE @search_path@ AS $$
 BEGIN
-  key_type := weproxy.key_type(space.relation, space.key_column);
+  key_types := weproxy.key_types(space);
   vector_type := weproxy.vector_type(space.relation, space.vector_column);
   sent := (SELECT extnamespace::regnamespace FROM pg_extension WHERE extname = 'vector')
     || '.' || vector_type || format('_send(%I)', space.vector_column);
@@ -56,7 +43,7 @@ RETURN (SELECT concat_ws('.', quote_ident(nullif(nspname, 'public')), quote_iden
         FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace WHERE c.oid = relation);
 
 -- Makes a column a space, for a table's owner who need not own this schema. The owner then adds weproxy.triggers.
-CREATE OR REPLACE FUNCTION weproxy.register(attached regclass, by_key name, vectors name, width integer) RETURNS void
+CREATE OR REPLACE FUNCTION weproxy.register(attached regclass, by_key name[], vectors name, width integer) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   table_owner regrole := (SELECT relowner FROM pg_class WHERE oid = attached);
@@ -82,13 +69,14 @@ BEGIN
     PERFORM weproxy.unregister(former.name);
   END IF;
   IF space.id IS NULL THEN
-    INSERT INTO weproxy.spaces (name, relation, key_column, vector_column, dimensions, is_attached)
-    VALUES (space_name, attached, by_key, vectors, width, true) RETURNING * INTO space;
-  ELSIF (space.relation, space.key_column) <> (attached, by_key) THEN  -- its context stays
+    INSERT INTO weproxy.spaces (name, relation, key_column, more_key_columns, vector_column, dimensions, is_attached)
+    VALUES (space_name, attached, by_key[1], by_key[2:], vectors, width, true) RETURNING * INTO space;
+  ELSIF (space.relation, weproxy.key_columns(space)) <> (attached, by_key) THEN  -- its context stays
     DELETE FROM weproxy.indexes i WHERE i.space = space.id AND NOT EXISTS (  -- the old table may have been another's
       SELECT FROM pg_class WHERE oid = 'weproxy.spaces'::regclass AND pg_has_role(session_user, relowner, 'MEMBER'));
     PERFORM weproxy.stop_logging(space);
-    UPDATE weproxy.spaces SET relation = attached, key_column = by_key WHERE id = space.id RETURNING * INTO space;
+    UPDATE weproxy.spaces SET relation = attached, key_column = by_key[1], more_key_columns = by_key[2:]
+    WHERE id = space.id RETURNING * INTO space;
   END IF;
   PERFORM weproxy.write_logger(space);
   EXECUTE format('GRANT EXECUTE ON FUNCTION weproxy.%I TO %s', weproxy.logger(space_name), table_owner);

@@ -23,20 +23,20 @@ BEGIN
   END IF;
   LOCK weproxy.spaces IN SHARE ROW EXCLUSIVE MODE;
   orphans := weproxy.orphans();
-  WITH candidates (name, relation, key_column, vector_column, is_attached) AS (
-    SELECT name, tgrelid, arguments[1], arguments[2], true
-    FROM pg_trigger, decode('00', 'hex') terminator, position(terminator IN tgargs) first_ends, LATERAL (SELECT ARRAY[
-           convert_from(substr(tgargs, 1, greatest(first_ends - 1, 0)), getdatabaseencoding()),
-           convert_from(rtrim(substr(tgargs, first_ends + 1), terminator), getdatabaseencoding())]) given (arguments),
+  WITH candidates (name, relation, key_column, more_key_columns, vector_column, is_attached) AS (
+    SELECT name, tgrelid, arguments[1], arguments[3 : tgnargs], arguments[2], true
+    FROM pg_trigger, LATERAL (SELECT ARRAY(  -- each argument ends with a zero byte
+           SELECT convert_from(decode(found[1], 'hex'), getdatabaseencoding())
+           FROM regexp_matches(encode(tgargs, 'hex'), '((?:[1-9a-f].|0[1-9a-f])*)00', 'g') found)) given (arguments),
          weproxy.column_name(tgrelid, arguments[2]) name
-    WHERE tgfoid = ANY (orphans) AND tgparentid = 0 AND tgnargs = 2 AND tgname = weproxy.logger(name) || '_row'
+    WHERE tgfoid = ANY (orphans) AND tgparentid = 0 AND tgnargs >= 2 AND tgname = weproxy.logger(name) || '_row'
     UNION
-    SELECT substr(relname, 7), c.oid, 'word', 'embedding', false
+    SELECT substr(relname, 7), c.oid, 'word', '{}', 'embedding', false
     FROM pg_class c JOIN pg_index ON indrelid = c.oid JOIN pg_depend ON classid = 'pg_class'::regclass AND objid = indexrelid
     WHERE relnamespace = 'weproxy'::regnamespace AND starts_with(relname, 'space_') AND refobjid = 'weproxy.spelling'::regproc
       AND NOT EXISTS (SELECT FROM weproxy.spaces WHERE relation = c.oid)
   ), added AS (
-    INSERT INTO weproxy.spaces (name, relation, key_column, vector_column, is_attached, dimensions)
+    INSERT INTO weproxy.spaces (name, relation, key_column, more_key_columns, vector_column, is_attached, dimensions)
     SELECT candidates.*, greatest(atttypmod, 1) FROM candidates JOIN pg_attribute ON attrelid = relation AND attname = vector_column
     ORDER BY name ON CONFLICT DO NOTHING RETURNING spaces AS space)
   SELECT array_agg(space) INTO adopted FROM added;
