@@ -1,7 +1,7 @@
 """python -m bench [PART ...]
 
 The parts: kernel load client operations analogies relay crowd latency soak faiss hnsw regret attached sentences
-searches wide words writes storm forks senses impute retrofit axis certainty align advise.
+searches wide words filters applications writes storm forks senses impute retrofit axis certainty align advise.
 The part scale runs only if it is named.
 """
 
@@ -11,9 +11,11 @@ from pathlib import Path
 
 from bench import (
     analogies,
+    applications,
     approximate,
     attached,
     client,
+    filters,
     hnsw,
     kernel,
     loading,
@@ -44,6 +46,8 @@ PARTS = {
     "searches",
     "wide",
     "words",
+    "filters",
+    "applications",
     "writes",
     "storm",
     "forks",
@@ -79,6 +83,11 @@ def main(parts):
             searches.run(cluster, "wide", searches.widened(sentences.vectors()), folder, searches.on_wide_vectors)
         if "words" in parts:
             searches.run(cluster, "words", vectors, folder, searches.on_words, words)
+        if "filters" in parts:
+            filters.run(cluster, "sentences", sentences.vectors(), folder)
+            filters.run(cluster, "wide", searches.widened(sentences.vectors()), folder)
+        if "applications" in parts:
+            applications.run(cluster, sentences.vectors(), folder)
         if "storm" in parts:
             storms.of_writes(cluster, words, vectors, Path(folder))
         if "forks" in parts:

@@ -1,5 +1,7 @@
-"""The three ways to compare vectors."""
+"""The ways to compare vectors."""
 
+import re
+from collections.abc import Iterable
 from enum import Enum
 
 import numpy as np
@@ -13,6 +15,7 @@ class Metric(Enum):
     COSINE = "<=>"  # scores q . v / |v|, which is the cosine for a unit query; zero rows are masked
     INNER_PRODUCT = "<#>"  # q . v
     L2 = "<->"  # (|q|^2 - |q - v|^2) / 2
+    HAMMING = "<~>"  # 1 - 2h / n, if h of the n signs differ
 
     def gain_and_offset(self, lengths: Floats) -> tuple[Floats, Floats]:
         if self is Metric.COSINE:
@@ -22,4 +25,15 @@ class Metric(Enum):
 
 OPERATORS = {metric.value: metric for metric in Metric}
 FUNCTIONS = {"cosine_distance": Metric.COSINE, "l2_distance": Metric.L2, "inner_product": Metric.INNER_PRODUCT}
+FUNCTIONS |= {"hamming_distance": Metric.HAMMING}
 DISTANCES = frozenset({*OPERATORS, *FUNCTIONS})
+
+_DISTANCE_IN_BYTES = re.compile("|".join(sorted(DISTANCES)).encode())
+
+
+def may_measure(lower_case: bytes) -> bool:
+    return _DISTANCE_IN_BYTES.search(lower_case) is not None
+
+
+def has_distance(words: Iterable[str]) -> bool:
+    return not DISTANCES.isdisjoint(words)

@@ -16,7 +16,16 @@ from weproxy.sql.functions import FUNCTIONS
 
 Model = TypeVar("Model", bound=BaseModel)
 
-FIXED_AT_START = ("listen", "socket_folder", "metrics", "console", "workers", "cache", "max_own_connections")
+FIXED_AT_START = (
+    "listen",
+    "socket_folder",
+    "metrics",
+    "console",
+    "workers",
+    "cache",
+    "max_own_connections",
+    "filter_megabytes",
+)
 _PATHS = ("rules", "cache", "socket_folder", "tls_certificate", "tls_key")
 
 
@@ -50,9 +59,11 @@ class Settings(BaseModel):
     database: str = Field(default="", repr=False)
     backend: str | None = Field(default=None, repr=False)
     rules: Path | None = None
+    auto_attach: tuple[str, ...] = ()
     take_over: frozenset[FunctionName] = frozenset()
     shadow: Annotated[float, Field(gt=0, le=1)] | None = None
     always_accelerate: bool = False
+    filter_megabytes: Annotated[int, Field(ge=0)] = 256
     cache: Path = Field(default_factory=lambda: platformdirs.user_cache_path("weproxy") / "mirrors")
 
     listen: Address = "127.0.0.1:6543"

@@ -100,6 +100,84 @@ SELECT id, rank() OVER (ORDER BY embedding <=> :r) FROM items ORDER BY embedding
 -- => a window function in it sees all rows
 SELECT id, count(*) OVER () FROM items ORDER BY embedding <=> :q LIMIT 5;
 
+-- Rank fusion, ordered by the rank's alias
+-- => accelerated
+WITH sem AS (SELECT id, row_number() OVER (ORDER BY embedding <#> :q) AS place FROM items ORDER BY place LIMIT least(:other, 30) * 2)
+SELECT id, 1.0 / (50 + place) FROM sem ORDER BY place;
+
+-- => accelerated
+SELECT id, rank() OVER (ORDER BY 1 - (embedding <=> :q) DESC NULLS LAST, id) FROM items WHERE category < 5 ORDER BY 2 LIMIT 9;
+
+-- => its first sort key is not a distance
+SELECT id, row_number() OVER (ORDER BY embedding <=> :q, id) AS place FROM items ORDER BY place DESC LIMIT 5;
+
+-- => its first sort key is not a distance
+SELECT id, row_number() OVER (PARTITION BY category ORDER BY embedding <=> :q) AS place FROM items ORDER BY place, id LIMIT 5;
+
+-- The best piece of each parent
+-- => accelerated
+SELECT * FROM (SELECT DISTINCT ON (meta->>'year') meta->>'year' AS year, id, embedding <=> :q AS d FROM items
+               ORDER BY meta->>'year', d, id) best ORDER BY d LIMIT 10;
+
+-- => accelerated
+SELECT * FROM (SELECT DISTINCT ON (category) category, embedding <=> :q AS d FROM items ORDER BY category, d) b ORDER BY d LIMIT 3;
+
+-- => accelerated
+SELECT category, min(embedding <=> :q) AS d FROM items WHERE id % 2 = 0 GROUP BY category ORDER BY d LIMIT 4;
+
+-- => accelerated
+SELECT c.name FROM items i JOIN categories c ON c.id = category GROUP BY 1
+ORDER BY max(-(embedding <-> :q)) DESC NULLS LAST, 1 LIMIT 3 OFFSET 1;
+
+-- => DISTINCT and GROUP BY see all rows
+SELECT category, count(*), min(embedding <=> :q) AS d FROM items GROUP BY category ORDER BY d LIMIT 4;
+
+-- => other values
+SELECT category, min(embedding <=> :r), min(embedding <=> :q) AS d FROM items GROUP BY category ORDER BY d LIMIT 4;
+
+-- => its first sort key is not a distance
+SELECT category FROM items WHERE id < 4000 GROUP BY category ORDER BY max(embedding <=> :q) LIMIT 4;
+
+-- => DISTINCT and GROUP BY see all rows
+SELECT * FROM (SELECT DISTINCT ON (category) category, embedding <=> :q AS d FROM items ORDER BY category, d) best
+WHERE category > 6 ORDER BY d LIMIT 2;
+
+-- => other values
+SELECT * FROM (SELECT DISTINCT ON (category) category, id, embedding <=> :q AS d FROM items ORDER BY category, d) best
+ORDER BY id LIMIT 2;
+
+-- The next page by its key
+-- => accelerated
+SELECT id FROM items WHERE (embedding <=> :q, id) > (0.75, :other) ORDER BY embedding <=> :q, id LIMIT 20;
+
+-- A sub-select whose LIMIT changes nothing
+-- => accelerated
+SELECT id FROM items ORDER BY embedding <=> (SELECT embedding FROM items WHERE id = :other LIMIT 1) LIMIT 10;
+
+-- => a subquery that may pick other rows
+SELECT count(*) FROM (SELECT id FROM items ORDER BY embedding <=> (SELECT embedding FROM items WHERE category = :other LIMIT 1) LIMIT 10) s;
+
+-- A shortlist by the Hamming distance, as Discourse has it
+-- => accelerated
+WITH rough AS (SELECT id, embedding FROM items WHERE category < 8
+               ORDER BY binary_quantize(embedding)::bit(300) <~> binary_quantize(:q::vector), id LIMIT 40)
+SELECT id FROM rough ORDER BY embedding <=> :q LIMIT 20;
+
+-- => accelerated
+SELECT hamming_distance(binary_quantize(:q::halfvec), binary_quantize(embedding)) FROM items ORDER BY 1 LIMIT 25;
+
+-- => another number of bits
+SELECT id FROM items ORDER BY binary_quantize(embedding)::bit(64) <~> binary_quantize(:q::vector)::bit(64), id LIMIT 5;
+
+-- Values that come through a sub-select, or as PostgREST sends them
+-- => accelerated
+SELECT hit.* FROM (SELECT :q::vector AS v, :other AS k, 0.7 AS most) given,
+  LATERAL (SELECT id FROM items WHERE embedding <=> v < most AND category <> k ORDER BY embedding <=> v LIMIT k + 1) hit;
+
+-- => its LIMIT or OFFSET depends on rows
+SELECT hit.* FROM categories c LEFT JOIN (SELECT 3 AS k) given ON c.id = 0,
+  LATERAL (SELECT id FROM items WHERE id < 9 ORDER BY embedding <=> :q LIMIT k) hit WHERE c.id < 2;
+
 -- A cast column, and paging
 -- => accelerated
 SELECT id FROM items ORDER BY embedding::halfvec(300) <=> :q LIMIT 10 OFFSET 30;
@@ -138,11 +216,31 @@ FROM items a WHERE id < 20 ORDER BY id;
 SELECT id FROM items a WHERE id < 20 AND category < (
   SELECT category FROM items t WHERE t.id <> a.id ORDER BY t.embedding <=> a.embedding LIMIT 1) ORDER BY id;
 
--- => its vector comes from a table that it joins
-SELECT a.id, b.id FROM items a JOIN items b ON a.id < b.id WHERE a.id = 5 AND a.embedding <=> b.embedding < 0.3 ORDER BY 2;
+-- Radius joins, and the nearest pairs: each row of the narrower side is a search in the other.
+-- => for 1 query vector
+SELECT a.id, b.id FROM items a JOIN items b ON a.id < b.id WHERE a.id = 5 AND a.embedding <=> b.embedding < 0.4 ORDER BY 2;
 
--- => no SELECT in it orders by a distance
-SELECT a.id, b.id FROM items a JOIN items b ON a.id < b.id AND a.embedding <=> b.embedding < 0.3 WHERE a.id = 5 ORDER BY 2;
+-- => for 20 query vectors
+SELECT a.id, b.id FROM items a JOIN items b ON a.id < b.id AND a.embedding <=> b.embedding < 0.3 WHERE a.id < 20 ORDER BY 1, 2;
+
+-- => for 20 query vectors
+SELECT a.id, b.id FROM items a, (SELECT id, embedding FROM items WHERE id < 20) b WHERE a.id <> b.id
+ORDER BY a.embedding <=> b.embedding, 1, 2 LIMIT 30;
+
+-- => accelerated
+SELECT a.id, b.id FROM items b CROSS JOIN items a WHERE b.id BETWEEN 100 AND 110 AND a.category <> b.category
+ORDER BY b.embedding <-> a.embedding, 1, 2 LIMIT 15;
+
+-- => its vector comes from a table that it joins
+SELECT a.id, b.id, c.name FROM items b CROSS JOIN items a INNER JOIN categories c ON c.id = a.category AND c.is_open
+WHERE b.id BETWEEN 100 AND 110 AND a.category <> b.category ORDER BY b.embedding <-> a.embedding, 1, 2 LIMIT 15;
+
+-- => its vector comes from a table that it joins
+SELECT a.id, b.id FROM items a JOIN items b USING (category) WHERE a.id = 5 ORDER BY a.embedding <=> b.embedding, 2 LIMIT 3;
+
+-- => its vector comes from a table that it joins
+SELECT a.id, c.id FROM items a LEFT JOIN (SELECT * FROM items WHERE id < 3) c ON c.category = a.category
+ORDER BY a.embedding <=> c.embedding, 1 LIMIT 5;
 
 -- All rows within a radius, however they are then grouped
 -- => accelerated
@@ -284,6 +382,15 @@ SELECT id FROM items ORDER BY embedding <=> :q LIMIT 5 FOR UPDATE SKIP LOCKED;
 -- => it has no vector to search for
 SELECT count(*) FROM (SELECT id FROM items ORDER BY embedding <=> (SELECT embedding FROM items WHERE id = -5) LIMIT 5) s;
 
--- A search in a view is out of sight.
--- => none of its tables has an attached column
+-- Through views
+-- => accelerated
 SELECT id FROM item_view ORDER BY embedding <=> :q LIMIT 5;
+
+-- => accelerated
+SELECT number, name FROM named_items WHERE name <> 'c3' ORDER BY v <=> :q LIMIT 5;
+
+-- => does not give the key
+SELECT id FROM (SELECT a.id, b.embedding FROM item_view a JOIN item_view b ON b.id = a.id + 1) s ORDER BY embedding <=> :q LIMIT 5;
+
+-- => it measures no attached column
+SELECT id FROM frozen_items, categories c (c) WHERE c = 1 AND id IN (SELECT id FROM items) ORDER BY embedding <=> :q LIMIT 5;

@@ -376,3 +376,47 @@ def test_the_logger_runs_no_code_of_a_writers(shop, client):
         INSERT INTO things VALUES (1)
     """)
     assert mark not in client.notices
+
+
+def test_attach_all_says_what_is_served_and_its_dry_run_works(cluster, new_database):
+    with Searcher(url := find_pgvector(new_database())) as owner:
+        assert "owns no table" in forking.weproxy("attach", "--all", "--database", url).stderr
+        owner.execute("""
+            CREATE TABLE one (id int PRIMARY KEY, a vector(2), b vector); CREATE TABLE keyless (v vector);
+            CREATE TABLE "two\nlines" (id int PRIMARY KEY, v vector(2)); CREATE VIEW seen AS TABLE one;
+            CREATE INDEX graph ON one USING hnsw (a vector_l2_ops);
+            CREATE FUNCTION mine(q vector) RETURNS SETOF one LANGUAGE sql SECURITY DEFINER
+            AS 'SELECT * FROM one ORDER BY a <-> q LIMIT 1'""")
+        script = forking.weproxy("attach", "--all", "--dry-run", "--database", url, check=True).stdout
+        assert script.index("TRIGGER") < script.index("BEGIN;") < script.index("CREATE SCHEMA")
+        subprocess.run([cluster.programs / "psql", "-XqvON_ERROR_STOP=1", url], input=script, text=True, check=True)
+    report = forking.weproxy("attach", "--all", "--database", url, check=True).stdout
+    assert report.count("Already attached") == 3
+    for finding in (
+        "in place of the index graph",
+        "mine, which is SECURITY DEFINER",
+        "Left out: .*keyless: it has no key",
+    ):
+        assert re.search(finding, report)
+
+
+def test_auto_attach_follows_tables_that_are_made_renamed_and_dropped(
+    new_database, real_vectors, start_own_proxy, query
+):
+    create_items(url := find_pgvector(new_database()), *(some[:500] for some in real_vectors))
+    proxy = start_own_proxy(url, always_accelerate=True, auto_attach=["public.set_*"])
+    make = "CREATE TABLE set_1 AS SELECT * FROM items WHERE id > {}; ALTER TABLE set_1 ADD PRIMARY KEY (id)"
+    sql = SEARCH.format("true", "<=>").replace("things", "set_1")
+    with Searcher(proxy.url) as client:
+        for change, spaces in (
+            (make.format(0), ["set_1.embedding"]),
+            (f"DROP TABLE set_1; {make.format(100)}", ["set_1.embedding"]),
+            (f"ALTER TABLE set_1 RENAME TO archive; {make.format(200)}", ["archive.embedding", "set_1.embedding"]),
+            ("DROP TABLE archive; CREATE TABLE set_2 (v vector)", ["set_1.embedding"]),
+        ):
+            client.execute(change)
+            client.await_mirror(sql, query)
+            rig.wait_until(lambda: client.column("SELECT name FROM weproxy.spaces ORDER BY 1") == spaces)  # noqa: B023
+            client.await_mirror(sql, query)
+            client.same(sql, query)
+    assert "it has no key" in rig.wait_until(lambda: proxy.events("cannot attach a column"))[0]["reason"]

@@ -158,7 +158,7 @@ def test_a_temporary_table_hides_the_one_with_the_rule_even_from_a_prepared_stat
 def test_a_view_keeps_the_bound_call(client, direct, kind):
     client.execute(f"CREATE {kind} reds AS SELECT term FROM {RED} s, knn(colour, 3)")
     try:
-        assert any("not accelerated" in notice for notice in client.notices)
+        assert any("plain functions" in notice for notice in client.notices)
         assert direct.rows("SELECT term FROM reds") == direct.rows(NARROW)
         definition = direct.value("SELECT pg_get_viewdef('reds')")
         assert "narrow" in definition

@@ -1,6 +1,7 @@
 """Whatever changes under a cached plan, the client gets what Postgres alone would give, and the statistics say how."""
 
 import itertools
+from contextlib import nullcontext
 from functools import partial
 
 import psycopg
@@ -430,6 +431,30 @@ def test_a_constant_for_the_present_moment_is_read_anew(client, query, now):
 
 def test_a_parameter_that_the_client_does_not_supply(client):
     assert [outcome(client, "SELECT word, $2 FROM knn('dog', 2)", None)[0] for _ in range(3)] == ["42P02"] * 3
+
+
+@pytest.mark.parametrize("is_in_pipeline", [False, True])
+def test_a_search_that_writes_does_so_once_whatever_befalls_its_stand_in(proxy, client, admin, query, is_in_pipeline):
+    admin.execute("""
+        CREATE TABLE early.hits (n int, id bigint, UNIQUE (n, id)); CREATE SEQUENCE early.tries;
+        ALTER TABLE hits ADD try bigint DEFAULT nextval('tries'); GRANT ALL ON hits, tries TO reader;
+        CREATE FUNCTION early.forget() RETURNS void LANGUAGE plpgsql AS
+          $$ BEGIN EXECUTE 'DEALL' || 'OCATE ALL'; END $$""")
+    sql, numbers = f"WITH near AS ({SEARCH}) INSERT INTO hits SELECT %s::int, id FROM near", itertools.count(1)
+
+    def write():
+        with client.connection.pipeline() if is_in_pipeline else nullcontext():
+            for _ in range(2):
+                client.execute(sql, [*query, next(numbers)], prepare=False)
+
+    for trouble in ("SELECT forget()", "SET weproxy.accelerate = off", "RESET weproxy.accelerate"):
+        if "RESET" not in trouble:
+            steady.await_cached(proxy, write, times=3)
+        client.execute(trouble, prepare=False)
+        write()
+    written = 5 * (next(numbers) - 1)
+    steady.await_cached(proxy, lambda: client.error(sql, [*query, 1], prepare=False))
+    assert admin.rows("SELECT count(*), max(try) FROM hits") == [(written, written)]
 
 
 def test_a_result_too_large_to_hold_back(client, direct, query):

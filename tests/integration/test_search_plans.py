@@ -1,5 +1,7 @@
 """With the planner's real costs: what it leaves alone, recall by rule, rights, and shadow mode."""
 
+import re
+
 import numpy as np
 import pytest
 from psycopg.conninfo import make_conninfo
@@ -78,16 +80,25 @@ def test_a_narrow_filter_is_left_alone_and_a_wide_one_of_the_same_shape_is_not(c
     client.same(sql, [19_000, *query])
 
 
-def test_a_small_table_and_an_own_index_are_left_alone(shop, client, query):
+def test_a_small_table_is_left_alone(shop, client, query):
     client.execute("CREATE TABLE few AS SELECT * FROM items WHERE id < 300; ALTER TABLE few ADD PRIMARY KEY (id)")
     attach(shop.database, "few.embedding")
     rig.wait_until(lambda: "the table is small" in client.verdict(TOP_10.replace("items", "few"), query))
-    with client.connection.transaction(force_rollback=True):
-        client.execute("CREATE INDEX theirs ON items USING ivfflat (embedding vector_cosine_ops) WITH (lists = 30)")
-        sql = TOP_10.replace("10", "11")
-        assert "own index theirs serves it" in client.verdict(sql, query)
-        client.execute("SET LOCAL enable_indexscan = off")
-        client.same(sql, query)
+
+
+def test_a_filter_on_json_is_planned_by_the_rows_that_pass(client, query):
+    """Postgres expects one row in 200 to pass any such condition."""
+    sql = "SELECT id FROM items WHERE meta->>'lang' = 'de' ORDER BY embedding <=> %s::vector LIMIT 10"
+    assert "exact search of 19,700 vectors" in client.verdict(sql, query)
+    assert "1 round of searching" in str(client.plan(sql.replace("id FROM", "-id FROM"), query))
+
+
+def test_a_narrow_filter_that_repeats_goes_from_postgres_to_a_kept_set(client, query):
+    client.execute("CREATE INDEX IF NOT EXISTS by_year ON items ((meta->>'year')); ANALYZE items")
+    sql = "SELECT id FROM items WHERE meta->>'year' = %s ORDER BY embedding <=> %s::vector LIMIT 10"
+    assert "Postgres is faster" in client.verdict(sql, ["2001", *query])
+    rig.wait_until(lambda: client.rows(sql, ["2001", *query]) and "rows kept" in [*reasons(client.url).values()][-1])
+    client.same(sql, ["2001", *query])
 
 
 def test_recall_by_rule(shop, client, real_vectors, tmp_path):
@@ -145,7 +156,7 @@ def test_rights(shop, client, query, grant, is_served):
         with Searcher(make_conninfo(shop.url, user="reader")) as reader, reader.connection.transaction():
             if is_served:
                 reader.await_mirror(sql, query)
-            assert ("may not read" in reader.verdict(sql, query)) is not is_served
+            assert bool(re.search("may not read|row-level security", reader.verdict(sql, query))) is not is_served
             assert reader.rows(sql, query) == reader.plain(sql, query)
             assert bool(reader.value(HINTS)) is is_served
             assert bool(reader.rows("TABLE weproxy.readable_changes")) is is_served
@@ -171,5 +182,5 @@ def test_shadow_mode(shop, query, top_10, tmp_path, inject, differences):
         assert client.column("TABLE kept") == top_10
         report = client.rows("SHOW weproxy.shadow")
         assert np.sum([row[2:6] for row in report], axis=0).tolist() == [2, differences, differences, differences]
-        assert all(speedup > 0 for *_, speedup in report)
+        assert all(speedup > 0 for *_, speedup, _, _ in report)
         assert len(proxy.events("shadow mode found a difference")) == differences

@@ -21,7 +21,10 @@ ODD_ROWS = """
     INSERT INTO items SELECT 5000 + n, n % 10, '{"lang": "de"}',
       CASE WHEN n % 2 = 0 THEN array_fill(0, '{300}')::vector END
     FROM generate_series(1, 40) n;
-    CREATE VIEW item_view AS TABLE items
+    CREATE VIEW item_view AS TABLE items;
+    CREATE VIEW named_items AS
+    SELECT i.id AS number, embedding AS v, name FROM item_view i LEFT JOIN categories c ON c.id = category;
+    CREATE MATERIALIZED VIEW frozen_items AS SELECT id, embedding + embedding * embedding AS embedding FROM items
 """
 
 

@@ -49,6 +49,14 @@ def ignore_changes_of_roles():
     replace("mirror.inventory._RULES_AND_ROLES", "SELECT version FROM weproxy.rules_seen")
 
 
+def index_small_tables():
+    """The proxy builds and prefers its own index, as it would for a table a thousand times the size."""
+    replace("mirror.index_keeper.FEWEST_INDEXED", 1000)
+    replace("planner.nearest._WORTH_AN_INDEX_SECONDS", 0)
+    replace("planner.nearest.ABOUT_AS_FAST", 0)
+    exact_cost = replace("planner.searches.exact_cost", lambda queries, rows, k: exact_cost(queries, 1000 * rows, k))
+
+
 def never_finish_a_mirror():
     replace("mirror.files.BaseWriter.finish", lambda *_: time.sleep(600))
 

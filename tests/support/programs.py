@@ -17,5 +17,7 @@ def require(is_present, what):
 
 def skip_if_pgvector_lacks(client, sql):
     """The oldest server comes with a pgvector before 0.7."""
-    if re.search("halfvec|sparsevec|subvector", sql) and client.value("SELECT to_regtype('halfvec') IS NULL"):
+    if re.search("halfvec|sparsevec|subvector|binary_quantize", sql) and client.value(
+        "SELECT to_regtype('halfvec') IS NULL"
+    ):
         pytest.skip("needs pgvector 0.7")

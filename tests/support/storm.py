@@ -7,9 +7,9 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from itertools import takewhile
+from itertools import cycle, takewhile
 
 import numpy as np
 import psycopg
@@ -26,14 +26,28 @@ SEARCHES = [
     """SELECT i.id, embedding <#> $1 FROM items i JOIN categories c ON c.id = category WHERE is_open
        ORDER BY 2, i.id LIMIT 5""",
     "SELECT id, embedding <=> $1 FROM items WHERE embedding <=> $1 < 0.35 ORDER BY 2, id",
+    "SELECT id, embedding <=> $1 FROM items WHERE category = 3 ORDER BY 2, id LIMIT 5",
+    "SELECT number, v <=> $1 FROM shown WHERE label > 6 ORDER BY 2, number LIMIT 5",
+    "SELECT * FROM nearest($1, 3)",
 ]
-# The proxy cannot see into a function, and a STABLE one shares the snapshot of the statement.
+IN_A_FUNCTION, UNDER_A_POLICY = len(SEARCHES) - 1, (0, 1, 4)
+DEFINITIONS = {  # each takes a number, and is replaced while searches run
+    "view": """CREATE OR REPLACE VIEW shown AS SELECT id AS number, (category + {0}) % 10 AS label, embedding AS v
+               FROM items WHERE id % 7 <> {0}""",
+    "view of columns": """CREATE OR REPLACE VIEW shown AS SELECT id AS number, category AS label, embedding AS v
+                          FROM items WHERE id <> {0}""",
+    "function": """CREATE OR REPLACE FUNCTION nearest(q vector, k int) RETURNS TABLE (n bigint, d float8) LANGUAGE sql
+                   STABLE AS 'SELECT id, embedding <=> q FROM items WHERE category <= {0} ORDER BY 2, id LIMIT k'""",
+    "policy": """DROP POLICY IF EXISTS some_rows ON items; CREATE POLICY some_rows ON items
+                 USING (category IN (SELECT id FROM categories WHERE is_open) OR id % 3 = {0} % 3)""",
+}
+# A STABLE function shares the snapshot of the statement. The comment hides its search from the proxy.
 PLAIN = """CREATE FUNCTION plain_{}(vector) RETURNS text STABLE LANGUAGE sql
            AS $$ SELECT ARRAY(SELECT s FROM ({}) s)::text $$"""
 BOTH = "SELECT ARRAY(SELECT s FROM ({}) s)::text, plain_{}($1)"
 HOT_ROWS = 60  # queries and writes gather around so many vectors, so that the writes matter
 QUERIES = 3000
-PAUSE = 0.01
+PAUSE, REDEFINING = 0.01, 1.0  # seconds
 STEPS = (20, 20, 20, 3000)  # of one connection
 
 
@@ -41,8 +55,11 @@ def prepare(url, words, vectors):
     create_items(url, words, vectors)
     with Client(url) as connection:
         connection.execute("CREATE TABLE original AS TABLE items")
+        connection.execute("ALTER TABLE items ENABLE ROW LEVEL SECURITY; GRANT SELECT ON items, categories TO PUBLIC")
+        for definition in DEFINITIONS.values():
+            connection.execute(definition.format(1))
         for number, search in enumerate(SEARCHES):
-            connection.execute(PLAIN.format(number, search))
+            connection.execute(PLAIN.format(number, search.replace("ORDER BY", "ORDER/**/BY")))
     attach(url)
 
 
@@ -51,6 +68,7 @@ class Storm:
         self.counts, self.differences = Counter(), []
         self._vectors, self._cache = vectors, cache
         self._stop, self._jobs = threading.Event(), []
+        self._function = threading.Lock()  # Postgres lets a function change in the middle of a statement
         chance = random.Random(0)
         self._queries = [text_of(self._near(chance)) for _ in range(QUERIES)]
 
@@ -61,7 +79,11 @@ class Storm:
         """
         proxied = psycopg.conninfo.make_conninfo(url, port=(port := free_port()))
         rarely = partial(self._write_rarely, superuser, comparisons / rare_writes)
-        with self.raging([proxied] * 2, [url, proxied], rarely):
+        with Client(superuser) as admin, suppress(psycopg.errors.DuplicateObject):
+            admin.execute("CREATE ROLE visitor LOGIN PASSWORD 'visitor'")
+        visiting = psycopg.conninfo.make_conninfo(proxied, user="visitor", password="visitor")
+        under_a_policy = partial(self._repeat, self._read_under_a_policy, visiting, 9)
+        with self.raging([proxied] * 2, [url, proxied], rarely, partial(self._redefine, url), under_a_policy):
             for _ in range(restarts + 1):
                 with self.proxy(url, port) as proxy:
                     self.await_more("compared", comparisons / (restarts + 1))
@@ -97,6 +119,8 @@ class Storm:
 
     def count_accelerated(self, proxy):
         counters = statistics(proxy.url)
+        with Client(proxy.url) as client:
+            self.counts["kept"] += sum("rows kept" in row[9] for row in client.rows("SHOW weproxy.statements"))
         self.counts.update({name: int(counters[f"{name}_statements"]) for name in ("accelerated", "cached", "retried")})
 
     def _repeat(self, step, url, seed):
@@ -112,9 +136,12 @@ class Storm:
             time.sleep(0.05)
 
     def _read(self, client, chance):
-        match chance.choice(["alone"] * 6 + ["own writes", "old snapshot", "pipeline"]):
+        match chance.choice(["alone"] * 6 + ["function", "own writes", "old snapshot", "pipeline"]):
             case "alone":
                 self._compare(client, chance)
+            case "function":
+                with self._function:
+                    self._finish(*self._start(client, chance, [IN_A_FUNCTION]))
             case "own writes":
                 with client.connection.transaction(force_rollback=True):
                     self._change(client, chance)
@@ -130,11 +157,25 @@ class Storm:
                 for comparison in started:
                     self._finish(*comparison)
 
+    def _read_under_a_policy(self, client, chance):
+        self._finish(*self._start(client, chance, UNDER_A_POLICY))
+        self.counts["under a policy"] += 1
+        time.sleep(PAUSE)
+
+    def _redefine(self, url):
+        chance = random.Random(5)
+        with Client(url) as owner:
+            owner.execute("SET lock_timeout = '200ms'")
+            for kind, sql in takewhile(lambda _: not self._stop.wait(REDEFINING), cycle(DEFINITIONS.items())):
+                with suppress(psycopg.OperationalError), self._function if kind == "function" else nullcontext():
+                    owner.execute(sql.format(chance.randrange(1, 6)))
+                    self.counts[kind] += 1
+
     def _compare(self, client, chance):
         self._finish(*self._start(client, chance))
 
-    def _start(self, client, chance):
-        number, form = chance.randrange(len(SEARCHES)), chance.choice(["prepared"] * 4 + ["unnamed", "literal"])
+    def _start(self, client, chance, among=range(IN_A_FUNCTION)):
+        number, form = chance.choice(among), chance.choice(["prepared"] * 4 + ["unnamed", "literal"])
         sql = BOTH.format(SEARCHES[number], number).replace("%", "%%").replace("$1", "%(q)s")
         parameters = {"q": chance.choice(self._queries)}
         if form == "literal":
@@ -216,6 +257,10 @@ RARE_WRITES = {
           UPDATE items SET embedding = %(v)s WHERE id = %(id)s;
           EXECUTE 'ALTER TABLE items ENABLE ALWAYS TRIGGER ' || name;
         END $$""",
-    "rewrite": "ALTER TABLE items ALTER embedding TYPE vector USING CASE id WHEN %(id)s THEN %(v)s ELSE embedding END",
+    "rewrite": f"""DROP VIEW shown;
+        ALTER TABLE items ALTER embedding TYPE vector USING CASE id WHEN %(id)s THEN %(v)s ELSE embedding END;
+        DO $$ BEGIN EXECUTE 'SET LOCAL ROLE ' || (SELECT relowner::regrole FROM pg_class
+                                                  WHERE oid = 'items'::regclass); END $$;
+        {DEFINITIONS["view of columns"].format(0)}""",
     "trim": "SELECT weproxy.trim_changes(id, 0) FROM weproxy.spaces",
 }

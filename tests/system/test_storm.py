@@ -10,8 +10,10 @@ def test_readers_agree_with_postgres_in_a_storm_of_writes(new_database, real_vec
     url, (words, vectors) = find_pgvector(new_database()), real_vectors
     storm.prepare(url, words[:2000], vectors[:2000])
     weather = storm.Storm(vectors[:2000], tmp_path)
-    weather.run(url, make_conninfo(url, user="postgres"), comparisons=1200, restarts=1, rare_writes=1)
+    weather.run(url, make_conninfo(url, user="postgres"), comparisons=2000, restarts=1, rare_writes=1)
     assert weather.differences == []
-    assert weather.counts.keys() >= {*storm.WRITES, *storm.RARE_WRITES}
+    assert weather.counts.keys() >= {*storm.WRITES, *storm.RARE_WRITES, "under a policy"}
+    assert weather.counts.keys() & storm.DEFINITIONS.keys()
+    assert weather.counts["kept"]
     assert weather.counts["accelerated"] - weather.counts["unhinted"] > weather.counts["compared"] / 2
     assert weather.counts["cached"] > weather.counts["compared"] / 2

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from weproxy.metric import Metric
 from weproxy.planner.costs import Cost, approximate_cost, exact_cost, fit_unit_costs
 from weproxy.planner.curves import Curves
 from weproxy.planner.facts import Facts, IndexFacts, IndexName, SearchTask
@@ -38,6 +39,7 @@ INDEXES = {
     "ivfadc": index("ivfadc", 1024),
     "drifted": index("ivfadc", 1024, drift=0.11),
     "aging": index("ivfadc", 1024, drift=0.09),
+    "lifted": index("ivfadc", 1024, metric=Metric.L2),
     "pq": index("pq"),
     "lsh": index("lsh", 128, noise=3, share_per_probe=0.004, batching=(False,), cost=8),
     "bits": index("bits", noise=30, batching=(True,), cost=0.3),
@@ -50,7 +52,9 @@ def explain(request):
     given = dict(word.partition("=")[::2] for word in request.split())
     indexes = [INDEXES[name] for name in given if name in INDEXES]
     unready = [(IndexName("fine", "ivfadc"), "the proxy is encoding it")] * ("encoding" in given)
-    values = {name: text if name == "plan" else eval(text) for name, text in given.items() if text}
+    values = {
+        name: text if name == "plan" else eval(text, {**Metric.__members__}) for name, text in given.items() if text
+    }
     tuning = Tuning(**{name: values.pop(name) for name in ("recall", "plan", "probes", "verify") if name in values})
     task = SearchTask(**{"queries": 1, "k": 10, "rows": int(ROWS * values.get("share", 1))} | values)
     facts = Facts("english", Cost(6e-5, 1e-5, 0, 7e-9, 6e-10, 2e-7), indexes, unready)

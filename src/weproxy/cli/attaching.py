@@ -1,22 +1,26 @@
 """The commands that make a pgvector column a space, and undo that."""
 
+from collections.abc import Sequence
+from itertools import chain
 from typing import Annotated
 
 import typer
 from rich.filesize import decimal
 
 from weproxy.cli.data import DatabaseOption, DespitePublication
+from weproxy.errors import UserError
 from weproxy.postgres.upstream import connect
 from weproxy.schema import attaching, publications
 from weproxy.schema.attaching import Attachment
 from weproxy.sql.lexer import quoted
 
-ColumnArgument = Annotated[str, typer.Argument(metavar="TABLE.COLUMN", help="As in SQL, with or without a schema.")]
+_NAMING = "As in SQL, with or without a schema."
 
 
 def attach(
-    column: ColumnArgument,
+    column: Annotated[str | None, typer.Argument(metavar="[TABLE.COLUMN]", help=_NAMING)] = None,
     database: DatabaseOption = "",
+    every: Annotated[bool, typer.Option("--all", help="Every vector column that the role owns.")] = False,
     key: Annotated[
         list[str] | None,
         typer.Option(metavar="COLUMN", help="Each column of the key that names a row.", show_default="the primary key"),
@@ -25,17 +29,28 @@ def attach(
     despite_publication: DespitePublication = False,
 ) -> None:
     """Speed up the searches of a pgvector column. Adds triggers that log which rows change."""
+    if every == bool(column) or (every and key):
+        raise UserError("name one column, with --key if need be, or give --all")
+    done, refusals = list[Attachment](), list[str]()
     with connect(database) as connection:
         publications.accept(connection, despite_publication)
-        done = attaching.attach(connection, column, key or (), is_dry_run=dry_run)
-    if dry_run:
-        typer.echo(f"BEGIN;\n{done.script}\nCOMMIT;")
-    verb = "Would attach" if dry_run else "Already attached:" if done.was_attached else "Attached"
-    for line in _described(verb, done):
-        typer.echo("-- " * dry_run + line)
+        if not (columns := [column] if column else attaching.vector_columns(connection)):
+            raise UserError(f"{connection.info.user} owns no table with a vector or halfvec column in this database")
+        for each in columns:
+            try:
+                done.append(attaching.attach(connection, each, key or (), is_dry_run=dry_run))
+            except UserError as refusal:
+                refusals.append(str(refusal))
+        if every and done and not dry_run:
+            connection.execute("SELECT weproxy.forget_dropped()")
+    if not done:
+        raise UserError("\n".join(refusals))
+    typer.echo("\n".join(_rehearsal(done, refusals) if dry_run else _report(done, refusals, None)))
 
 
-def detach(column: ColumnArgument, database: DatabaseOption = "") -> None:
+def detach(
+    column: Annotated[str, typer.Argument(metavar="TABLE.COLUMN", help=_NAMING)], database: DatabaseOption = ""
+) -> None:
     """Remove all that attach added for a column."""
     with connect(database) as connection:
         done = attaching.detach(connection, column)
@@ -46,11 +61,26 @@ def detach(column: ColumnArgument, database: DatabaseOption = "") -> None:
         typer.echo("  Removed the schema weproxy, as nothing else used it.")
 
 
+def _report(done: Sequence[Attachment], refusals: Sequence[str], verb: str | None) -> list[str]:
+    verbs = (verb or ("Already attached:" if one.was_attached else "Attached") for one in done)
+    return [*chain(*map(_described, verbs, done)), *(f"Left out: {refusal}" for refusal in refusals)]
+
+
+def _rehearsal(done: Sequence[Attachment], refusals: Sequence[str]) -> list[str]:
+    """What touches the user's tables comes first, as a comment, since it can only run after the rest."""
+    comments = [*_report(done, refusals, "Would attach"), "", "Your tables would get these triggers, and nothing else:"]
+    comments += [f"  {line}" for one in done for line in one.table_script.splitlines()]
+    comments += ["", "All of the SQL:"]
+    scripts = [done[0].installation, *(one.schema_script for one in done), *(one.table_script for one in done)]
+    return [*(f"-- {line}".rstrip() for line in "\n".join(comments).splitlines()), "BEGIN;", *scripts, "COMMIT;"]
+
+
 def _described(verb: str, done: Attachment) -> list[str]:
     width = f"{done.width:,} dimensions" if done.width else "no width yet"
     return [
         f"{verb} {done.name}: {done.rows:,} rows, {width}, keyed by {', '.join(map(quoted, done.key))}",
-        *["  It comes with the schema weproxy."] * done.installs_schema,
+        *(f"  {finding}" for finding in done.findings),
+        *["  It comes with the schema weproxy."] * bool(done.installation),
         "  Triggers on the table log the keys of changed rows in weproxy.changes.",
         f"  A proxy needs about {decimal(done.shared_bytes)} of memory and of disk for it,"
         f" and {decimal(done.bytes_per_worker)} more memory in each worker.",

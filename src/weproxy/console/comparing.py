@@ -11,7 +11,7 @@ from operator import itemgetter
 from weproxy.console.running import Failure, StatementResult, execute, explain_query, read_only, statements_of
 from weproxy.console.tuning import RunSettings, searching_functions, tuned
 from weproxy.errors import UserError
-from weproxy.operators.pgvector.searches import has_distance
+from weproxy.metric import has_distance
 from weproxy.postgres.upstream import Connection
 from weproxy.schema import indexes
 from weproxy.sql.statement import Statement

@@ -140,6 +140,8 @@ def _space_of(connection: Connection, rule: Rule, columns: Sequence[TableColumn]
     column = scalar(connection, query, space)
     if column and (for_words := sorted(rule.context.model_fields_set & FOR_WORDS)):
         raise rule.error(for_words[0], f"it is for words, and {names[0]} is an attached column")
+    if not column and rule.context.plan == "postgres":
+        raise rule.error("plan", f"postgres is for attached columns, and {names[0]} is a space of words")
     return space, column
 
 

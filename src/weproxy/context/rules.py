@@ -25,7 +25,7 @@ class Context(BaseModel):
     match: list[Step] = Field(["exact", "phrase", "case", "words"], min_length=1)
     language: str = "english"
     recall: float = Field(1.0, gt=0, le=1)
-    plan: PlanName | None = None
+    plan: Literal[PlanName, "postgres"] | None = None
     probes: int | None = Field(None, ge=1, lt=2**63)
     verify: int | None = Field(None, ge=0, lt=2**63)
     min_similarity: float | None = Field(None, ge=-1, le=1)
@@ -35,7 +35,9 @@ class Context(BaseModel):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        is_approximate = self.plan != "exact" and (self.plan is not None or self.recall < 1)
+        if self.plan == "postgres" and "recall" in self.model_fields_set:
+            raise ValueError("the plan postgres cannot promise a recall; leave out one of the two")
+        is_approximate = self.plan not in ("exact", "postgres") and (self.plan is not None or self.recall < 1)
         if not is_approximate and (self.probes is not None or self.verify is not None):
             raise ValueError("probes and verify need a recall below 1, or the plan of an index")
         if self.plan not in (None, "exact") and self.recall == 1 and "recall" in self.model_fields_set:

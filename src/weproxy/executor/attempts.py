@@ -28,6 +28,7 @@ _ERROR, _NOTICE, _READY = b"ENZ"
 _MOST_HELD_BACK = 1 << 20  # bytes of one result
 # Running the statement again would not help: a cancel, a timeout, a shutdown, a full disk, a conflict on a standby.
 _FINAL_ERRORS = (b"57", b"53", b"55P03", b"40001", b"25P03", b"25P04", b"08")
+_ERRORS_OF_WRITES = (b"23", b"27", b"40", b"44", b"P0")  # from constraints and triggers, which must not run twice
 
 
 class Messages(NamedTuple):
@@ -60,6 +61,7 @@ class Script:
     follows_others: bool  # in its batch
     opening: bytes  # the replies to those of the client's messages that were not sent
     retries: bool  # on a miss, the stand-in skips its search, and its rows are void
+    writes: bool
     first_own: int  # the number of its first parameter that is not the client's
 
 
@@ -144,6 +146,7 @@ class Attempt(Listener):
     def _on_error(self, data: bytes) -> bytes:
         fields = messages.fields(data)
         is_final = fields[b"C"].startswith(_FINAL_ERRORS) or fields.get(b"V") != b"ERROR"
+        is_final |= self.script.writes and fields[b"C"].startswith(_ERRORS_OF_WRITES)
         if self.script.follows_others and self._finished < self.script.to_savepoint:
             is_final = True  # it has undone statements that the client has seen succeed
         if self._is_open and not self._is_streaming and not is_final:

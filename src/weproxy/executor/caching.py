@@ -1,6 +1,7 @@
 """Make a cached plan of what the checked path has found for one execution."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from weproxy.errors import Scope
@@ -13,6 +14,8 @@ from weproxy.monitoring.statistics import Summary
 from weproxy.operators.describing import Description
 from weproxy.operators.operator import Outcome
 from weproxy.operators.probing import analysis_fault
+from weproxy.protocol import messages
+from weproxy.protocol.messages import FIRST_USER_OID
 from weproxy.sql.query import parse_query
 
 
@@ -32,17 +35,26 @@ async def plan_to_cache(
     """The plan, and the executions that it is for. Without one, those take the checked path."""
     (reading, text, _, types, codec), stand_in, described = original, None, outcome.description
     query = reading.query or (parse_query(reading.measuring) if reading.measuring and described else None)
-    if described and query and outcome.repeatable and query.is_repeatable(described.catalog):
-        stand_in = write_stand_in(reading.statement, text, entry.varying, types, codec, outcome.repeatable, described)
+    query = outcome.expansion.query if outcome.expansion else query
+    may_run = (
+        query and described and query.can_be_retried(described.catalog) and (reading.measuring or not query.writes)
+    )
+    if described and query and outcome.repeatable and may_run:
+        stand_in = write_stand_in(
+            reading.statement, text, entry.varying, types, codec, outcome.repeatable, described, outcome.expansion
+        )
+        stand_in = stand_in and replace(stand_in, writes=query.writes)
     if stand_in:
         if (is_accepted := entry.accepted.get(stand_in.name)) is None:
             is_accepted = entry.accepted[stand_in.name] = await _is_alike(stand_in, original, exchange)
         stand_in = stand_in if is_accepted else None
+    if stand_in and stand_in.has_secrets:
+        stand_in = await _with_plain_types(stand_in, outcome, exchange)
     scopes = {plan.scope for _, plan in outcome.plans if plan.has_search and not stand_in}
     scope = next((scope for scope in Scope if scope in scopes), Scope.STATEMENT)
     if described and scope is not Scope.EXECUTION and _is_special(described):
         scope = Scope.SESSION
-    if not stand_in and (outcome.hints or not reading.measuring):
+    if not stand_in and (outcome.hints or outcome.delivered or not reading.measuring):
         return None, scope
     return CachedPlan(summary, stand_in, [(follower, follower.condition) for follower in outcome.followers]), scope
 
@@ -57,7 +69,16 @@ async def _is_alike(stand_in: StandIn, original: Original, exchange: Exchange) -
         if await analysis_fault(sql, types, exchange):
             return False
     ours, theirs = [await exchange.describe(sql.encode(original.codec), types) for sql, types in texts]
+    if stand_in.description.names.searchers:  # a view's definition shows which table a column comes from
+        ours.columns, theirs.columns = map(messages.without_origins, (ours.columns, theirs.columns))
     return ours.columns == theirs.columns and theirs.types == stand_in.client_types
+
+
+async def _with_plain_types(stand_in: StandIn, outcome: Outcome, exchange: Exchange) -> StandIn | None:
+    """Reading a parameter of a domain runs the client's code, which could then have Postgres show it the hint."""
+    types = (await exchange.describe(stand_in.text.encode(stand_in.codec), stand_in.types)).types
+    is_plain = all(oid < FIRST_USER_OID or oid in outcome.vector_types for oid in types)
+    return replace(stand_in, settled_types=types) if is_plain else None
 
 
 def _is_special(described: Description) -> bool:

@@ -2,9 +2,11 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from math import inf
 
 from weproxy.errors import NotAccelerated, StatementError
 from weproxy.executor.caching import Original, plan_to_cache
@@ -13,6 +15,8 @@ from weproxy.executor.plan_cache import PlanCache, SessionPlans
 from weproxy.executor.reading import LEXICAL_SETTINGS, ClientStatement, codec_of, may_be_ours, read
 from weproxy.executor.texts import QueryText, split_text
 from weproxy.executor.tracker import Tracker
+from weproxy.metric import may_measure
+from weproxy.mirror.definitions import Definitions
 from weproxy.mirror.mirrors import Mirrors
 from weproxy.monitoring import reports
 from weproxy.monitoring.statistics import Statistics, Tally, summarize, without_constants
@@ -20,9 +24,9 @@ from weproxy.operators.backend import Backend, Request
 from weproxy.operators.clearance import Obstacle, obstacle_for
 from weproxy.operators.execution import ExecutionContext
 from weproxy.operators.hint import SETTINGS, left_hint
+from weproxy.operators.mixed import with_inlined_calls, with_searches
 from weproxy.operators.operator import Outcome, Plans
 from weproxy.operators.pgvector.operator import TopKOperator, Typed
-from weproxy.operators.pgvector.searches import may_measure
 from weproxy.operators.probing import Arguments
 from weproxy.operators.values import Values, short_values
 from weproxy.operators.words.operator import WordOperator
@@ -46,6 +50,7 @@ _IS_REPLACED = """
                    WHERE name = weproxy.decoded($1) AND statement <> weproxy.decoded($2))
 """
 _NAMES_A_STATEMENT = re.compile(rb"execute|deallocate")
+_LEFT_ALONE_SECONDS = 10  # an EXECUTE has no cached plan, and must not pay for the hidden queries each time
 _FAILED = NotAccelerated("weproxy failed on it; its log says why")
 
 
@@ -105,6 +110,7 @@ class Executor:
         self.tracker = Tracker(exchange.session)
         self.plans = SessionPlans(shared.plan_cache, self.tracker)
         self._exchange, self._session, self._thread_count = exchange, exchange.session, thread_count
+        self.prepared_searches: dict[str, float] = {}  # by SQL's PREPARE, each with when it is next worth a look
         self._tallies: dict[int, Tally] = {}  # by the setting that has their hint
 
     @property
@@ -113,7 +119,11 @@ class Executor:
 
     @property
     def has_attached(self) -> bool:
-        return bool(self.shared.mirrors.attached)
+        return bool(self.shared.mirrors.attached or self.definitions.searchers)
+
+    @property
+    def definitions(self) -> Definitions:
+        return self.shared.mirrors.inventory.definitions
 
     @property
     def generation(self) -> object:
@@ -129,7 +139,11 @@ class Executor:
         lower = data.lower()
         if (is_kept or self.has_attached) and may_measure(lower):
             return True
-        return may_be_ours(lower) or bool(self.prepared and _NAMES_A_STATEMENT.search(lower))
+        if self.definitions.may_name_a_searcher(lower):
+            return True
+        return may_be_ours(lower) or bool(
+            (self.prepared or self.prepared_searches) and _NAMES_A_STATEMENT.search(lower)
+        )
 
     def displace_unnamed(self, parse: bytes) -> None:
         """Postgres does not have the client's unnamed statement. The Parse, if any, restores it when it is needed."""
@@ -154,10 +168,10 @@ class Executor:
         with self._only_for_speed():
             if not self._session.is_settled and (not sql.isascii() or b"\\" in sql):
                 await self._exchange.refresh_settings(LEXICAL_SETTINGS)
-            readings = await read(sql, self._session.settings)
+            readings = await read(sql, self._session.settings, self.definitions.searcher_names)
             if any(reading.query for reading in readings) and not await self.shared.mirrors.is_installed():
                 return [replace(reading, query=None) for reading in readings]
-            return readings
+            return [*map(self._with_prepared_search, readings)]
         return []
 
     def concerns_us(self, reading: ClientStatement) -> bool:
@@ -165,8 +179,10 @@ class Executor:
         return bool(reading.query or reading.report) or self._name_in(reading.statement) in self.prepared
 
     def may_accelerate(self, reading: ClientStatement) -> bool:
+        if reading.measuring and reading.statement.use is Use.EXECUTE:
+            return True
         tokens = reading.statement.query if reading.measuring else ()
-        return not self.shared.mirrors.attached.keys().isdisjoint(token.name for token in tokens)
+        return self.shared.mirrors.inventory.may_reach_a_column({token.name for token in tokens})
 
     async def obstacle(self) -> Obstacle | None:
         return await obstacle_for(self.execution, self.shared.mirrors.inventory, waits=True)
@@ -204,6 +220,8 @@ class Executor:
                 prepared, outcome = await self._run_calls(prepared, values, stale_name)
             elif self.has_attached:
                 outcome = await self._run_searches(prepared, values, typed)
+                if statement.use is Use.EXECUTE and not outcome.rewrite and not statement.explain:
+                    self.prepared_searches[statement.name or ""] = time.monotonic() + _LEFT_ALONE_SECONDS
             self.execution.check()
         except Exception:
             if tally := self._tally(prepared, Outcome(), always=bool(prepared.bound)):
@@ -216,7 +234,7 @@ class Executor:
             hinted = self._hinted(prepared, outcome, len(parameters) if typed else None)
         is_executed = statement.use in (Use.RUN, Use.EXECUTE) and (not statement.explain or statement.explain.analyze)
         tally = self._tally(prepared, replace(outcome, plans=hinted.plans)) if is_executed else None
-        self._tallies |= {ticket % SETTINGS: tally for ticket in outcome.hints if tally}
+        self._tallies |= {ticket % SETTINGS: tally for ticket in (*outcome.hints, *outcome.delivered) if tally}
         if prepared.text and statement.is_plain_query:
             with self._only_for_speed():
                 await self._cache(prepared, prepared.text, values, outcome, tally)
@@ -238,6 +256,17 @@ class Executor:
         for name in [name for name in self.prepared if name]:
             del self.prepared[name]
 
+    def _with_prepared_search(self, reading: ClientStatement) -> ClientStatement:
+        statement, name = reading.statement, reading.statement.name or ""
+        if statement.use is Use.PREPARE and reading.measuring:
+            self.prepared_searches[name] = 0
+            return replace(reading, measuring=None)
+        if statement.use in (Use.PREPARE, Use.DEALLOCATE):
+            self.prepared_searches.pop(name, None)
+        is_run = statement.use is Use.EXECUTE and statement.tokens[0].text != "create"
+        is_due = is_run and time.monotonic() > self.prepared_searches.get(name, inf)
+        return replace(reading, measuring=("execute",)) if is_due else reading
+
     async def _run_searches(self, prepared: Prepared, values: Values, typed: Typed | None) -> Outcome:
         async def as_given() -> Sequence[Parameter]:
             return values.parameters
@@ -245,9 +274,9 @@ class Executor:
         shape = prepared.reading.measuring or ()
         with self._only_for_speed():
             mirrors = self.shared.mirrors
-            return await TopKOperator(
-                prepared.statement, shape, values, typed or as_given, self.execution, mirrors
-            ).run()
+            operator = TopKOperator(prepared.statement, shape, values, typed or as_given, self.execution, mirrors)
+            outcome = await operator.run()
+            return await with_inlined_calls(outcome, operator.values, self.execution, mirrors)
         return Outcome.declined("search", _FAILED)
 
     async def _run_calls(
@@ -283,7 +312,10 @@ class Executor:
             hint = await operator.run(arguments)
             hints = {bound.ticket: hint} if hint and bound.ticket is not None else {}
             again = await repeatable(bound, operator, hint, self.execution, mirrors) if prepared.text else None
-            return prepared, Outcome(operator.plans, hints, None, bound.description, again)
+            outcome = Outcome(operator.plans, hints, None, bound.description, again)
+            if not executed:
+                outcome = await with_searches(bound, outcome, values, self.execution, mirrors)
+            return prepared, outcome
         return prepared, Outcome.declined("statement", _FAILED)
 
     def _hinted(self, prepared: Prepared, outcome: Outcome, parameters: int | None) -> Hinted:
@@ -291,13 +323,17 @@ class Executor:
         deliveries, statement = [hint.delivery(ticket) for ticket, hint in outcome.hints.items()], prepared.statement
         if not outcome.rewrite:
             return Hinted(deliveries, outcome.plans)
-        tickets = [] if parameters is None or not statement.is_plain_query else [*outcome.hints]
+        tickets = (
+            [] if parameters is None or outcome.hints_are_bound or not statement.is_plain_query else [*outcome.hints]
+        )
         written = [f"${(parameters or 0) + number}" for number in range(1, len(tickets) + 1)] or outcome.hints
+        statement, earlier = (found.statement, found.spliced) if (found := outcome.expansion) else (statement, None)
         spliced = outcome.rewrite([*map(left_hint, written)], statement.query).on_text(statement)
+        spliced = replace(spliced, earlier=earlier)
         try:
             spliced.text.encode(self.codec)
         except UnicodeEncodeError:
-            decline = NotAccelerated("the client's encoding cannot spell the name of the key")
+            decline = NotAccelerated("the client's encoding cannot spell a name that it needs")
             return Hinted(plans=Outcome.declined("search", decline).plans)
         return Hinted(deliveries, outcome.plans, None, spliced, tickets)
 

@@ -12,12 +12,13 @@ from weproxy.executor.one_trip import HeldWork
 from weproxy.executor.reading import ClientStatement
 from weproxy.executor.responses import Commit, ResponseFilter
 from weproxy.executor.script import can_be_split, run_script
-from weproxy.executor.stand_in import names_a_moment
 from weproxy.operators.clearance import raising
 from weproxy.operators.values import UNKNOWN_TYPE
 from weproxy.protocol import messages
 from weproxy.protocol.framing import HEAD
 from weproxy.protocol.messages import FLUSH, HEADER, STATEMENT, SYNC, Bind, Parameter, Parse, ProtocolError
+from weproxy.sql.lexer import names_a_moment
+from weproxy.sql.splice import Spliced
 from weproxy.sql.statement import Use
 
 _CHANGES_PREPARED = (Use.PREPARE, Use.DEALLOCATE)
@@ -144,9 +145,11 @@ class Handlers:
         hint = await self._executor.hint(
             prepared, bind.parameters(prepared.types), None if is_fresh else bind.statement
         )
-        self._deliver(hint)
-        self._session.send(data, self._shown(prepared))
         self.portals[bind.portal] = prepared, hint
+        if hint.spliced:
+            return self._bind_in_place(bind, prepared, hint, hint.spliced)
+        self._deliver(hint)
+        return self._session.send(data, self._shown(prepared))
 
     def _parse_search(self, data: bytes, name: bytes, prepared: Prepared, parsing: Awaited) -> None:
         """A pgvector search is prepared as the client wrote it, as each execution may be left to Postgres."""
@@ -171,16 +174,16 @@ class Handlers:
         if self._prepared.get(bind.statement) is not prepared:  # its Parse has failed, and the name is an older one's
             return self._session.send(data)
         self.portals[bind.portal] = prepared, hint
-        if not hint.spliced:
-            return self._session.send(data)
-        sql, tickets = hint.spliced.text.encode(self._codec), [*map(Parameter.of, hint.tickets)]
+        return self._bind_in_place(bind, prepared, hint, hint.spliced) if hint.spliced else self._session.send(data)
+
+    def _bind_in_place(self, bind: Bind, prepared: Prepared, hint: Hinted, spliced: Spliced) -> None:
+        sql, tickets = spliced.text.encode(self._codec), [*map(Parameter.of, hint.tickets)]
         preparation, binding = in_place_of(bind, sql, prepared.types or (), tickets)
         self._exchange.start(*encode(*hint.deliveries), *preparation)
         self._session.send(binding, self._shown(prepared, Hinted(spliced=hint.spliced)))
         self._exchange.start(CLOSE[1])
         if not bind.statement:
             self._executor.displace_unnamed(prepared.parse)
-        return None
 
     def _deliver(self, hint: Hinted) -> None:
         if hint.deliveries:

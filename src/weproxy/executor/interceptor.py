@@ -11,6 +11,7 @@ from weproxy.executor.exchange import Exchange, Hidden
 from weproxy.executor.executor import Executor, Prepared
 from weproxy.executor.handlers import Handlers
 from weproxy.executor.one_trip import HeldWork, OneTrip
+from weproxy.executor.preparing import PREFIX
 from weproxy.executor.reading import LONGEST_READ, may_need_a_look
 from weproxy.executor.tracker import TransactionState
 from weproxy.operators.execution import ExecutionContext
@@ -50,8 +51,10 @@ class Interceptor(Filter):
     def ignores(self, data: bytes) -> bool:
         if self._prepared or self._portals or self._executor.plans.is_in_use or self._executor.displaced:
             return False
+        if self._executor.prepared_searches:
+            return False
         self._tracker.lose_track()
-        return not may_need_a_look(data)
+        return not may_need_a_look(data, self._executor.definitions)
 
     def claims(self, data: bytes, position: int) -> int:
         if self._attempts.is_synced or self._portals or not (end := self._one_trip.claim(data, position)):
@@ -161,6 +164,8 @@ class Interceptor(Filter):
         return self._hold(run(self._session.is_in_pipeline), _FLUSH)
 
     def _forget_replaced(self, tag: int, data: bytes) -> None:
+        if tag == _PARSE and data.startswith(PREFIX, HEADER):  # it must get no hint that is meant for a stand-in
+            self._one_trip.forget_statements()
         if tag == _QUERY or data[HEADER : HEADER + 1] == b"\0":  # both replace the unnamed statement
             self._executor.displace_unnamed(b"")
         elif self._prepared:

@@ -7,14 +7,14 @@ from itertools import accumulate, chain, islice
 
 from weproxy.executor.texts import QueryText
 from weproxy.operators.values import UNKNOWN_TYPE
-from weproxy.protocol.messages import INT4
+from weproxy.protocol.messages import FIRST_USER_OID, INT4
 from weproxy.sql.lexer import Kind, Token
 from weproxy.sql.statement import Statement
 
 ReadConstant = Callable[[str], str | None]
 """From a constant as it is written to a parameter's text. None if the constant is of another kind."""
 
-_INT8, _NUMERIC, _TEXT_ARRAY, _FIRST_EXTENSION_TYPE = 20, 1700, 1009, 16384  # type OIDs
+_INT8, _NUMERIC, _TEXT_ARRAY = 20, 1700, 1009  # type OIDs
 # After any other word, a constant may be part of the syntax, as in INTERVAL '1 day' or ORDER BY 2.
 _BEFORE_A_VALUE = frozenset({"and", "or", "not", "between", "like", "ilike", "when", "then", "else", "where"}) | {
     *("select", "limit", "offset", "first", "next")
@@ -61,7 +61,7 @@ def lift(
         else:
             lifting.fixed.append((slot, constant))
     for at, token in enumerate(tokens):  # a kept plan would cast an array or a text anew for each row
-        is_built_in = token.kind is Kind.PARAMETER and types[int(token.text[1:]) - 1] < _FIRST_EXTENSION_TYPE
+        is_built_in = token.kind is Kind.PARAMETER and types[int(token.text[1:]) - 1] < FIRST_USER_OID
         if is_built_in and (vector := _vector_cast(tokens, at)):
             lifting.replacements[at] = f"(SELECT {token.text}::{vector})"
     return lifting

@@ -10,7 +10,7 @@ from weproxy.executor.attempts import BEGIN, RELEASE, SAVEPOINT, Attempts, Messa
 from weproxy.executor.exchange import NO_SUCH_STATEMENT
 from weproxy.executor.executor import Executor, Prepared
 from weproxy.executor.plan_cache import CachedPlan, CacheEntry
-from weproxy.executor.preparing import Preparation, PreparedStandIns
+from weproxy.executor.preparing import REQUIRE_SECRECY, Preparation, PreparedStandIns
 from weproxy.executor.requests import ClientRequest, end_of, read_request
 from weproxy.executor.texts import QueryText
 from weproxy.executor.tracker import TransactionState
@@ -29,6 +29,7 @@ HeldWork = Coroutine[None, None, None]
 
 _QUERY, _BIND, _ERROR = b"QBE"
 _PARSE_COMPLETE = messages.message(b"1")
+_SHARED_NAMES = "row-level security applies, and behind a pooler another client could replace a named statement"
 _NOTHING = Messages()
 _CLOSE_UNNAMED = Messages.of(messages.close(STATEMENT, b""))
 _AS_A_QUERY = messages.describe(PORTAL, b"") + messages.execute(b"")
@@ -51,6 +52,8 @@ class _Execution(Observer):
 
     def note_completion(self, is_success: bool) -> None:
         self.entry.successes += 1
+        if is_success and self.plan.summary and not self.plan.summary.is_accelerated:
+            self.owner.plans.note_time_alone(self.entry, self.values, self.plan, time.monotonic() - self.started)
         if self.tally:
             self.tally.finish(is_success)
 
@@ -150,6 +153,10 @@ class OneTrip:
                 return self._leave_to_postgres(execution)
             if self._tracker.is_serializable:
                 return stand_in.repeatable.can_run_as_written and self._leave_to_postgres(execution, SERIALIZABLE)
+            if stand_in.has_secrets and self._cache.is_pooled and bind and bind.statement:
+                return self._leave_to_postgres(execution, _SHARED_NAMES)
+            if stand_in.writes and not bind:
+                return False  # a Query's completion must not come before its commit
             if transaction is TransactionState.UNKNOWN or (not bind and self._session.is_in_pipeline):
                 return False
             if request.has_row_limit and not (request.ends_batch and transaction is TransactionState.NONE):
@@ -226,12 +233,14 @@ class OneTrip:
 
     def _send(self, execution: _Execution, hints: Sequence[Hint | None], plans: Plans | None) -> None:
         request, bind, transaction = execution.request, execution.request.bind, execution.transaction
+        stand_in = execution.plan.stand_in
+        assert stand_in
         portal, given = (bind.portal, bind.values) if bind else (b"", ())
         retries = (
             request.ends_batch
             and transaction is not TransactionState.IMPLICIT
             and not self._attempts.owes_commit
-            and not (portal or execution.entry.has_large_results)
+            and not (portal or execution.entry.has_large_results or stand_in.writes)
         )
         values = [*given, *execution.lifted, *[hint and hint.message(0, retries) for hint in hints]]
         formats = [*(bind.all_formats if bind else ()), *[0] * len(execution.lifted), *[1] * len(hints)]
@@ -241,6 +250,8 @@ class OneTrip:
 
         # From here on nothing may fail, as the session's state is changed.
         name, before, after, _ = self._preparation(execution)
+        if stand_in.has_secrets:
+            before = before.then(REQUIRE_SECRECY)
         opening = self._savepoint(transaction)
         if opening.tags:
             before, after = opening.then(before), after.then(RELEASE)
@@ -249,7 +260,7 @@ class OneTrip:
             shown = Messages(binding + request.tail, request.tags.strip(b"PS"))
         else:
             before, shown = before.then(Messages(binding, b"B")), Messages(_AS_A_QUERY, b"DE")
-        self._tracker.note_search(request)
+        self._tracker.note_search(request, stand_in.writes)
         script = Script(
             before,
             shown,
@@ -259,6 +270,7 @@ class OneTrip:
             follows_others=self._session.is_in_pipeline,
             opening=_PARSE_COMPLETE if request.parse else b"",
             retries=retries,
+            writes=stand_in.writes,
             first_own=len(given) + 1,
         )
         self._attempts.start(script, execution, request.data)
@@ -282,7 +294,7 @@ class OneTrip:
         elif bind and prepared.stand_in_mark is not preparation.mark:
             # This fails where the client's Bind would, as when its columns have changed.
             checks, prepared.stand_in_mark = Messages.of(messages.describe(STATEMENT, bind.statement)), preparation.mark
-        elif stand_in.repeatable.can_run_as_written:
+        elif stand_in.repeatable.can_run_as_written and not stand_in.description.names.searchers:
             return preparation
         else:
             checks = _NOTHING

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from weproxy.executor.attempts import Messages
+from weproxy.executor.exchange import command
 from weproxy.executor.stand_in import StandIn
 from weproxy.executor.tracker import Tracker
 from weproxy.protocol import messages
@@ -13,6 +14,9 @@ from weproxy.protocol.messages import PORTAL, STATEMENT, Bind, Parameter, Parse
 
 _MOST_PREPARED = 32  # on one connection
 _NOTHING = Messages()
+PREFIX = b"weproxy_"  # of the names
+REQUIRE_SECRECY = Messages.of(*command(b"SELECT WHERE weproxy.require_secrecy()"))  # it gives no row
+
 _CONFIRMATION = b"weproxy_names"
 _CONFIRM = b"SELECT weproxy.refuse_stand_in() WHERE weproxy.resolution($1) OPERATOR(pg_catalog.<>) $2"
 

@@ -15,8 +15,8 @@ from weproxy.sql.statement import Statement, Use
 _ERROR, _NOTICE, _ROW, _COMPLETE, _READY = b"ENDCZ"
 _UNDEFINED_FUNCTION = b"42883"
 _VIEW_NOTICE = (
-    b"this view keeps its word operations as calls to weproxy's plain functions, which are not accelerated;"
-    b" for speed, run the query itself or use CREATE TABLE AS"
+    b"this view keeps its word operations as calls to weproxy's plain functions; EXPLAIN of a query on it"
+    b" tells whether the proxy accelerates them"
 )
 
 

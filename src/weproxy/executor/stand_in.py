@@ -1,8 +1,7 @@
 """The statement that runs in place of a client's. It takes its hints as parameters, so Postgres plans it only once."""
 
 import json
-import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,11 +13,11 @@ from weproxy.operators.values import Values
 from weproxy.protocol.messages import BYTEA, Parameter
 from weproxy.schema import release
 from weproxy.sql.catalog import short_digest
-from weproxy.sql.lexer import Kind, Token
+from weproxy.sql.expansion import Expansion
+from weproxy.sql.lexer import Kind, Token, names_a_moment, string_literal
 from weproxy.sql.shape import MOST_PARAMETERS
 from weproxy.sql.statement import Statement
 
-_MOMENT = re.compile(r"\b(?:now|today|tomorrow|yesterday)\b", re.IGNORECASE)
 _TEXT, _JSONB = 25, 3802  # type OIDs
 
 
@@ -31,12 +30,18 @@ class StandIn:
     lifting: Lifting
     repeatable: Repeatable
     description: Description
+    writes: bool = False
+    settled_types: Sequence[int] = ()  # of all its parameters, if Postgres must not choose them anew
+
+    @cached_property
+    def has_secrets(self) -> bool:
+        return any(mirrored and mirrored.is_secret for mirrored in self.repeatable.mirrored)
 
     @cached_property
     def types(self) -> tuple[int, ...]:
         """Those of the client's parameters, of the lifted constants, and of the hints."""
         lifted = (constant.type for constant in self.lifting.lifted)
-        return *self.client_types, *lifted, *[BYTEA] * len(self.repeatable.mirrored)
+        return (*self.settled_types,) or (*self.client_types, *lifted, *[BYTEA] * len(self.repeatable.mirrored))
 
     @cached_property
     def name(self) -> bytes:
@@ -67,11 +72,6 @@ class StandIn:
         return Values(tokens, parameters, self.codec), lifted
 
 
-def names_a_moment(tokens: Iterable[Token]) -> bool:
-    """Postgres works out a constant such as 'now' once, when it prepares the statement."""
-    return any(token.kind is Kind.STRING and _MOMENT.search(token.text) for token in tokens)
-
-
 def write_stand_in(
     statement: Statement,
     text: QueryText,
@@ -80,16 +80,19 @@ def write_stand_in(
     codec: str,
     repeatable: Repeatable,
     description: Description,
+    expansion: Expansion | None,
 ) -> StandIn | None:
     """`varying` are the slots of the text that have differed from one execution to another."""
     if any(token.kind is Kind.PARAMETER and not 0 < int(token.text[1:]) <= len(types) for token in statement.query):
         return None  # it would name one of ours
+    placed = expansion.as_placed_in(statement) if expansion else statement
+    statement = expansion.statement if expansion else statement
     arguments = [placeholder.number for placeholder in repeatable.arguments if not placeholder.is_parameter]
     # A query vector is often written again in the select list.
     twins = [
         at for at, token in enumerate(statement.query) if token.text in {statement.query[n].text for n in arguments}
     ]
-    lifting = lift(statement, text, types, varying, twins)
+    lifting = lift(placed, text, types, varying, twins)
     first = len(types) + len(lifting.lifted) + 1
     hints = [_hint(first + at, mirrored, description) for at, mirrored in enumerate(repeatable.mirrored)]
     tokens = [token._replace(text=lifting.replacements.get(at, token.text)) for at, token in enumerate(statement.query)]
@@ -107,8 +110,11 @@ def _hint(number: int, mirrored: Mirrored | None, description: Description) -> s
     if mirrored:
         expected |= {"space": mirrored.space, "signature": short_digest(mirrored.signature.encode())}
     written = json.dumps(expected, separators=(",", ":")).replace("$", "\\u0024").replace("#", "\\u0023")
-    guard = f"weproxy.guard('weproxy.{release.marker()}', $guard${written}$guard$)"
-    return f"weproxy.hint(weproxy.decoded(${number})::pg_catalog.jsonb, {guard})"
+    replaced = description.catalog.relations if description.names.searchers else ()
+    named = "".join(f", {string_literal(table)}::pg_catalog.regclass" for table in replaced)
+    guard = f"weproxy.guard('weproxy.{release.marker()}', $guard${written}$guard${named})"
+    hint = f"weproxy.hint(weproxy.decoded(${number})::pg_catalog.jsonb, {guard})"
+    return f"weproxy.visible_part({hint})" if mirrored and mirrored.is_secret else hint
 
 
 def _can_spell(sql: str, codec: str) -> bool:

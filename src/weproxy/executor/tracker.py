@@ -118,13 +118,13 @@ class Tracker:
         elif tag == _SYNC:
             self._end_batch()
 
-    def note_search(self, request: ClientRequest) -> None:
-        """For a request that the plan cache serves. It writes nothing, so a rollback could lose only its portal."""
+    def note_search(self, request: ClientRequest, writes: bool) -> None:
+        """For a request that the plan cache serves. Unless it writes, a rollback could lose only its portal."""
         if request.parse:
             self._unnamed = Effect(None)
         if request.ends_batch:
             self._end_batch()
-        elif request.bind and request.bind.portal:
+        elif writes or (request.bind and request.bind.portal):
             self._apply(Effect(None))
 
     def _end_batch(self) -> None:

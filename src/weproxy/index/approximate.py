@@ -39,6 +39,7 @@ class ApproximateIndex(ABC):
 
     LIMITS: ClassVar[Mapping[str, int]] = {}  # each parameter's highest value
     BATCHING: ClassVar[Sequence[bool]] = (False, True)  # the values of `Effort.is_batched` that it can honour
+    scores_by_metric: ClassVar[bool] = False  # else by the cosine
 
     def __init__(self, model: Arrays, codes: Arrays) -> None:
         self.model, self.codes = model, codes

@@ -55,12 +55,23 @@ class _Queries:
     own_rows: Rows  # (queries, any): those that went into each, and may not answer it
 
 
-def calibrate(index: ApproximateIndex, exact: ExactIndex, split: Split, threads: SearchThreads, track: Track) -> Curves:
+def calibrate(
+    index: ApproximateIndex,
+    exact: ExactIndex,
+    split: Split,
+    threads: SearchThreads,
+    track: Track,
+    lengths: Floats | None = None,
+    for_words: bool = True,
+) -> Curves:
+    """The `lengths` are for a metric in which they count. An index that is not `for_words` gets no phrases or sets."""
     probes = sorted({min(2**power, index.most_probes) for power in range(index.most_probes.bit_length() + 1)})
-    words, blends = _queries(exact.coded.units, split)
+    words, blends = _queries(exact.coded.units, lengths, split)
+    if not for_words:
+        words, blends = words[:1], blends[:2]
     trials: list[tuple[str | float, Rows | None, _Queries]] = [("words", None, some) for some in words]
     trials += [("blends", None, some) for some in blends]
-    for share in _SET_SHARES if index.most_probes == 1 else (LARGE_SHARE,):
+    for share in (_SET_SHARES if index.most_probes == 1 else (LARGE_SHARE,)) * for_words:
         trials += [(share, rows, some) for rows in _sets(exact, split, share) for some in (words[0], blends[0])]
     tables: dict[str | float, Doubles] = {}
     for name, members, queries in track(trials, "Measuring recall"):
@@ -76,10 +87,12 @@ def calibrate(index: ApproximateIndex, exact: ExactIndex, split: Split, threads:
     return Curves(_KS, probes, _VERIFY, tables["words"], tables["blends"], sets)
 
 
-def _queries(units: Floats, split: Split) -> tuple[list[_Queries], list[_Queries]]:
+def _queries(units: Floats, lengths: Floats | None, split: Split) -> tuple[list[_Queries], list[_Queries]]:
     def blend(rows: Rows, *signs: int) -> _Queries:
         parts = np.stack([np.roll(rows, place) for place in range(len(signs))], axis=1)
-        return _Queries(normalize(np.einsum("qpd,p->qd", units[parts], np.array(signs, np.float32)))[0], parts)
+        weights = np.array(signs, np.float32) / sum(signs) * (1 if lengths is None else lengths[parts])
+        targets = (units[parts] * weights[..., None]).sum(axis=1)
+        return _Queries(normalize(targets)[0] if lengths is None else targets, parts)
 
     words = [blend(split.any_words, 1), blend(split.common_words, 1)]
     return words, [

@@ -64,7 +64,7 @@ class KeyedIndex:
     _narrowed: WeakKeyDictionary[ApproximateIndex, ApproximateIndex] = field(default_factory=WeakKeyDictionary)
     _shared_scans: SharedScans = field(default_factory=SharedScans)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return len(self) - len(self.masked) - self.masked_elsewhere
 
@@ -120,7 +120,7 @@ class KeyedIndex:
         exact = self.parts[0][0]
         effort = replace(scan.effort, verify=scan.effort.verify + wasted) if wasted > 0 else scan.effort
         search = partial(self._narrow(scan.index).search, exact, k=k, effort=effort, threads=threads)
-        if exact.coded.is_plain:
+        if exact.coded.is_plain or scan.index.scores_by_metric:
             best = search(queries)
         else:
             units, lengths = normalize(queries)

@@ -1,25 +1,34 @@
 """Keep one space's mirror up to date."""
 
 import asyncio
+import random
 import secrets
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from collections import Counter
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import asynccontextmanager, closing, suppress
+from hashlib import sha256
+from math import inf
 from pathlib import Path
 
 import psycopg
 import structlog
 
+from weproxy.errors import NotAccelerated
 from weproxy.mirror.files import BaseWriter, merge_changes, read_base
 from weproxy.mirror.folders import remove, write_lock
 from weproxy.mirror.index_keeper import IndexKeeper, index_folder
 from weproxy.mirror.inventory import IndexListing
 from weproxy.mirror.mirror import Base, Mirror, Version
 from weproxy.mirror.source import SpaceSource, Unmirrorable
+from weproxy.mirror.user_indexes import UserIndexes
 from weproxy.postgres.pool import Database, Purpose, Transaction
-from weproxy.postgres.vectors import Anomaly, decode_rows
+from weproxy.postgres.vectors import MOST_DIMENSIONS, Anomaly, decode_rows
 
 _RETRY_SECONDS = 5.0
+_PASS_SECONDS = 5.0  # after which a new plan gets a new one, as a failover or the log's upkeep may have taken it
+_FEWEST_OF_A_WIDTH, _WIDTHS_SAMPLED, _MOST_WIDTHS = 500, 200, 4
+_KEPT_SECONDS = 600  # after the last use of a kept set, for which changes to other columns are followed too
 _FEWEST_MERGED, _SHARE_MERGED = 20_000, 1 / 32  # changes held beside a base, before they go into a new one
 _ROOM_WHILE_MERGING = 4  # times as many; past that, the space is copied again
 
@@ -27,15 +36,20 @@ log = structlog.get_logger(__name__)
 
 
 class SpaceFollower:
-    def __init__(self, space: int, database: Database, cache: Path) -> None:
-        self.name = ""
+    def __init__(self, space: int, database: Database, cache: Path, width: int | None = None) -> None:
+        """Without a `width`, the mirror has the commonest."""
+        self.name, self.width = "", width
         self.fault = ""  # why the last attempt failed
         self.estimated_rows = 0
         self.checked_at = 0.0  # when the mirror was last known to be current
-        self.indexes = IndexKeeper(database)
+        self.indexes, self.user_indexes = IndexKeeper(database), UserIndexes(space, database)
+        self.kept_sets_used_at = -inf
         self.space, self._database, self._cache = space, database, cache
         self._identity = secrets.token_hex(8)
         self._revision = 0
+        self._pass: Mapping[str, str] = {}
+        self._pass_expires = 0.0
+        self._widths: tuple[int, Collection[int]] = 0, ()  # with the irregular rows that there were then
         self._mirror: Mirror | None = None
         self._folder: Path | None = None
         self._indexed_width = 0
@@ -55,7 +69,12 @@ class SpaceFollower:
     @property
     def condition(self) -> object:
         """What a cached plan depends on. It stays the same while the mirror only follows changes."""
-        return self.fault, self._mirror and (self._mirror.base.version, self.indexes.facts(self._mirror.base))
+        facts = self._mirror and (self._mirror.base.version, self.indexes.facts(self._mirror.base))
+        return self.fault, facts, self.user_indexes.revision
+
+    @property
+    def follows_all_columns(self) -> bool:
+        return time.monotonic() < self.kept_sets_used_at + _KEPT_SECONDS
 
     def start_catching_up(self) -> None:
         if not self._following and not self._lock.locked():
@@ -85,6 +104,30 @@ class SpaceFollower:
                 elif self._is_due_for_merging():
                     self._merging = asyncio.create_task(self._merge())
 
+    async def other_widths(self) -> Collection[int]:
+        """Those that many of the rows have which do not fit the mirror. Postgres is asked about a sample."""
+        irregular = mirror.unscored[Anomaly.IRREGULAR] if (mirror := self.mirror) else frozenset()
+        if len(irregular) >= _FEWEST_OF_A_WIDTH and abs(len(irregular) - self._widths[0]) >= _FEWEST_OF_A_WIDTH:
+            sample = random.sample([*irregular], _WIDTHS_SAMPLED)
+            with suppress(psycopg.Error, Unmirrorable):
+                async with self._database.transaction(Purpose.READ) as transaction:
+                    rows = await (await self._describe(transaction)).rows(transaction, sample)
+                counts = Counter(int.from_bytes(sent[:2]) for _, sent in rows if sent).most_common(_MOST_WIDTHS)
+                self._widths = len(irregular), [width for width, _ in counts if width <= MOST_DIMENSIONS]
+        return self._widths[1]
+
+    async def issue_pass(self) -> Mapping[str, str]:
+        """With this in its hint, a statement learns which rows have changed though its role may not read the log."""
+        if time.monotonic() > self._pass_expires:
+            digest = sha256((secret := self._pass.get("secret") or secrets.token_hex()).encode()).hexdigest()
+            try:
+                async with self._database.transaction(Purpose.UPKEEP) as transaction:
+                    token = await transaction.value("SELECT weproxy.record_version($1, $2)::text", self.space, digest)
+            except psycopg.Error as error:
+                raise NotAccelerated(_for_clients(error)) from error
+            self._pass, self._pass_expires = {"secret": secret, "token": token}, time.monotonic() + _PASS_SECONDS
+        return self._pass
+
     def keep_indexes(self, listed: IndexListing) -> None:
         mirror = self.mirror
         fits = mirror is None or mirror.base.width == self._indexed_width
@@ -101,6 +144,7 @@ class SpaceFollower:
             if task and task.cancel():
                 await asyncio.wait([task])
         await self.indexes.close()
+        await self.user_indexes.close()
         if is_dropped and self._folder:
             for folder in (self._folder, index_folder(self._folder)):
                 await asyncio.to_thread(remove, folder)
@@ -122,15 +166,16 @@ class SpaceFollower:
             if (changed := await source.differences(transaction, mirror, room)) is None:
                 return False
             rows, token = await source.rows(transaction, changed), None
-            if changed or is_for_files:
+            touched = await source.touched(transaction, mirror) if (follows_all := self.follows_all_columns) else None
+            if changed or is_for_files or (follows_all and touched != []):
                 token = await source.record_version(transaction, None if is_for_files else self._identity)
         if token:
             behind = mirror
             mirror = await asyncio.to_thread(
-                lambda: behind.advanced(token, source.contents(changed, rows, behind.base.width))
+                lambda: behind.advanced(token, source.contents(changed, rows, behind.base.width), touched)
             )
         await self._publish(mirror)
-        return not _has_another_width(mirror)
+        return bool(self.width) or not _has_another_width(mirror)
 
     async def _build(self) -> None:
         """The processes that share a cache take turns, so all but the first find the files ready."""
@@ -159,7 +204,7 @@ class SpaceFollower:
         with closing(BaseWriter(folder)) as writer:
             async with self._database.transaction(Purpose.COPY) as transaction:
                 source = await self._describe(transaction)
-                width = await source.width(transaction)
+                width = self.width or await source.width(transaction)
                 async for rows in source.batches(transaction, width):
                     await asyncio.to_thread(lambda rows=rows: writer.add(decode_rows(rows, width, source.is_half)))  # type: ignore[misc]
                 version = Version(await source.record_version(transaction, None), source.signature)
@@ -203,7 +248,10 @@ class SpaceFollower:
 
     async def _describe(self, transaction: Transaction) -> SpaceSource:
         source = await SpaceSource.describe(transaction, self.space)
-        self.name, self._folder = source.name, self._cache / source.identity
+        self.name, self._folder = (
+            source.name,
+            self._cache / (source.identity + (f"-{self.width}" if self.width else "")),
+        )
         self.estimated_rows, self._indexed_width = source.estimated_rows or 0, source.dimensions
         source.check()
         return source

@@ -13,8 +13,12 @@ import structlog
 from weproxy.index import timing
 from weproxy.index.approximate import ApproximateIndex, quietly
 from weproxy.index.arrays import Arrays
+from weproxy.index.exact import ExactIndex
 from weproxy.index.kinds import KINDS
 from weproxy.index.threads import low_priority_threads
+from weproxy.metric import Metric
+from weproxy.mirror import automatic
+from weproxy.mirror.automatic import Training
 from weproxy.mirror.folders import CheckedFolder, DraftFolder, remove, write_lock
 from weproxy.mirror.inventory import IndexListing
 from weproxy.mirror.mirror import Base, Mirror
@@ -25,6 +29,8 @@ from weproxy.postgres.pool import Database, Purpose
 from weproxy.schema.indexes import read_model
 
 _Result = TypeVar("_Result")
+
+FEWEST_INDEXED = 10_000  # rows, for an automatic index
 
 _RETRY_SECONDS = 5.0
 _CHANGES_BETWEEN_CHECKS = MOST_DRIFT / 10  # as a share of the rows. A check counts them all.
@@ -62,9 +68,16 @@ class IndexKeeper:
         self._exact_costs: Cost | None = None
         self._facts = self._facts_without_indexes = Facts("")
         self._loading: asyncio.Task[None] | None = None
+        self._automatic: dict[str, Metric] = {}  # by identity
+        self._trainings: dict[str, Training] = {}
+        self._changed_share = 0.0  # of the base's rows, when the mirror was last seen
 
     def has(self, kind: str) -> bool:
         return any(name.kind == kind for name in (self._listed or {}).values())
+
+    def request_automatic(self, metric: Metric) -> None:
+        """From the next poll on, there is an index for it that the proxy builds and renews by itself."""
+        self._automatic[f"automatic-{metric.name.lower()}"] = metric
 
     def facts(self, base: Base) -> Facts:
         return self._facts if base is self._base else self._facts_without_indexes
@@ -81,12 +94,17 @@ class IndexKeeper:
     def keep(self, listed: IndexListing, space: str, mirror: Mirror | None, base_folder: Path | None) -> None:
         """Forget what no longer fits, and start on what is missing."""
         base = mirror.base if mirror else None
+        if base is None or len(base.keys) >= FEWEST_INDEXED:
+            listed = {**listed, **{key: automatic.name_for(metric) for key, metric in self._automatic.items()}}
         if has_changed := listed != self._listed or base is not self._base:
             if base is not self._base:
                 self._ready, self._exact_costs = {}, None
+                carried = {key: one.after(self._changed_share) for key, one in self._trainings.items() if base}
+                self._trainings = {key: training for key, training in carried.items() if training}
             self._ready = {identity: ready for identity, ready in self._ready.items() if identity in listed}
             self._listed, self._base, self._space = listed, base, space
             self._publish()
+        self._changed_share = len(mirror.changes) / max(len(mirror.base.keys), 1) if mirror else 1
         if mirror and base_folder and not self._loading:
             due = [identity for identity in listed if self._is_due(identity, mirror)]
             if due or has_changed:
@@ -105,7 +123,9 @@ class IndexKeeper:
         if time.monotonic() < self._retry_at.get(identity, 0):
             return False
         ready = self._ready.get(identity)
-        return not ready or len(mirror.changes) - ready.changes > _CHANGES_BETWEEN_CHECKS * len(mirror.base.keys)
+        if not ready or identity in self._automatic:
+            return not ready
+        return len(mirror.changes) - ready.changes > _CHANGES_BETWEEN_CHECKS * len(mirror.base.keys)
 
     async def _load_all(self, due: list[str], mirror: Mirror, folder: Path) -> None:
         try:
@@ -118,7 +138,8 @@ class IndexKeeper:
     async def _try_loading(self, identity: str, mirror: Mirror, folder: Path) -> None:
         started = time.monotonic()
         try:
-            ready = await self._load(identity, mirror, folder / _name(identity, mirror.base))
+            load = self._load_automatic if identity in self._automatic else self._load
+            ready = await load(identity, mirror, folder / _name(identity, mirror.base))
         except Exception as error:  # searches are exact without it, so a fault only needs reporting
             if identity not in self._retry_at:
                 log.warning("cannot load an index", space=self._space, reason=f"{type(error).__name__}: {error}")
@@ -139,17 +160,31 @@ class IndexKeeper:
         name, kind, stored_model, curves, drift = rows[0]
         if (ready := self._ready.get(identity)) and mirror.base is self._base:
             return replace(ready, facts=replace(ready.facts, drift=drift), changes=len(mirror.changes))
-        model, exact = read_model(stored_model), mirror.base.index
+        model = read_model(stored_model)
         async with write_lock(folder):  # the processes that share a cache take turns, and only the first encodes
             files = await _on_encoder_thread(
                 lambda: CheckedFolder.read(folder) or _encode(kind, model, mirror.base, folder)
             )
         index = await _on_encoder_thread(lambda: KINDS[kind](model, files.arrays()))
-        self._exact_costs = self._exact_costs or await _on_encoder_thread(lambda: timing.exact_costs(exact))
-        facts = await _on_encoder_thread(
-            lambda: timing.facts_of(IndexName(name, kind), index, Curves.of_json(curves), exact)
-        )
+        facts = await self._timed(IndexName(name, kind), index, Curves.of_json(curves), mirror.base.index)
         return _LoadedIndex(index, replace(facts, drift=drift), files, len(mirror.changes))
+
+    async def _load_automatic(self, identity: str, mirror: Mirror, folder: Path) -> _LoadedIndex | None:
+        log.info("indexing", space=self._space)
+        base, metric, earlier = mirror.base, self._automatic[identity], self._trainings.get(identity)
+        async with write_lock(folder):
+            files = await _on_encoder_thread(
+                lambda: CheckedFolder.read(folder) or automatic.build(base, metric, earlier, folder)
+            )
+        index, training = await _on_encoder_thread(lambda: automatic.read(files, metric))
+        facts = await self._timed(automatic.name_for(metric), index, training.curves, base.under(metric))
+        if base is self._base:
+            self._trainings[identity] = training
+        return _LoadedIndex(index, replace(facts, metric=metric), files, len(mirror.changes))
+
+    async def _timed(self, name: IndexName, index: ApproximateIndex, curves: Curves, exact: ExactIndex) -> IndexFacts:
+        self._exact_costs = self._exact_costs or await _on_encoder_thread(lambda: timing.exact_costs(exact))
+        return await _on_encoder_thread(lambda: timing.facts_of(name, index, curves, exact))
 
     def _report(self, ready: _LoadedIndex, before: _LoadedIndex | None) -> None:
         if not before:

@@ -1,9 +1,11 @@
 """One poll of all of a database's spaces: which there are, and which have changed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import count
 
+from weproxy.mirror.definitions import Definitions, read_definitions
 from weproxy.planner.facts import IndexName
 from weproxy.postgres.pool import Transaction
 from weproxy.schema import release
@@ -16,9 +18,11 @@ IndexListing = Mapping[str, IndexName]
 
 _SPACES = """
     SELECT id, concat(weproxy.signature(s), ' ', EXISTS (SELECT FROM weproxy.readable_spaces r WHERE r.id = s.id)),
-           EXISTS (SELECT FROM weproxy.readable_changes
-                   WHERE space = s.id AND of_vectors AND xid >= pg_snapshot_xmax(last))
-             OR EXISTS (SELECT FROM weproxy.readable_changes WHERE space = s.id AND of_vectors AND xid = ANY (running)),
+           ARRAY(SELECT kind FROM unnest('{true, false}'::boolean[]) kind
+                 WHERE EXISTS (SELECT FROM weproxy.readable_changes
+                               WHERE space = s.id AND of_vectors = kind AND xid >= pg_snapshot_xmax(last))
+                    OR EXISTS (SELECT FROM weproxy.readable_changes
+                               WHERE space = s.id AND of_vectors = kind AND xid = ANY (running))),
            (SELECT json_object_agg(identity, ARRAY[name, kind] ORDER BY name) FROM weproxy.readable_indexes
             WHERE space = s.id),
            (SELECT concat(floor(log(2, greatest(reltuples, 1)::numeric)), relacl, relowner, relrowsecurity,
@@ -55,6 +59,7 @@ _revisions = count(1)
 @dataclass(frozen=True)
 class SpaceState:
     revision: int  # it differs whenever a mirror may need an update
+    revision_of_all: int  # and this one also when another column has changed
     condition: str  # what can change without a log entry
     indexes: IndexListing
     table: str  # what decides whether Postgres is faster: its size to a power of two, its rights and its own indexes
@@ -67,6 +72,7 @@ class Inventory:
     installed: InstalledSchema | None = None
     spaces: Mapping[int, SpaceState] = field(default_factory=dict)
     attached: Mapping[str, Sequence[AttachedColumn]] = field(default_factory=dict)  # by the bare name of their table
+    definitions: Definitions = field(default_factory=Definitions)
     snapshot: str = ""
     server: str = ""
     allows_advisory_locks: bool = False
@@ -77,7 +83,21 @@ class Inventory:
     def planning_facts(self) -> object:
         """While these stay the same, a statement would be planned as before."""
         spaces = {space: (state.condition, state.table) for space, state in self.spaces.items()}
-        return self.installed, self.server, self.rules, self.roles, self.attached, spaces
+        return self.installed, self.server, self.rules, self.roles, self.attached, self.definitions, spaces
+
+    @cached_property
+    def columns(self) -> Mapping[int, AttachedColumn]:
+        """By their space."""
+        return {column.space: column for columns in self.attached.values() for column in columns}
+
+    def columns_behind(self, name: str) -> Sequence[AttachedColumn]:
+        """Those that a table or view of this name may have."""
+        spaces = self.definitions.views.get(name, ())
+        return [*self.attached.get(name, ()), *(self.columns[space] for space in spaces if space in self.columns)]
+
+    def may_reach_a_column(self, names: Collection[str | None]) -> bool:
+        known = self.attached, self.definitions.views, self.definitions.searchers
+        return not all(some.keys().isdisjoint(names) for some in known)
 
     @property
     def is_of_another_release(self) -> bool:
@@ -102,15 +122,17 @@ async def read_inventory(transaction: Transaction, before: Inventory) -> Invento
     if not installed.is_ours:
         return replace(now, spaces=before.spaces, attached=before.attached)
     spaces, is_in_step = {}, before.snapshot and before.can_be_followed
-    for space, condition, has_changes, indexes, table in await transaction.fetch(_SPACES, before.snapshot or snapshot):
-        old = before.spaces.get(space) if is_in_step and not has_changes else None
-        revision = old.revision if old and old.condition == condition else next(_revisions)
-        spaces[space] = SpaceState(
-            revision, condition, {key: IndexName(*index) for key, index in (indexes or {}).items()}, table
-        )
+    for space, condition, logs, indexes, table in await transaction.fetch(_SPACES, before.snapshot or snapshot):
+        old, new = before.spaces.get(space) if is_in_step else None, next(_revisions)
+        revisions = (new, new)
+        if old and old.condition == condition and True not in logs:
+            revisions = old.revision, new if logs else old.revision_of_all
+        listing = {key: IndexName(*index) for key, index in (indexes or {}).items()}
+        spaces[space] = SpaceState(*revisions, condition, listing, table)
     attached: dict[str, list[AttachedColumn]] = {}
     for space, name, table, columns, types, *rest in await transaction.fetch(_ATTACHED):
         column = AttachedColumn(space, name, table, Key(tuple(columns), tuple(types)), *rest)
         attached.setdefault(table, []).append(column)
     ((rules, *roles),) = await transaction.fetch(_RULES_AND_ROLES)
-    return replace(now, spaces=spaces, attached=attached, rules=rules, roles=roles)
+    definitions = await read_definitions(transaction, attached, before.definitions)
+    return replace(now, spaces=spaces, attached=attached, definitions=definitions, rules=rules, roles=roles)

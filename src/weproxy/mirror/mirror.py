@@ -1,22 +1,26 @@
 """The proxy's copy of a space, as of a known Postgres snapshot."""
 
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from heapq import nlargest
-from itertools import repeat
+from itertools import repeat, takewhile
+from typing import Any
 
 import numpy as np
 import orjson
 
 from weproxy.index.exact import ExactIndex
+from weproxy.index.hamming import HammingIndex
 from weproxy.index.keyed import KeyedIndex, Keys, Part, SomeKeys, keys_array
 from weproxy.kernels.jit import Floats, Rows
 from weproxy.kernels.scores import normalize
 from weproxy.metric import Metric
 from weproxy.planner.plans import MOST_CHANGED_ROWS
 from weproxy.postgres.vectors import Anomaly
+
+MOST_TOUCHED = 20_000
 
 _MOST_UNSETTLED = 1000  # changes that are encoded anew with each further one
 _SECONDS_WITH_HISTORY = 60
@@ -66,6 +70,8 @@ class Layer:
 
     def under(self, metric: Metric) -> ExactIndex:
         if metric not in self._by_metric:
+            if metric is Metric.HAMMING:
+                return self._by_metric.setdefault(metric, HammingIndex.of(self.index))
             self._by_metric[metric] = self.index if metric is Metric.COSINE else self.index.under(metric, self.lengths)
         return self._by_metric[metric]
 
@@ -95,6 +101,25 @@ class Change:
 
 
 @dataclass(frozen=True, eq=False)
+class Touched:
+    """The rows in which any column has changed, since some version. Kept sets go by it."""
+
+    first: int  # the number of that version
+    numbers: dict[str, int] = field(default_factory=dict)  # of the version that last changed each, in order
+    lineage: object = field(default_factory=object)  # it is new whenever the record starts again
+
+    def since(self, number: int) -> Iterator[str]:
+        return takewhile(lambda key: self.numbers[key] > number, reversed(self.numbers))
+
+    def advanced(self, number: int, keys: Collection[str] | None) -> "Touched":
+        """The keys are None if they are not known."""
+        if keys is None or len(self.numbers) + len(keys) > MOST_TOUCHED:
+            return Touched(number)
+        latest = dict.fromkeys(keys, number)
+        return replace(self, numbers={key: old for key, old in self.numbers.items() if key not in latest} | latest)
+
+
+@dataclass(frozen=True, eq=False)
 class Mirror:
     """A base and the changes since. It is immutable, so a search is not disturbed when a newer one takes over."""
 
@@ -105,6 +130,7 @@ class Mirror:
     changes: Mapping[str, Change] = field(default_factory=dict)
     settled: Sequence[Layer] = ()  # at most one, with the vectors of the changes up to `settled_number`
     settled_number: int = 0
+    touched: Touched = field(default_factory=lambda: Touched(0))
     made_at: float = field(default_factory=time.monotonic, init=False)
     _searchable: dict[Metric, KeyedIndex] = field(default_factory=dict, init=False)
 
@@ -128,26 +154,35 @@ class Mirror:
 
     @cached_property
     def history(self) -> orjson.Fragment:
+        return orjson.Fragment(orjson.dumps(self._history))
+
+    def described_since(self, number: int) -> orjson.Fragment:
+        """For a statement that needs this version or a later one, and must know of changes to any column."""
+        tokens = [token for token in self._history["tokens"] if self.versions[token] >= number]
+        return orjson.Fragment(orjson.dumps(self._history | {"tokens": tokens, "all_columns": True}))
+
+    @cached_property
+    def _history(self) -> dict[str, Any]:
         return self._described_back_to(MOST_CHANGED_ROWS)
 
     @cached_property
     def _newest_version(self) -> orjson.Fragment:
-        return self._described_back_to(0)
+        return orjson.Fragment(orjson.dumps(self._described_back_to(0)))
 
-    def _described_back_to(self, most: int) -> orjson.Fragment:
+    def _described_back_to(self, most: int) -> dict[str, Any]:
         """A statement that sees a version, and none newer, lacks the first `ahead_of[token]` of `latest_keys`."""
         latest = nlargest(most + 1, self.changes, key=lambda key: self.changes[key].number)
         numbers = [self.changes[key].number for key in latest]
         counts = ((token, sum(other > number for other in numbers)) for token, number in self.versions.items())
         ahead_of = {token: count for token, count in counts if count <= most}
         keys = orjson.dumps(latest[: max(ahead_of.values())]).decode()  # a string, so that it is parsed only if needed
-        history = {"tokens": [*ahead_of], "ahead_of": ahead_of, "latest_keys": keys}
-        return orjson.Fragment(orjson.dumps(self.described(MOST_CHANGED_ROWS) | history))
+        return self.described(MOST_CHANGED_ROWS) | {"tokens": [*ahead_of], "ahead_of": ahead_of, "latest_keys": keys}
 
-    def advanced(self, token: str, contents: Mapping[str, Content]) -> "Mirror":
+    def advanced(self, token: str, contents: Mapping[str, Content], touched: Collection[str] | None = None) -> "Mirror":
         number = self.versions[self.token] + 1
         changes = {**self.changes, **{key: Change(content, number) for key, content in contents.items()}}
-        mirror = replace(self, versions={token: number, **_thinned(self.versions, number)}, changes=changes)
+        versions = {token: number, **_thinned(self.versions, number)}
+        mirror = replace(self, versions=versions, changes=changes, touched=self.touched.advanced(number, touched))
         if len(mirror._unsettled) <= _MOST_UNSETTLED:
             return mirror
         return replace(mirror, settled=mirror._layer_of(changes), settled_number=number)
@@ -157,7 +192,9 @@ class Mirror:
         merged = earlier.versions[earlier.token]
         versions = {token: number for token, number in self.versions.items() if number > merged}
         later = {key: self.changes[key] for key in self._changed_after(merged)}
-        return Mirror(self.space, base, versions | {earlier.token: merged}, later)
+        return Mirror(
+            self.space, base, versions | {earlier.token: merged}, later, touched=Touched(self.versions[self.token])
+        )
 
     def changed_since(self, token: str) -> list[str]:
         """The keys whose changes are here, and may be invisible to a statement that sees only this version."""
@@ -169,6 +206,23 @@ class Mirror:
             return change.vector
         row = self.base.rows.get(key)
         return None if row is None else self.base.index.coded.units[row]
+
+    def vectors(self, keys: Collection[str]) -> Floats:
+        """At their own lengths, and in no order."""
+        found = self._rows_of(keys)
+        return np.concatenate([layer.index.coded.units[rows] * layer.lengths[rows, None] for layer, rows in found])
+
+    def sample(self, count: int) -> list[str]:
+        """The keys of so many scored rows, or of all."""
+        index = self.everything
+        sizes = np.cumsum([0, *(len(layer.keys) for layer, _ in self._layers)])
+        outdated = np.concatenate([start + rows for start, (_, rows) in zip(sizes, self._layers, strict=False)])
+        rows = np.random.default_rng().choice(len(index), min(count + len(outdated), len(index)), replace=False)
+        return list(index.keys_of(rows[None, ~np.isin(rows, outdated)][:, :count])[0]) if index.size else []
+
+    def parts_with(self, keys: Collection[str], metric: Metric) -> list[Part]:
+        found = self._rows_of(keys) if keys else ()
+        return [(layer.under(metric).subset(rows), SomeKeys(layer.keys, rows)) for layer, rows in found if len(rows)]
 
     @property
     def everything(self) -> KeyedIndex:
@@ -207,6 +261,9 @@ class Mirror:
             *((layer, layer.rows_of(self._unsettled)) for layer in self.settled),
             *((layer, layer.rows_of(())) for layer in self._layer_of(self._unsettled)),
         ]
+
+    def _rows_of(self, keys: Collection[str]) -> list[tuple[Layer, Rows]]:
+        return [(layer, np.setdiff1d(layer.rows_of(keys), outdated)) for layer, outdated in self._layers]
 
     def _changed_after(self, number: int) -> list[str]:
         return [key for key, change in self.changes.items() if change.number > number]

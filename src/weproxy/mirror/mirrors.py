@@ -7,6 +7,7 @@ from typing import Protocol
 
 from weproxy.mirror.follower import SpaceFollower
 from weproxy.mirror.inventory import Inventory
+from weproxy.mirror.kept import KeptSets
 from weproxy.postgres.pool import Database
 from weproxy.schema.release import OTHER_RELEASE
 from weproxy.sql.catalog import AttachedColumn
@@ -20,11 +21,12 @@ class Poller(Protocol):
 
 
 class Mirrors:
-    def __init__(self, database: Database, poller: Poller, cache: Path) -> None:
+    def __init__(self, database: Database, poller: Poller, cache: Path, filter_bytes: int) -> None:
+        self.kept_sets = KeptSets(filter_bytes)
         self.inventory = Inventory()
         self.generation = 0  # of the inventory's `planning_facts`
         self._database, self._poller, self._cache = database, poller, cache
-        self._followers: dict[int, SpaceFollower] = {}
+        self._followers: dict[tuple[int, int | None], SpaceFollower] = {}  # by space, and any width
         self._lock = asyncio.Lock()
 
     @property
@@ -35,14 +37,20 @@ class Mirrors:
     def followers(self) -> Collection[SpaceFollower]:
         return tuple(self._followers.values())
 
-    def follower(self, space: int) -> SpaceFollower:
-        if space not in self._followers:
-            self._followers[space] = SpaceFollower(space, self._database, self._cache)
-        return self._followers[space]
+    def follower(self, space: int, width: int | None = None) -> SpaceFollower:
+        """A `width` is for the rows of a column that have another than the commonest."""
+        if (space, width) not in self._followers:
+            self._followers[space, width] = SpaceFollower(space, self._database, self._cache, width)
+        return self._followers[space, width]
+
+    async def has_width(self, space: int, width: int) -> bool:
+        """Whether enough rows have it to be worth a mirror of their own."""
+        return (space, width) in self._followers or width in await self.follower(space).other_widths()
 
     def start_catching_up(self, space: int) -> None:
-        if follower := self._followers.get(space):
-            follower.start_catching_up()
+        for follower in self.followers:
+            if follower.space == space:
+                follower.start_catching_up()
 
     async def is_installed(self) -> bool:
         if not self.inventory.is_installed and not self.inventory.fault:
@@ -72,7 +80,10 @@ class Mirrors:
 
     async def _apply(self, inventory: Inventory) -> None:
         async with self._lock:
-            self.generation += inventory.planning_facts != self.inventory.planning_facts
+            has_changed = inventory.planning_facts != self.inventory.planning_facts
+            self.generation += has_changed
+            mirrors = [] if has_changed else [follower.mirror for follower in self.followers]  # rights may be gone
+            self.kept_sets.keep_only({mirror.touched.lineage for mirror in mirrors if mirror})
             self.inventory = inventory
             if not inventory.can_be_followed:
                 for follower in self.followers:
@@ -80,12 +91,16 @@ class Mirrors:
                         "the proxy cannot follow the database; its log says why" if inventory.fault else OTHER_RELEASE
                     )
                 return
-            for space in self._followers.keys() - inventory.spaces.keys():
-                await self._followers.pop(space).close(is_dropped=True)
-            for space, state in inventory.spaces.items():
-                self.follower(space).follow(state.revision)
+            for key in [key for key in self._followers if key[0] not in inventory.spaces]:
+                await self._followers.pop(key).close(is_dropped=True)
+            for space in inventory.spaces:
+                self.follower(space)
+            for follower in self.followers:
+                if state := inventory.spaces.get(follower.space):
+                    follower.follow(state.revision_of_all if follower.follows_all_columns else state.revision)
             self._keep_indexes()
 
     def _keep_indexes(self) -> None:
-        for space, state in self.inventory.spaces.items():
-            self.follower(space).keep_indexes(state.indexes)
+        for follower in self.followers:
+            if state := self.inventory.spaces.get(follower.space):
+                follower.keep_indexes(state.indexes)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import orjson
 
-from weproxy.mirror.mirror import Content, Mirror
+from weproxy.mirror.mirror import MOST_TOUCHED, Content, Mirror
 from weproxy.postgres.pool import Transaction
 from weproxy.postgres.vectors import MOST_DIMENSIONS, Anomaly, SentRow, decode_rows
 from weproxy.sql.keys import Key
@@ -17,7 +17,7 @@ _DESCRIBE = """
            (SELECT sum(greatest(reltuples, 0))::bigint FROM pg_class
             WHERE relkind = 'r' AND (oid = relation OR oid IN (SELECT relid FROM pg_partition_tree(relation)))),
            relation::text, weproxy.key_columns(s)::text[], key_types, weproxy.key_sql(s, 'mirrored'),
-           sent, vector_type = 'halfvec', is_attached,
+           quote_ident(vector_column), sent, vector_type = 'halfvec', is_attached,
            EXISTS (SELECT FROM weproxy.readable_spaces r WHERE r.id = s.id), current_user::text
     FROM weproxy.spaces s, weproxy.layout(s) WHERE s.id = $1
 """
@@ -44,6 +44,7 @@ class SpaceSource:
     key_columns: Sequence[str]
     key_types: Sequence[str]
     key_text: str
+    vector: str
     sent: str
     is_half: bool
     is_attached: bool
@@ -97,9 +98,19 @@ class SpaceSource:
 
         After a failover or a crash, they include those whose changes only the mirror still has.
         """
-        query = "SELECT token::text, keys FROM weproxy.unseen($1::text::jsonb)"
-        ((token, keys),) = await transaction.fetch(query, orjson.dumps(mirror.described(most)).decode())
+        token, keys = await self._unseen(transaction, mirror.described(most))
         return None if keys is None else [*{*keys, *mirror.changed_since(token)}]
+
+    async def touched(self, transaction: Transaction, mirror: Mirror) -> list[str] | None:
+        """As `differences`, for changes to any column."""
+        token, keys = await self._unseen(transaction, mirror.described(MOST_TOUCHED) | {"all_columns": True})
+        if keys is None or mirror.versions[token] < mirror.touched.first:
+            return None
+        return [*{*keys, *mirror.touched.since(mirror.versions[token])}]
+
+    def ordered_by(self, distance: str, k: int) -> str:
+        """The query for the nearest keys. `distance` follows the column's name."""
+        return f"SELECT {self.key_text} FROM {self.table} mirrored ORDER BY {self.vector}{distance} LIMIT {k}"
 
     async def record_version(self, transaction: Transaction, follower: str | None) -> str:
         """Call this after all reads. Returns the version's token, which counts once the transaction commits."""
@@ -109,6 +120,11 @@ class SpaceSource:
         if token := await transaction.value("SELECT weproxy.record_version($1, $2)::text", self.id, follower):
             return str(token)
         raise Unmirrorable(f"""the proxy's login may not read all of space "{self.name}\"""")
+
+    async def _unseen(self, transaction: Transaction, described: object) -> tuple[str, list[str] | None]:
+        query = "SELECT token::text, keys FROM weproxy.unseen($1::text::jsonb)"
+        ((token, keys),) = await transaction.fetch(query, orjson.dumps(described).decode())
+        return token, keys
 
     @property
     def _select(self) -> str:

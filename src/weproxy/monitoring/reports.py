@@ -27,7 +27,7 @@ _COLUMNS = {
     "statements": "statement text, role text, calls bigint, accelerated bigint, errors bigint, total_ms numeric,"
     " mean_ms numeric, proxy_ms numeric, last_run timestamptz, plan text, missed bigint, last_miss text",
     "shadow": "statement text, role text, compared bigint, differed bigint, missing_rows bigint, extra_rows bigint,"
-    " postgres_ms numeric, weproxy_ms numeric, speedup numeric",
+    " postgres_ms numeric, weproxy_ms numeric, speedup numeric, exact_rows bigint, lost_today bigint",
 }
 _LEAVE = "SELECT pg_catalog.set_config('weproxy.report', pg_catalog.convert_from($1, 'UTF8'), true) IS NULL"
 _READABLE = "SELECT weproxy.encoded(pg_catalog.array_to_json(ARRAY(SELECT name FROM weproxy.readable_spaces)))"
@@ -134,6 +134,8 @@ def _comparisons(records: Records) -> list[dict[str, Any]]:
             "postgres_ms": round(1000 * record.plain_seconds / record.compared, 1),
             "weproxy_ms": round(1000 * record.accelerated_seconds / record.compared, 1),
             "speedup": round(record.plain_seconds / record.accelerated_seconds, 1),
+            "exact_rows": record.exact_rows,
+            "lost_today": record.lost_rows,
         }
         for (role, text), record in records
         if record.compared

@@ -54,6 +54,8 @@ class ShapeRecord:
     differed: int = 0
     missing_rows: int = 0
     extra_rows: int = 0
+    exact_rows: int = 0
+    lost_rows: int = 0  # by the user's own index
     plain_seconds: float = 0
     accelerated_seconds: float = 0
 
@@ -170,6 +172,8 @@ class Tally:
         record.differed += differs
         record.missing_rows += found.missing
         record.extra_rows += found.extra
+        record.exact_rows += found.rows
+        record.lost_rows += found.lost
         record.plain_seconds += found.plain_seconds
         record.accelerated_seconds += found.accelerated_seconds
         counters["compared_statements"] += 1

@@ -40,6 +40,7 @@ class SessionState:
     takes_hints: bool
     isolation: str
     enable_indexscan: str  # turning it off is pgvector's way to ask for exact rows
+    index_settings: str  # see weproxy.index_settings
     timeout: float  # statement_timeout, in seconds
     role: str
     rules: str
@@ -78,11 +79,12 @@ class Description:
     backend_pid: bytes
 
 
-async def describe(query: ParsedQuery, backend: Backend) -> Description:
-    names = _names_with_views.get(query, query.names)
+async def describe(query: ParsedQuery, backend: Backend, searchers: frozenset[str] = frozenset()) -> Description:
+    """The definitions of those among the `searchers` are read too."""
+    names = _names_with_views.get(query, query.names).with_searchers(searchers)
     while True:
         found = await describe_names(names, backend)
-        if (more := names | found.catalog.names_in_views) == names:
+        if (more := (names | found.catalog.names_in_definitions).with_searchers(searchers)) == names:
             return found
         names = _names_with_views[query] = more
 

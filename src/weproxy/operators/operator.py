@@ -13,6 +13,7 @@ from weproxy.operators.pgvector.shadow import Comparison
 from weproxy.operators.snapshot import MirrorSnapshot
 from weproxy.operators.values import Values
 from weproxy.planner.plans import Plan, left_to_postgres
+from weproxy.sql.expansion import Expansion
 from weproxy.sql.lexer import Token
 from weproxy.sql.shape import Placeholder
 from weproxy.sql.splice import Edits
@@ -32,6 +33,7 @@ class Mirrored(NamedTuple):
 
     space: int
     signature: str
+    is_secret: bool = False  # the hint names rows that the role may not see
 
     @classmethod
     def of(cls, snapshot: MirrorSnapshot) -> "Mirrored":
@@ -70,6 +72,10 @@ class Outcome:
     repeatable: Repeatable | None = None
     followers: Sequence[SpaceFollower] = ()  # whose condition the plans depend on
     comparison: Comparison | None = None
+    delivered: Collection[int] = ()  # the tickets of further hints, which wait in their settings already
+    hints_are_bound: bool = False  # though there is a rewrite, the text has its tickets
+    vector_types: Collection[int | None] = ()  # the OIDs of pgvector's
+    expansion: Expansion | None = None  # that the rewrite and the repetitions are about, in place of the client's query
 
     @classmethod
     def declined(cls, label: str, decline: NotAccelerated) -> "Outcome":

@@ -1,6 +1,7 @@
 """The freshness check: how a client's transaction sees a space, and where that differs from its mirror."""
 
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Self
 
 import orjson
@@ -32,6 +33,13 @@ class MirrorSnapshot(NamedTuple):
         return cls(follower, mirror, mirror.described_for_any_snapshot)
 
 
+class UnderPolicy(Exception):
+    """Row-level security applies to the role, which may therefore not ask how the mirror differs."""
+
+    def __init__(self, snapshot: MirrorSnapshot) -> None:
+        self.snapshot = snapshot
+
+
 def unready(follower: SpaceFollower) -> NotAccelerated:
     return NotAccelerated(follower.fault or "the mirror of its space is being built", Scope.STATEMENT)
 
@@ -39,10 +47,12 @@ def unready(follower: SpaceFollower) -> NotAccelerated:
 class Inspection:
     """Asks Postgres about one space, as often as one execution needs. All answers are about the same mirror."""
 
-    def __init__(self, follower: SpaceFollower, execution: ExecutionContext, table: str | None = None) -> None:
-        """`table` is the statement's name for the space's table, if it has one."""
+    def __init__(
+        self, follower: SpaceFollower, execution: ExecutionContext, naming: Mapping[str, object] | None = None
+    ) -> None:
+        """`naming` says how the statement names the space's table, if it does; see weproxy.inspect."""
         self.snapshot: MirrorSnapshot | None = None
-        self._follower, self._execution, self._table = follower, execution, table
+        self._follower, self._execution, self._naming = follower, execution, naming or {}
 
     async def take(self, queries: int, beside: Request | None = None) -> tuple[MirrorSnapshot, Row]:
         """`beside` runs in the same Postgres snapshot, and gives the row. Each changed key costs every query."""
@@ -62,11 +72,17 @@ class Inspection:
         self.snapshot = MirrorSnapshot(self._follower, mirror, described, changed, token, reply["table"])
         return self.snapshot, row
 
+    async def take_following_all_columns(self) -> MirrorSnapshot:
+        """Anew, once the mirror has a version from which it follows the changes to other columns too."""
+        self._follower.kept_sets_used_at, self.snapshot = time.monotonic(), None
+        await self._execution.wait(self._follower.catch_up(), _CATCH_UP_SECONDS)
+        return (await self.take(queries=1))[0]
+
     async def _has_caught_up(self, mirror: Mirror | None, unseen: Collection[str] | None, queries: int) -> bool:
         follower = self._follower
         if unseen is None or plans.waits_for_changes(queries, len(unseen)):
             await self._execution.wait(follower.catch_up(), _RECOVERY_SECONDS if follower.fault else _CATCH_UP_SECONDS)
-            if self._table is None and plans.waits_for_mirror(queries, follower.estimated_rows):
+            if not self._naming and plans.waits_for_mirror(queries, follower.estimated_rows):
                 await self._execution.wait(follower.built())  # Postgres scans a table far faster than it ranks words
         elif len(unseen) > plans.WORTH_AN_UPDATE:
             follower.start_catching_up()
@@ -75,13 +91,15 @@ class Inspection:
     async def _ask(self, mirror: Mirror | None, beside: Request | None) -> tuple[dict[str, Any], Row]:
         token = self.snapshot.token if self.snapshot else None
         described = mirror.described(plans.MOST_CHANGED_ROWS, token) if mirror else {"space": self._follower.space}
-        request = Request.of("SELECT weproxy.inspect($1)", orjson.dumps(described | {"table": self._table}))
+        request = Request.of("SELECT weproxy.inspect($1)", orjson.dumps({**described, **self._naming}))
         if beside:
             sql = f"SELECT weproxy.inspect(${len(beside.parameters) + 1}), * FROM ({beside.sql}) beside"
             request = Request(sql, [*beside.parameters, *request.parameters])
         ((answer, *row),) = await self._execution.fetch(request)
         if not (reply := orjson.loads(answer or b"")):
             raise NotAccelerated("the role may not read the key and the vector of every row", Scope.SESSION)
+        if table := reply.get("under_policy"):
+            raise UnderPolicy(MirrorSnapshot.presumed(self._follower)._replace(table=table))
         if "error" in reply:
             raise NotAccelerated("its table could not be examined", detail=reply["error"])
         return reply, row

@@ -6,8 +6,9 @@ is taken on trust, so it is read only where it is plain.
 
 import re
 import struct
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,10 @@ UNKNOWN_TYPE = 0
 
 _TEXTS, _INTEGERS, _FLOAT8, _NUMERIC = (UNKNOWN_TYPE, 25, 1043), (20, 21, 23), 701, 1700  # type OIDs
 _TEXT_ARRAYS, _FLOAT_ARRAYS, _NUMERIC_ARRAY = (1009, 1015), {1021: ">f4", 1022: ">f8"}, 1231
+_JSONB = 3802
+_PLAIN_TYPES = frozenset({16, 20, 21, 23, 25, 114, 700, 701, 1042, 1043, 1700, 2950, _JSONB, 4072})
+_PLAIN_TYPES |= {199, 1000, 1005, 1007, 1009, 1014, 1015, 1016, 1021, 1022, 1231, 2951, 3807}  # their arrays
+_LONGEST_DOCUMENT = 1 << 18
 _ARRAY_HEADER = 20  # bytes, with one dimension
 _LONGEST_ARRAY = 1 << 16  # bytes; reading a longer one would hold up other clients
 _LONGEST_FILTER_VALUE = 200
@@ -40,15 +45,46 @@ class Values(NamedTuple):
     def at(self, placeholder: Placeholder) -> Token | Parameter:
         return self.parameters[placeholder.number - 1] if placeholder.is_parameter else self.tokens[placeholder.number]
 
+    def given(self, constant: Constant) -> Token | Parameter:
+        """A field of a JSON object comes as the text from which json_to_record would make its value."""
+        assert constant.placeholder
+        given = self.at(constant.placeholder)
+        if constant.field is None:
+            return given
+        value = self._document(given).get(constant.field)
+        text = value if value is None or isinstance(value, str) else orjson.dumps(value).decode()
+        return Parameter(UNKNOWN_TYPE, False, None if text is None else text.encode(self.codec, "replace"))
+
     def has(self, placeholders: Iterable[Placeholder]) -> bool:
         return all(0 < number <= len(self.parameters) for is_parameter, number in placeholders if is_parameter)
 
-    def without_vectors(self, placeholders: Iterable[Placeholder]) -> Hashable:
+    def without_vectors(self, constants: Iterable[Constant]) -> Hashable:
         """Executions for which this is the same are likely to cost the same."""
-        return short_values(
-            given.text if isinstance(given := self.at(placeholder), Token) else given.value
-            for placeholder in placeholders
-        )
+        found = (self.given(constant) for constant in constants if constant.placeholder)
+        return short_values(given.text if isinstance(given, Token) else given.value for given in found)
+
+    def identity(self, constants: Iterable[Constant]) -> Hashable:
+        """It is the same only for the same values. None if that cannot be told, or a setting may bear on one."""
+        found = list[Hashable]()
+        for constant in constants:
+            if not constant.placeholder:
+                continue
+            given = self.at(constant.placeholder)
+            if constant.field is not None:
+                value = (document := self._document(given)).get(constant.field)
+                is_json_text = (
+                    isinstance(value, dict | list) and constant.casts[0] != "jsonb" and "[" not in constant.casts[0]
+                )
+                if not document or is_json_text or _has_fraction(value):
+                    return None
+                found.append(orjson.dumps(value))
+            elif isinstance(given, Token):
+                found.append(given.text)
+            elif given.type in _PLAIN_TYPES:
+                found.append(given)
+            else:
+                return None
+        return (*found,)
 
     def are_same(self, one: range, other: range) -> bool:
         return one == other or [*map(self._meaning, one)] == [*map(self._meaning, other)]
@@ -59,7 +95,7 @@ class Values(NamedTuple):
 
     def number(self, constant: Constant) -> float | None:
         with suppress(ValueError):
-            text = constant.spelling if constant.placeholder is None else self.text(constant.placeholder)
+            text = constant.spelling if constant.placeholder is None else self._text(self.given(constant))
             return float(text or "") * (-1 if constant.is_negated else 1)
         return None
 
@@ -85,7 +121,7 @@ class Values(NamedTuple):
         kind = "halfvec" if is_half else "vector"
         if not constant.placeholder or constant.is_negated or constant.casts.count(kind) < len(constant.casts):
             return None
-        given, is_cast = self.at(constant.placeholder), bool(constant.casts)
+        given, is_cast = self.given(constant), bool(constant.casts)
         if isinstance(given, Token):
             is_array = given.text[0] != "'" and is_cast
             numbers = _numbers(given.text[5:] if is_array else given.text[1:-1], has_negative_zero=not is_array)
@@ -107,6 +143,13 @@ class Values(NamedTuple):
             return None
         with np.errstate(over="ignore"):
             return encode_vector(numbers.astype(np.float32), is_half)
+
+    def _document(self, given: Token | Parameter) -> Mapping[str, object]:
+        """Empty unless it is a JSON object."""
+        if isinstance(given, Token):
+            return _json_object(self._text(given) or "")
+        is_versioned = given.type == _JSONB and given.is_binary
+        return _json_object((given.value or b"")[is_versioned:].decode(self.codec, "replace"))
 
     def _text(self, given: Token | Parameter) -> str | None:
         if isinstance(given, Token):
@@ -131,6 +174,20 @@ class Values(NamedTuple):
 def short_values(values: Iterable[str | bytes | None]) -> Hashable:
     """A longer one is taken for a vector."""
     return tuple([value for value in values if value is None or len(value) <= _LONGEST_FILTER_VALUE])
+
+
+@lru_cache(maxsize=4)
+def _json_object(text: str) -> Mapping[str, object]:
+    with suppress(orjson.JSONDecodeError):
+        if len(text) <= _LONGEST_DOCUMENT and "\ufffd" not in text and isinstance(found := orjson.loads(text), dict):
+            return found
+    return {}
+
+
+def _has_fraction(value: object) -> bool:
+    """A float may stand for several numerics."""
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return isinstance(value, float) or any(map(_has_fraction, parts))
 
 
 def _numbers(text: str, has_negative_zero: bool) -> np.ndarray | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from weproxy.metric import Metric
 from weproxy.planner.costs import Cost
 from weproxy.planner.curves import Curve, Curves
 from weproxy.planner.tuning import Tuning
@@ -21,7 +22,7 @@ class SearchTask:
     has_target: bool = True  # rows are ranked by their cosine with one vector
     has_only_words: bool = True  # each such vector is a word's own
     is_two_valued: bool = False  # and has the same number on every axis, but for its sign
-    ranks_by_angle: bool = True  # else the rows' lengths count too
+    metric: Metric = Metric.COSINE  # also for another distance, if all rows have the same length
 
     @property
     def depth(self) -> int:
@@ -46,6 +47,7 @@ class IndexFacts:
     batching: Sequence[bool]  # the ways in which it can take several queries
     is_exact_on_two_values: bool = False
     drift: float = 0.0
+    metric: Metric = Metric.COSINE
 
     @property
     def kind(self) -> str:

@@ -1,68 +1,49 @@
-"""Choose how to serve a pgvector search: search first, filter first, or leave it to Postgres.
+"""Choose how to serve a pgvector search: among all rows, among those that pass its filters, or by Postgres.
 
 The unit costs are typical of a server whose table is in memory. They only have to tell cases apart that differ widely.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from math import ceil, sqrt
-from typing import Any
 
+from weproxy.metric import Metric
 from weproxy.planner.costs import typical_exact_seconds
+from weproxy.planner.estimates import FETCH_SECONDS, Estimate
 from weproxy.planner.facts import Facts, SearchTask
 from weproxy.planner.plans import MOST_HINTED_ROWS, counted
 from weproxy.planner.searches import AccessPath, Choice, choose_search, milliseconds
+from weproxy.planner.takeover import ABOUT_AS_FAST, MANY_TIMES_SLOWER, UserIndex
 from weproxy.planner.tuning import Tuning
 
 MOST_CANDIDATES = 20_000  # of one query
 MOST_POOLED = 500_000  # rows that filtering first may find
+MOST_KEPT_SHARE = 0.7  # of a table. If more rows pass, searching all is as good.
 
 MARGIN = 0.8  # Postgres's estimate counts for so much, as leaving a statement alone risks nothing
 LEAST_SECONDS = 0.3e-3  # of a statement that runs from a cached plan
 _PLANNING_SECONDS = 1.2e-3  # more, of one that does not
 
 _SPARE = 4  # candidates beyond the rows needed: to set the bound apart from them, and for rows that change
-_HOPED_SHARE, _STAKE = 1 / 16, 1 / 4
 _PROBE_SECONDS, _QUERY_SECONDS = 0.6e-3, 70e-6
-_FETCH_SECONDS, _CANDIDATE_SECONDS, _POOLED_SECONDS = 0.8e-6, 2.5e-6, 2.5e-6
-_SECONDS_PER_SCAN_COST = 1.2e-6
+_CANDIDATE_SECONDS, _POOLED_SECONDS = 2.5e-6, 2.5e-6
 _PARALLEL_GAIN = 1.6
 _INLINE_BYTES = 2000  # Postgres stores a larger value out of line
+_WORTH_AN_INDEX_SECONDS = 0.35e-3  # of an exact search's kernel
+_MOST_PATIENCE = 8
 
 
 class Strategy(StrEnum):
     SEARCH_FIRST = "searching first"
     FILTER_FIRST = "filtering first"
+    KEPT = "among the rows kept for its filter"
+    SCAN = "Postgres alone, with no vector index"
     POSTGRES = "Postgres alone"
 
-
-@dataclass(frozen=True)
-class Estimate:
-    """What Postgres expects of one search."""
-
-    rows: float  # that pass its joins and filters
-    scan_cost: float = 0  # of its sequential scans
-    is_parallel: bool = False
-    own_index: str | None = None  # that gives it the order
-
-    @classmethod
-    def of_explain(cls, explained: Sequence[Mapping[str, Any]]) -> "Estimate":
-        """The search is the last sub-plan that is a Limit. There is none if Postgres knows that no row passes."""
-        for limit in reversed([*_nodes(explained[0]["Plan"])]):
-            if limit["Node Type"] == "Limit" and limit.get("Subplan Name", "CTE").split()[0] != "CTE":
-                body = next(node for node in limit["Plans"] if node["Parent Relationship"] == "Outer")
-                return cls(
-                    body["Plan Rows"],
-                    sum(node["Total Cost"] for node in _nodes(body) if node["Node Type"] == "Seq Scan"),
-                    any(node["Parallel Aware"] for node in _nodes(body)),
-                    next((node["Index Name"] for node in _nodes(body) if "Order By" in node), None),
-                )
-        return cls(0)
-
     @property
-    def filter_seconds(self) -> float:
-        return self.scan_cost * _SECONDS_PER_SCAN_COST or self.rows * _FETCH_SECONDS
+    def has_shortlist(self) -> bool:
+        return self not in (Strategy.SCAN, Strategy.POSTGRES)
 
 
 @dataclass(frozen=True)
@@ -74,12 +55,16 @@ class SearchRequest:
     vector_bytes: int
     estimate: Estimate
     pool: Estimate | None = None  # the rows that filtering first would find; None if it cannot be done
+    kept: int = 0  # rows
     # Of the nearest rows, the share that passes. None: all do, so the result needs no check.
     shares: Mapping[Strategy, float | None] = field(default_factory=dict)
     always_listed: int | None = 0  # changed and unscored rows; None if they are too many to search first
     unscored_in_pool: int | None = None  # None until it has been fetched
-    ranks_by_angle: bool = True
-    is_cacheable: bool = False  # searching first would need no probe next time
+    metric: Metric = Metric.COSINE  # also for another distance, if all rows have the same length
+    is_filtered: bool = False
+    user_index: UserIndex | None = None  # that Postgres would take
+    has_user_index: bool = False  # that it might take for other values
+    is_cacheable: bool = False  # it would need no probe next time, unless it filters first
     is_forced: bool = False  # by the setting always_accelerate
 
     @property
@@ -117,16 +102,72 @@ class Decision:
 
 def is_small(rows: int, width: int, vector_bytes: int) -> bool:
     """Whether Postgres scans it in less time than the proxy needs for anything."""
-    return MARGIN * rows * (_FETCH_SECONDS / 4 + _distance_seconds(width, vector_bytes)) < LEAST_SECONDS
+    return MARGIN * rows * (FETCH_SECONDS / 4 + _distance_seconds(width, vector_bytes)) < LEAST_SECONDS
 
 
-def decide(request: SearchRequest, tuning: Tuning, facts: Facts) -> Decision:
-    alone = Option(Strategy.POSTGRES, _postgres_seconds(request))
-    options = sorted(filter(None, (_option(s, request, tuning, facts) for s in request.shares)), key=_seconds)
-    if index := request.estimate.own_index:  # under a rule it has to give way, as it may find fewer rows than asked for
-        if tuning.is_exact or not options:
-            return Decision(alone, reason=f"Postgres's own index {index} serves it")
-        return Decision(options[0], options[1:])
+def decide(request: SearchRequest, rule: Tuning | None, facts: Facts) -> Decision:
+    """`rule` is what the column's context asks for."""
+    if rule is None and (index := request.user_index):
+        return _beside(index, request, facts)
+    return _cheapest(request, _options(request, rule or Tuning(), facts))
+
+
+def wants_an_index(request: SearchRequest, rule: Tuning | None, facts: Facts, decision: Decision) -> bool:
+    """Whether the proxy should build one of its own."""
+    if rule:
+        may_approximate = not rule.is_exact and rule.plan is None
+    else:
+        may_approximate = request.user_index is not None and request.user_index.recall_to_match < 1
+    has_one = any(index.metric is request.metric and not index.has_drifted for index in facts.indexes)
+    is_slow = typical_exact_seconds(1, request.rows, request.needed, request.width) > _WORTH_AN_INDEX_SECONDS
+    would_search_all = decision.option.strategy in (Strategy.SEARCH_FIRST, Strategy.POSTGRES)
+    return may_approximate and is_slow and would_search_all and not has_one and not facts.unready
+
+
+def patience(request: SearchRequest, decision: Decision) -> int | None:
+    """How often a filter's values must have come before its rows are kept. None if that would not pay.
+
+    It waits until the time lost would have paid for fetching them, so that values which hardly repeat cost little.
+    """
+    rows = ceil(request.estimate.rows)
+    hoped = replace(request, kept=rows, shares={Strategy.KEPT: None})
+    if (rows > MOST_KEPT_SHARE * request.rows and request.always_listed is not None) or rows > MOST_POOLED:
+        return None
+    if not (option := _option(Strategy.KEPT, hoped, Tuning(), Facts(""))):
+        return None
+    if request.is_forced or (decision.option.strategy is Strategy.POSTGRES and request.user_index):
+        return 1
+    if option.seconds > MARGIN * decision.option.seconds:
+        return None
+    fetch = _PLANNING_SECONDS + _PROBE_SECONDS + request.estimate.filter_seconds + rows * _POOLED_SECONDS
+    return min(ceil(fetch / (decision.option.seconds - option.seconds)), _MOST_PATIENCE)
+
+
+def rows_searched(strategy: Strategy, request: SearchRequest) -> int:
+    if strategy is Strategy.FILTER_FIRST and request.pool:
+        return ceil(request.pool.rows)
+    return request.kept if strategy is Strategy.KEPT else request.rows
+
+
+def _beside(index: UserIndex, request: SearchRequest, facts: Facts) -> Decision:
+    """Exact if that is about as fast. The user's index stays if it is faster and cannot come back short."""
+    theirs = Option(Strategy.POSTGRES, request.queries * index.seconds)
+    if not index.asks_for_approximation:
+        return Decision(theirs, reason=f"{index} serves it")
+    ours = _cheapest(request, _options(request, Tuning(), facts))
+    rough = _cheapest(request, _options(request, Tuning(index.recall_to_match), facts))
+    if ours.option.seconds > ABOUT_AS_FAST * rough.option.seconds:
+        ours = rough
+    may_be_short = index.may_be_short(request.needed, request.rows, request.is_filtered)
+    if request.is_forced or ours.option.seconds <= theirs.seconds * (MANY_TIMES_SLOWER if may_be_short else 1):
+        return ours
+    reason = f"{index} serves it " + ("many times faster, but may return too few rows" if may_be_short else "faster")
+    return Decision(theirs, [ours.option], reason)
+
+
+def _cheapest(request: SearchRequest, options: Sequence[Option]) -> Decision:
+    must_bypass = request.user_index or (request.has_user_index and request.is_filtered)
+    alone = Option(Strategy.SCAN if must_bypass else Strategy.POSTGRES, _postgres_seconds(request))
     if not options:
         return Decision(alone, reason="it would take too many candidates")
     if options[0].seconds > MARGIN * alone.seconds and not request.is_forced:
@@ -135,22 +176,17 @@ def decide(request: SearchRequest, tuning: Tuning, facts: Facts) -> Decision:
     return Decision(options[0], [*options[1:], alone])
 
 
-def first_share(request: SearchRequest, tuning: Tuning, facts: Facts) -> float:
-    """Postgres can only guess what passes a filter on JSON or the like. Where it would scan, a small try tells more."""
-    estimated = request.estimated_share
-    hopeful = replace(request, shares={Strategy.SEARCH_FIRST: _HOPED_SHARE})
-    trial = request.estimate.scan_cost and _option(Strategy.SEARCH_FIRST, hopeful, tuning, facts)
-    return max(estimated, _HOPED_SHARE) if trial and trial.seconds < _STAKE * _postgres_seconds(request) else estimated
-
-
-def rows_searched(strategy: Strategy, request: SearchRequest) -> int:
-    return ceil(request.pool.rows) if strategy is Strategy.FILTER_FIRST and request.pool else request.rows
+def _options(request: SearchRequest, tuning: Tuning, facts: Facts) -> list[Option]:
+    options = (_option(strategy, request, tuning, facts) for strategy in request.shares)
+    return sorted(filter(None, options), key=lambda option: option.seconds)
 
 
 def _option(strategy: Strategy, request: SearchRequest, tuning: Tuning, facts: Facts) -> Option | None:
     share, queries, needed = request.shares[strategy], request.queries, request.needed
     rows, seconds, listed = rows_searched(strategy, request), LEAST_SECONDS, request.always_listed
-    if strategy is Strategy.FILTER_FIRST:
+    if strategy is Strategy.KEPT:
+        listed, tuning = 0, Tuning()
+    elif strategy is Strategy.FILTER_FIRST:
         if request.pool is None or request.pool.rows > MOST_POOLED:
             return None
         listed = (listed or 0) + (request.unscored_in_pool or 0)
@@ -161,13 +197,13 @@ def _option(strategy: Strategy, request: SearchRequest, tuning: Tuning, facts: F
     depth = min(depth, rows + 1)
     if listed is None or depth > MOST_CANDIDATES or queries * depth > MOST_HINTED_ROWS:
         return None
-    of_table = rows / request.rows if strategy is Strategy.FILTER_FIRST else None
+    of_table = None if strategy is Strategy.SEARCH_FIRST else rows / request.rows
     task = SearchTask(queries, needed if share is None else depth, rows, of_table, has_only_words=False)
-    search = choose_search(replace(task, ranks_by_angle=request.ranks_by_angle), tuning, facts)
+    search = choose_search(replace(task, metric=request.metric), tuning, facts)
     seconds += search.path.seconds or typical_exact_seconds(queries, rows, depth, request.width)
     scored = depth * (share or 1) + listed
     each = _QUERY_SECONDS + (depth + listed) * _CANDIDATE_SECONDS
-    each += 2 * scored * _distance_seconds(request.width, request.vector_bytes)
+    each += (1 if share is None else 2) * scored * _distance_seconds(request.width, request.vector_bytes)
     seconds += queries * each
     if strategy is Strategy.FILTER_FIRST or not request.is_cacheable:
         seconds += _PLANNING_SECONDS + (_PROBE_SECONDS + queries * each) * (share is not None)
@@ -182,13 +218,3 @@ def _postgres_seconds(request: SearchRequest) -> float:
 
 def _distance_seconds(width: int, vector_bytes: int) -> float:
     return 0.1e-6 + 0.5e-9 * width + (4e-6 + 0.5e-9 * vector_bytes) * (vector_bytes > _INLINE_BYTES)
-
-
-def _seconds(option: Option) -> float:
-    return option.seconds
-
-
-def _nodes(plan: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    yield plan
-    for child in plan.get("Plans", ()):
-        yield from _nodes(child)

@@ -15,8 +15,8 @@ def indexes_need_a_target(task: SearchTask, tuning: Tuning, index: IndexFacts) -
     return None if task.has_target else "this analogy does not rank by the cosine with one vector"
 
 
-def indexes_rank_by_angle(task: SearchTask, tuning: Tuning, index: IndexFacts) -> str | None:
-    return None if task.ranks_by_angle else "this distance depends on the vectors' lengths, which differ"
+def the_distance_must_fit(task: SearchTask, tuning: Tuning, index: IndexFacts) -> str | None:
+    return None if task.metric is index.metric else f"it is for {index.metric.value}, and the vectors' lengths differ"
 
 
 def a_named_plan_runs(task: SearchTask, tuning: Tuning, index: IndexFacts) -> str | None:
@@ -59,7 +59,7 @@ def _must_prove_recall(task: SearchTask, tuning: Tuning, index: IndexFacts) -> b
 
 RULES = (
     indexes_need_a_target,
-    indexes_rank_by_angle,
+    the_distance_must_fit,
     a_named_plan_runs,
     exact_unless_asked,
     probing_needs_a_large_set,

@@ -15,6 +15,7 @@ BYTEA, INT4 = 17, 23  # type OIDs
 _NULL = b"\xff\xff\xff\xff"
 
 Row = Sequence[bytes | None]
+FIRST_USER_OID = 16384  # the objects before it are Postgres's own
 
 
 class ProtocolError(Refusal):
@@ -188,3 +189,9 @@ def _values(values: Sequence[bytes | None]) -> bytes:
     for value in values:
         parts += (_NULL,) if value is None else (len(value).to_bytes(4), value)
     return b"".join(parts)
+
+
+def without_origins(row_description: bytes) -> bytes:
+    """Each column's name, type and format, without its table."""
+    reader = Reader(row_description)
+    return b"".join(reader.string() + reader.take(18)[6:] for _ in range(int.from_bytes(reader.take(2))))

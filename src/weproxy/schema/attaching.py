@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import psycopg
@@ -13,6 +14,7 @@ from weproxy.errors import UserError
 from weproxy.postgres.upstream import Connection
 from weproxy.postgres.vectors import MOST_DIMENSIONS
 from weproxy.schema import installation
+from weproxy.schema.findings import findings_on
 from weproxy.schema.installation import scalar
 from weproxy.schema.locks import with_lock_retries
 
@@ -29,6 +31,25 @@ _TABLE = """
            (SELECT format_type(atttypid, atttypmod) FROM pg_attribute
             WHERE attrelid = c.oid AND attname = %s AND NOT attisdropped) AS column_type
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = to_regclass(%s)
+"""
+_VECTOR_COLUMNS = """
+    SELECT concat_ws('.', quote_ident(nspname), quote_ident(relname), quote_ident(attname)), nspname, relname,
+           c.oid, attname
+    FROM pg_extension JOIN pg_type t ON typnamespace = extnamespace AND typname IN ('vector', 'halfvec')
+    JOIN pg_depend ON (refclassid, refobjid, classid) = ('pg_type'::regclass, t.oid, 'pg_class'::regclass)
+    JOIN pg_attribute ON (attrelid, attnum) = (objid, objsubid)
+    JOIN pg_class c ON c.oid = attrelid JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE extname = 'vector' AND relkind IN ('r', 'p') AND NOT relispartition AND relpersistence <> 't'
+      AND nspname <> 'weproxy' AND pg_has_role(relowner, 'USAGE')
+    ORDER BY 1
+"""
+# Triggers that are only turned off are someone's choice, and a loader may be at work.
+_ATTACHED = """
+    SELECT relation::oid, vector_column, CASE
+      WHEN NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = relation AND tgname = weproxy.logger(name) || '_row')
+        OR weproxy.key_types(s) IS NULL THEN 'untracked'
+      WHEN name <> weproxy.column_name(relation, vector_column) THEN 'renamed' ELSE 'tracked' END
+    FROM weproxy.spaces s WHERE is_attached
 """
 # The columns of each B-tree index, the primary key's first, with whether each can be part of a key.
 _INDEXED = """
@@ -50,8 +71,10 @@ class Attachment:
     rows: int
     width: int | None  # None: the column has no declared width, and no vector yet
     was_attached: bool
-    installs_schema: bool
-    script: str
+    installation: str  # the SQL that makes the schema weproxy, unless that was there
+    table_script: str  # what it adds to the user's table
+    schema_script: str  # which must run first
+    findings: Sequence[str]  # what will be served, and what will not
 
     @property
     def shared_bytes(self) -> int:
@@ -79,7 +102,6 @@ def attach(connection: Connection, column: str, key: Sequence[str] = (), *, is_d
         installation.install(connection)  # by itself, so that its locks are gone before the table is read
 
     def attempt() -> Attachment:
-        installs_schema = installation.installed_version(connection) is None
         table, oid = _suitable_table(connection, table_name, vector)
         script = installation.install(connection)
         _require_right_to_attach(connection)
@@ -99,13 +121,40 @@ def attach(connection: Connection, column: str, key: Sequence[str] = (), *, is_d
         query = """SELECT weproxy.triggers(s), pg_get_functiondef(to_regproc('weproxy.' || weproxy.logger(name)))
                    FROM weproxy.spaces s WHERE name = %s"""
         triggers, logger = connection.execute(query, (name,)).fetchall()[0]
+        made = "".join(f"--   {line}\n" for line in logger.splitlines())
+        listing = f"-- This lists the column in weproxy.spaces, and makes:\n{made}{register.as_string()}"
+        findings = findings_on(connection, oid, rows, width)
         if not is_dry_run and tracked_key != chosen:
             connection.execute(triggers.encode())  # last, as writers wait from here to the commit
-        made = "".join(f"--   {line}\n" for line in logger.splitlines())
-        script += f"-- This lists the column in weproxy.spaces, and makes:\n{made}{register.as_string()}\n{triggers}"
-        return Attachment(name, chosen, rows, width, tracked_key == chosen, installs_schema, script)
+        return Attachment(name, chosen, rows, width, tracked_key == chosen, script, triggers, listing, findings)
 
     return with_lock_retries(connection, attempt, is_dry_run=is_dry_run)
+
+
+def vector_columns(connection: Connection) -> list[str]:
+    """Those of the role's own tables."""
+    return [column for column, *_ in connection.execute(_VECTOR_COLUMNS)]
+
+
+def due_columns(connection: Connection, patterns: Sequence[str]) -> list[str]:
+    """Those of them that are attached under a name that they no longer have, or that match and are not attached.
+
+    A pattern is for a table's name, with or without its schema. The renamed come first, as they free their old names.
+    """
+    installed = installation.installed_version(connection)
+    if installed and not installed.is_ours:
+        return []
+    known = {row[:2]: row[2] for row in connection.execute(_ATTACHED)} if installed else {}
+    due = [
+        (state is None, column)
+        for column, schema, table, *place in connection.execute(_VECTOR_COLUMNS).fetchall()
+        if (state := known.get((*place,))) == "renamed"
+        or (
+            state != "tracked"
+            and any(fnmatchcase(f"{schema}.{table}" if "." in one else table, one) for one in patterns)
+        )
+    ]
+    return [column for _, column in sorted(due)]
 
 
 def detach(connection: Connection, column: str) -> Detachment:
@@ -117,6 +166,8 @@ def detach(connection: Connection, column: str) -> Detachment:
     query = """SELECT name FROM weproxy.spaces WHERE is_attached AND vector_column = %s
                  AND (relation = to_regclass(%s) OR parse_ident(name) = array_remove(parse_ident(%s), 'public'))"""
     if (name := scalar(connection, query, vector, table_name, column)) is None:
+        if scalar(connection, "SELECT to_regclass(%s) IS NULL", table_name):  # a proxy may have seen it go
+            return Detachment(f"{column}, whose table is not there", (), _remove_unused_schema(connection))
         known = scalar(connection, "SELECT string_agg(name, ', ' ORDER BY name) FROM weproxy.spaces WHERE is_attached")
         raise UserError(f"{column} is not attached (attached: {known or 'none'})")
     contexts = with_lock_retries(connection, lambda: scalar(connection, "SELECT weproxy.unregister(%s)", name))

@@ -10,7 +10,21 @@ from importlib.resources import files
 SEARCH_FUNCTIONS = (
     *("decoded", "encoded", "describe", "session_state", "resolution", "inspect", "probe", "literal", "compare"),
     *("syntax_fault", "analysis_fault", "may_read_columns", "may_read_all", "logger", "partitions", "log_files"),
-    *("key_columns", "key_type", "key_types"),
+    *(
+        "key_columns",
+        "key_type",
+        "key_types",
+        "index_settings",
+        "vector_indexes",
+        "describe_routines",
+        "schemas_of",
+        "of_type",
+        "unseen_by_pass",
+        "named_rows",
+        "narrowed",
+        "visible_part",
+        "require_secrecy",
+    ),
     *("signature", "unseen", "takes_hints", "void_by_session", "leave_hint", "left_hint", "hint", "checked_in_full"),
     *("void", "report_miss", "sent", "shortlist", "miss", "guard", "short_digest", "refuse_stand_in"),
     *("owns_lexicons", "strays", "suspects", "resemble", "column_names", "cluster_id"),
@@ -18,7 +32,14 @@ SEARCH_FUNCTIONS = (
 SEARCH_RELATIONS = (
     *("spaces", "readable_spaces", "readable_changes", "change_logs", "mirror_versions", "current_versions"),
     *("contexts", "context_columns", "contexts_with_lexicon", "derived_spaces", "rules_seen", "rules_version"),
-    *("column_pins", "live_columns", "renamed_columns", "ruled_columns", "missing_columns"),
+    *(
+        "column_pins",
+        "live_columns",
+        "renamed_columns",
+        "ruled_columns",
+        "missing_columns",
+        "versions_current_in_other_columns",
+    ),
 )
 OTHER_RELEASE = "another release has installed the schema weproxy; upgrade and restart this proxy"
 INSTALL_LOCK = "pg_catalog.hashtext('weproxy.install')"

@@ -93,7 +93,7 @@ class DatabasePoller:
 
     async def _tidy(self) -> None:
         async with self._pool.transaction(Purpose.UPKEEP) as transaction:
-            await transaction.fetch("SELECT weproxy.review_dumpers()")
+            await transaction.fetch("SELECT weproxy.review_dumpers(), weproxy.forget_dropped()")
         async with self._pool.transaction(Purpose.UPKEEP) as transaction:
             await transaction.fetch("SELECT weproxy.tidy()")
             is_bloated = await transaction.value(_BLOATED)

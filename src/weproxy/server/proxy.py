@@ -93,6 +93,7 @@ class Proxy:
             if (mirror := follower.mirror)
             else MirrorState(follower.name, None, None, follower.fault)
             for follower in self._mirrors.followers
+            if follower.width is None
             if follower.name
         ]
         return Snapshot(counters, len(self._relays), mirrors, dict(self._statistics.shapes) if with_shapes else {})

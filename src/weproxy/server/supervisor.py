@@ -15,6 +15,7 @@ import structlog
 from weproxy.context.rules import read_rules
 from weproxy.errors import UserError
 from weproxy.logs import configure_logs
+from weproxy.server.auto_attach import AutoAttacher
 from weproxy.server.background import in_background
 from weproxy.server.configuration import Configuration
 from weproxy.server.listeners import tcp_listeners, unix_listener
@@ -128,7 +129,11 @@ class Supervisor:
 
     async def _poll_database(self) -> None:
         await self._worker_pool.may_follow.wait()
-        await asyncio.gather(self._worker_pool.poller.keep_polling(), self._worker_pool.poller.keep_maintaining())
+        poller, attacher = (
+            self._worker_pool.poller,
+            AutoAttacher(self._worker_pool.pool, lambda: self._worker_pool.configuration),
+        )
+        await asyncio.gather(poller.keep_polling(), poller.keep_maintaining(), attacher.keep_attaching())
 
     async def _reload_on_request(self) -> None:
         while True:

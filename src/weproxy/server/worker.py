@@ -40,7 +40,8 @@ class Worker:
 
     async def start(self, configuration: Configuration) -> None:
         configure_logs(configuration.settings.log_format, configuration.settings.log_level)
-        self._mirrors = Mirrors(LeasedDatabase(self._supervisor), self._supervisor, configuration.settings.cache)
+        database, settings = LeasedDatabase(self._supervisor), configuration.settings
+        self._mirrors = Mirrors(database, self._supervisor, settings.cache, settings.filter_megabytes << 20)
         self._proxy = Proxy(configuration.policy(), self._mirrors, self._supervisor)
         self._inbox.setblocking(False)
         asyncio.get_running_loop().add_reader(self._inbox, self._take_connection)

@@ -1,7 +1,7 @@
 """What a statement's names mean on one connection, at one moment."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -12,7 +12,13 @@ from sqlglot import exp
 from weproxy.metric import DISTANCES
 from weproxy.sql.keys import Key
 from weproxy.sql.lexer import Token, called_names, quoted, tokenize
+from weproxy.sql.routines import Routine
 from weproxy.sql.shape import parse, shape_of
+
+_GIVEN_PARTS = (  # of a Relation, which weproxy.describe has in the same form
+    *("is_temporary", "is_materialized", "schema", "is_readable", "has_row_security", "has_invokers_rights"),
+    *("unique_keys", "vector_indexes", "stored_types"),
+)
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class Names:
     tables: frozenset[str]
     functions: frozenset[str]
     distances: frozenset[str] = frozenset()  # operators and functions that pgvector has too
+    searchers: frozenset[str] = frozenset()  # views and functions that may have such a distance inside
 
     @classmethod
     def of(cls, tokens: Sequence[Token], tree: exp.Expr | None) -> "Names":
@@ -30,12 +37,21 @@ class Names:
         return cls(frozenset(filter(None, tables)), frozenset(called_names(_without_our_names(tokens))), distances)
 
     def __or__(self, other: "Names") -> "Names":
-        return Names(self.tables | other.tables, self.functions | other.functions, self.distances)
+        return Names(
+            self.tables | other.tables,
+            self.functions | other.functions,
+            self.distances | other.distances,
+            self.searchers,
+        )
+
+    def with_searchers(self, known: frozenset[str]) -> "Names":
+        named = {*self.functions, *(tokenize(key)[-1].name for key in self.tables)} if known else ()
+        return replace(self, searchers=known.intersection(named))
 
     @cached_property
     def as_json(self) -> dict[str, list[str]]:
         """The argument of weproxy.describe."""
-        return {"tables": sorted(self.tables), "functions": sorted(self.functions), "distances": sorted(self.distances)}
+        return {part: sorted(getattr(self, part)) for part in ("tables", "functions", "distances", "searchers")}
 
 
 @dataclass(frozen=True)
@@ -55,6 +71,15 @@ class Relation:
     suspects: Mapping[str, MissingColumn] = field(default_factory=dict)  # columns that may be a lost one, renamed
     keys: Mapping[int, Key] = field(default_factory=dict)  # by the space of each attached column
     is_temporary: bool = False
+    is_materialized: bool = False
+    definition: str = ""  # of a view
+    schema: str = ""
+    is_readable: bool = False  # this and the next two are known only to a statement that names a searcher
+    has_row_security: bool = False
+    has_invokers_rights: bool = False
+    unique_keys: Sequence[Sequence[str]] = ()
+    vector_indexes: Mapping[str, tuple[str, int]] = field(default_factory=dict)  # each one's method, and any lists
+    stored_types: Mapping[str, str] = field(default_factory=dict)  # of the stored columns that have one of Postgres's
 
 
 @dataclass(frozen=True)
@@ -79,16 +104,33 @@ class Catalog:
     set_returning: frozenset[str] = frozenset()  # names of functions
     vector_schema: str | None = None  # pgvector's, if the query's distances are that extension's
     digest: str = ""
+    built_in: frozenset[str] = frozenset()  # names of functions that only Postgres and its extensions in C have
+    immutable: frozenset[str] = frozenset()  # those of them that always give the same for the same arguments
+    users_operators: frozenset[str] = frozenset()  # that may take the place of one of Postgres's
+    routines: Sequence[Routine] = ()  # all that have a searcher's name
 
     def relation(self, table: exp.Table) -> Relation | None:
         return self.relations.get(table_key(table))
 
     @cached_property
-    def names_in_views(self) -> Names:
+    def names_in_definitions(self) -> Names:
         names = Names(frozenset(), frozenset())
         for relation in self.relations.values():
             names |= relation.view_names
+        for routine in (one for one in self.routines if not one.why_not_inlined):
+            defaults = tokenize(" ".join(parameter.default or "" for parameter in routine.parameters))
+            names |= Names.of(
+                [*routine.query, *defaults], parsed.tree if (parsed := parse(shape_of(routine.query))) else None
+            )
         return names
+
+    def view_queries(self, tables: Iterable[str]) -> Iterator[exp.Expr]:
+        """Of the views among some tables, and of those behind them."""
+        waiting = [*dict.fromkeys(tables)]
+        for key in waiting:
+            if (relation := self.relations.get(key)) and relation.view_query and not relation.is_materialized:
+                waiting += sorted(relation.view_names.tables.difference(waiting))
+                yield relation.view_query
 
     def volatile_parts(self, names: Names) -> Iterator[str]:
         """The volatile functions among `names` or behind their views, and views that cannot be checked."""
@@ -115,10 +157,22 @@ def read_catalog(reply: bytes) -> Catalog:
             suspects = {column: MissingColumn(*missing) for column, missing in (strays["suspects"] or {}).items()}
             relations[key] = replace(relation, columns={**relation.columns, **ruled}, suspects=suspects)
             found["ruled"] += [*ruled, *suspects]
-    kinds = ("volatile", "visible", "ruled", "set_returning")
-    volatile, visible, ruled_names, set_returning = (frozenset(found.get(kind) or ()) for kind in kinds)
+
+    def names(kind: str) -> frozenset[str]:
+        return frozenset(found.get(kind) or ())
+
     return Catalog(
-        relations, volatile, visible, ruled_names, set_returning, found.get("vector_schema"), short_digest(reply)
+        relations,
+        volatile=names("volatile"),
+        visible=names("visible"),
+        ruled=names("ruled"),
+        set_returning=names("set_returning"),
+        vector_schema=found.get("vector_schema"),
+        digest=short_digest(reply),
+        built_in=names("known") - names("users"),
+        immutable=names("known") - names("users") - names("mutable"),
+        users_operators=names("users_operators"),
+        routines=[*map(Routine.of_json, found.get("routines") or ())],
     )
 
 
@@ -149,12 +203,11 @@ def _without_our_names(tokens: Sequence[Token]) -> Sequence[Token]:
 
 
 def _relation(table: Mapping[str, Any]) -> Relation:
-    columns, is_temporary = table["columns"] or {}, bool(table.get("is_temporary"))
+    given = {part: table[part] for part in _GIVEN_PARTS if table.get(part)}
     if (definition := table["view"]) is None:
         spaces = (table.get("spaces") or {}).items()
         keys = {int(space): Key(tuple(names), tuple(types)) for space, (names, types) in spaces if types}
-        return Relation(columns, keys=keys, is_temporary=is_temporary)
-    tokens = tokenize(definition.removesuffix(";"))
-    parsed = parse(shape_of(tokens))
-    tree = parsed.tree if parsed else None
-    return Relation(columns, True, tree, Names.of(tokens, tree), is_temporary=is_temporary)
+        return Relation(table["columns"] or {}, keys=keys, **given)
+    tokens = tokenize(definition := definition.removesuffix(";"))
+    tree = parsed.tree if not table.get("is_outdated") and (parsed := parse(shape_of(tokens))) else None
+    return Relation(table["columns"] or {}, True, tree, Names.of(tokens, tree), definition=definition, **given)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from weproxy.sql.lexer import outermost
 from weproxy.sql.shape import Shape
@@ -12,6 +12,8 @@ _SET_OPERATIONS = frozenset({"union", "intersect", "except"})
 _MODIFIERS = frozenset({"order", "limit", "offset", "fetch", "for"})
 _ENDS = frozenset({")", "returning", *_SET_OPERATIONS})
 _NO_CLAUSES = frozenset({("distinct", "from"), ("rows", "from"), ("within", "group"), ("collation", "for")})
+_JOINING = frozenset({",", "join", "inner", "cross", "on"})
+_OTHER_JOINS = frozenset({"left", "right", "full", "natural", "using"})
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,27 @@ def conjuncts(words: Shape, span: range) -> list[range]:
         return [span]
     parts = (range(before + 1, after) for before, after in pairwise([*cuts, span.stop]))
     return [inner for part in parts for inner in conjuncts(words, part)]
+
+
+def inner_joins(words: Shape, span: range) -> tuple[list[range], list[range]]:
+    """The items of a FROM, and the conditions of its joins. Both are empty if one is outer or has USING."""
+    top = [at for at in top_level(words, span) if words[at - 1] != "."]
+    if any(words[at] in _OTHER_JOINS for at in top):
+        return [], []
+    items, conditions = [], []
+    for before, after in pairwise([span.start - 1, *(at for at in top if words[at] in _JOINING), span.stop]):
+        if part := range(before + 1, after):
+            if words[before] == "on":
+                conditions += conjuncts(words, part)
+            else:
+                items.append(part)
+    return items, conditions
+
+
+def opening_of(words: Shape, closing: int) -> int:
+    """The position of the bracket that is closed there."""
+    depths = accumulate((word == ")") - (word == "(") for word in words[closing::-1])
+    return closing - next((back for back, depth in enumerate(depths) if depth == 0), closing)
 
 
 def text_of(words: Shape, span: range) -> str:

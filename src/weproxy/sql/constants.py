@@ -17,6 +17,7 @@ class Constant:
     placeholder: Placeholder | None  # None: a small number that the shape has kept
     is_negated: bool = False
     casts: tuple[str, ...] = ()
+    field: str | None = None  # it is a JSON object, and this is the value under that name
 
 
 def read_constant(words: Shape, span: range) -> Constant | None:

@@ -6,7 +6,7 @@ it takes `$1,$2` for a dollar quote, splits unknown operators, and swallows all 
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
 from functools import cache
 from itertools import pairwise
@@ -47,6 +47,7 @@ class TooLong(Exception):
 
 _ASCII_LOWER = {code: code + 32 for code in range(ord("A"), ord("Z") + 1)}
 _COMMENT_MARK = re.compile(r"/\*|\*/")
+_MOMENT = re.compile(r"\b(?:now|today|tomorrow|yesterday)\b", re.IGNORECASE)
 _LONGEST_OPERATOR = 64  # Postgres refuses one of this length
 _KINDS = {kind.name: kind for kind in Kind}
 
@@ -137,5 +138,15 @@ def called_names(tokens: Sequence[Token]) -> set[str]:
     return {name for token, after in pairwise(tokens) if after.text == "(" and (name := token.name)}
 
 
+def names_a_moment(tokens: Iterable[Token]) -> bool:
+    """Postgres works out a constant such as 'now' once, when it prepares the statement."""
+    return any(token.kind is Kind.STRING and _MOMENT.search(token.text) for token in tokens)
+
+
 def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
+
+
+def string_literal(text: str) -> str:
+    """It reads the same whatever standard_conforming_strings says."""
+    return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"

@@ -40,10 +40,18 @@ class ParsedQuery:
     def is_nested(self) -> bool:
         return self.shape.count("select") > 1 or self.shape[0] != "select"
 
+    @cached_property
+    def writes(self) -> bool:
+        return self.parsed.tree.find(exp.Insert, exp.Update, exp.Delete, exp.Merge) is not None
+
+    def can_be_retried(self, catalog: Catalog) -> bool:
+        """Whether a rollback undoes all that it does, and it would then do the same again."""
+        locks = self.parsed.tree.find(exp.Into, exp.Lock)
+        return locks is None and next(catalog.volatile_parts(self.names), None) is None
+
     def is_repeatable(self, catalog: Catalog) -> bool:
         """Whether it writes and locks nothing, and gives the same rows each time."""
-        writes = self.parsed.tree.find(exp.Insert, exp.Update, exp.Delete, exp.Merge, exp.Into, exp.Lock)
-        return writes is None and next(catalog.volatile_parts(self.names), None) is None
+        return not self.writes and self.can_be_retried(catalog)
 
 
 _cache: LRUCache[Shape, tuple[int, ParsedQuery | str]] = LRUCache(_CACHED_TOKENS, lambda entry: entry[0])

@@ -12,6 +12,7 @@ from weproxy.sql.statement import Statement
 class Spliced:
     text: str
     segments: list[tuple[int, int, bool]]  # (start here, start in the client's text, whether it was copied from there)
+    earlier: "Spliced | None" = None  # if it was made from this one's text, and not straight from the client's
 
     @classmethod
     def unchanged(cls, statement: Statement) -> "Spliced":
@@ -20,7 +21,14 @@ class Spliced:
     def source_of(self, position: int) -> int:
         """Where a character came from in the client's text. Added text counts as the token that it was added to."""
         start, source, is_copy = self.segments[bisect_right(self.segments, position, key=lambda s: s[0]) - 1]
-        return source + (position - start) * is_copy
+        source += (position - start) * is_copy
+        return self.earlier.source_of(source) if self.earlier else source
+
+    def copied_from(self, position: int) -> int | None:
+        """None for added text."""
+        start, source, is_copy = self.segments[bisect_right(self.segments, position, key=lambda s: s[0]) - 1]
+        source += position - start
+        return None if not is_copy else self.earlier.copied_from(source) if self.earlier else source
 
 
 @dataclass

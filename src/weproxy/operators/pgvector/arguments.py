@@ -8,8 +8,6 @@ from weproxy.operators.pgvector.measures import Measure
 from weproxy.operators.pgvector.searches import Search, Threshold
 from weproxy.operators.values import Values
 
-_WHOLE_NUMBERS = frozenset({"int", "int2", "int4", "int8", "smallint", "integer", "bigint"})
-
 
 def valid_thresholds(search: Search, values: Values) -> tuple[Threshold, ...]:
     """Those that bound the search's own distance from above. Raises NotAccelerated unless it wants the nearest rows."""
@@ -26,19 +24,17 @@ def valid_thresholds(search: Search, values: Values) -> tuple[Threshold, ...]:
         reason = "the sign of a factor in its order is unknown" if rises is None else "it asks for the farthest rows"
         raise NotAccelerated(reason, Scope.VALUES)
     elif order.window_keys and not all(values.are_same(key, order.value) for key in order.window_keys):
-        raise NotAccelerated("a window function in it sees all rows before the LIMIT", Scope.VALUES)
+        what = "its groups are ranked by other values than it shows"
+        raise NotAccelerated(
+            what if order.groups else "a window function in it sees all rows before the LIMIT", Scope.VALUES
+        )
     return thresholds
 
 
 def row_counts(search: Search, values: Values) -> Sequence[int] | None:
     """The LIMIT and any OFFSET. None if only Postgres can tell."""
-    counts = []
-    for constant in search.constant_counts:
-        number = values.number(constant) if constant and _WHOLE_NUMBERS.issuperset(constant.casts) else None
-        if number is None or not number.is_integer():
-            return None
-        counts.append(int(number))
-    return counts
+    counts = [count.value(values) if count else None for count in search.counts]
+    return None if None in counts else counts  # type: ignore[return-value]
 
 
 def rows_needed(limit: int | None, offset: int = 0) -> int:
@@ -48,11 +44,17 @@ def rows_needed(limit: int | None, offset: int = 0) -> int:
     return limit + offset
 
 
-def query_vector(search: Search, values: Values, width: int) -> bytes | None:
-    """As `weproxy.sent` will have it. None if only Postgres can tell."""
-    column, constant, is_half = search.column, search.constant_query, search.is_half
+def query_vectors(search: Search, values: Values, width: int) -> Sequence[bytes]:
+    """As `weproxy.sent` will have them. Empty if only Postgres can tell."""
+    column, is_half = search.column, search.traced.is_half
     own_type = column.halfvec_type if is_half else column.vector_type
-    return values.vector(constant, own_type, width, is_half) if constant else None
+    found = [values.vector(constant, own_type, width, is_half) for constant in search.constant_queries]
+    return () if None in found else found  # type: ignore[return-value]
+
+
+def check_bit_widths(search: Search, values: Values, width: int) -> None:
+    if any(values.number(constant) != width for constant in search.traced.bit_widths):
+        raise NotAccelerated(f"it compares another number of bits than {width:,}", Scope.VALUES)
 
 
 def _rises(measure: Measure, values: Values) -> bool | None:

@@ -6,8 +6,10 @@ from weakref import WeakKeyDictionary
 
 from cachetools import LRUCache, TTLCache
 
+from weproxy.operators.pgvector.filters import RepeatingFilters
 from weproxy.operators.pgvector.searches import Search
-from weproxy.planner.nearest import Estimate, Strategy
+from weproxy.planner.estimates import Estimate
+from weproxy.planner.nearest import Strategy
 from weproxy.sql.query import ParsedQuery
 
 _ESTIMATE_SECONDS = 10
@@ -20,6 +22,7 @@ class Selectivity:
 
     estimate: Estimate
     pool: Estimate | None
+    index: str | None  # the user's, by which Postgres would order them
     shares: dict[Strategy, float] = field(default_factory=dict)  # as far as checks have shown them
 
 
@@ -28,8 +31,8 @@ class PlanFeedback:
         self.searches = LRUCache[Hashable, tuple[Sequence[Search], Sequence[str]]](_MOST_FORMS)  # by catalog
         self.accepted = LRUCache[Hashable, bool](_MOST_FORMS)  # the rewritten forms that Postgres has analysed
         self.selectivities = TTLCache[Hashable, Selectivity](_MOST_VALUES, _ESTIMATE_SECONDS)
-        # The searches for which a check has lately shown that no more rows pass than Postgres expects.
-        self.well_estimated = TTLCache[Hashable, bool](_MOST_FORMS, _ESTIMATE_SECONDS)
+        self.policy_shares = TTLCache[Hashable, float](_MOST_FORMS, _ESTIMATE_SECONDS)
+        self.filters = LRUCache[Search, RepeatingFilters](_MOST_FORMS)
 
 
 _feedback: WeakKeyDictionary[ParsedQuery, PlanFeedback] = WeakKeyDictionary()

@@ -15,8 +15,9 @@ _ORDERED_TYPES = frozenset({"float", "float4", "float8", "real", "double precisi
 class Distance:
     metric: Metric
     routine: str  # the operator or function, as written
-    schema: str | None
-    sides: tuple[range, ...]
+    schemas: tuple[str, ...]  # that are written before it, or before binary_quantize
+    sides: tuple[range, ...]  # the vectors
+    bit_widths: tuple[Constant, ...] = ()  # to which their signs are cast
 
 
 @dataclass(frozen=True)
@@ -58,21 +59,42 @@ def read_comparison(words: Shape, span: range) -> list[tuple[range, range, bool]
 
 
 def read_distance(words: Shape, span: range) -> Distance | None:
+    distance = _read_routine(words, span)
+    if not distance or distance.metric is not Metric.HAMMING:
+        return distance
+    sides, schemas, widths = [], [*distance.schemas], list[Constant]()
+    for side in distance.sides:  # binary_quantize(vector), cast to bit(n) or not at all
+        call, casts = without_casts(words, side)
+        *path, name, opening = ["", *(words[at] for at in top_level(words, call))]
+        casting = [at for at in side if words[at : at + 2] == ("bit", "(") and at not in call]
+        widths += filter(None, (read_constant(words, range(at + 2, at + 3)) for at in casting))
+        if (
+            (name, opening) != ("binary_quantize", "(")
+            or path[2:] not in ([], ["."])
+            or casts != ("bit",) * len(casting)
+        ):
+            return None
+        sides.append(call[len(path) + 1 : -1])
+        schemas += path[1:2]
+    return replace(distance, schemas=(*schemas,), sides=(*sides,), bit_widths=(*widths,))
+
+
+def _read_routine(words: Shape, span: range) -> Distance | None:
     match loose_marks(words, span):
         case [at] if words[at] in OPERATORS:
-            return Distance(OPERATORS[words[at]], words[at], None, (range(span.start, at), range(at + 1, span.stop)))
+            return Distance(OPERATORS[words[at]], words[at], (), (range(span.start, at), range(at + 1, span.stop)))
         case [at] if words[at] == "operator":
             match words[at + 2 : at + 6]:
                 case schema, ".", operator, ")" if operator in OPERATORS:
                     sides = range(span.start, at), range(at + 6, span.stop)
-                    return Distance(OPERATORS[operator], operator, schema, sides)
+                    return Distance(OPERATORS[operator], operator, (schema,), sides)
         case []:
             match [words[at] for at in top_level(words, span)]:
                 case [*path, name, "("] if name in FUNCTIONS and path[1:] in ([], ["."]):
                     sides = tuple(split(words, span[len(path) + 2 : -1], ","))  # type: ignore[assignment]
                     is_named = any(words[at] in ("=>", ":=") for side in sides for at in top_level(words, side))
                     if len(sides) == 2 and not is_named:
-                        return Distance(FUNCTIONS[name], name, path[0] if path else None, sides)
+                        return Distance(FUNCTIONS[name], name, (*path[:1],), sides)
     return None
 
 

@@ -16,14 +16,18 @@ from weproxy.operators.describing import Description, describe
 from weproxy.operators.execution import ExecutionContext
 from weproxy.operators.hint import SETTINGS, left_hint
 from weproxy.operators.operator import Outcome, Plans
-from weproxy.operators.pgvector.candidates import CandidateSearch
-from weproxy.operators.pgvector.feedback import feedback_on
-from weproxy.operators.pgvector.repeating import RepeatedSearches
+from weproxy.operators.pgvector.candidates import CandidateSearch, OtherWidth
+from weproxy.operators.pgvector.executing import executed_query
+from weproxy.operators.pgvector.feedback import PlanFeedback, feedback_on
+from weproxy.operators.pgvector.filters import RepeatingFilters
+from weproxy.operators.pgvector.policies import ONLY_CACHED, PolicySearch
+from weproxy.operators.pgvector.probes import Prober
+from weproxy.operators.pgvector.repeating import PlannedSearch, RepeatedSearches
 from weproxy.operators.pgvector.searches import Search, find_searches
 from weproxy.operators.pgvector.shadow import compare
 from weproxy.operators.pgvector.writing import restricted
 from weproxy.operators.probing import analysis_fault
-from weproxy.operators.snapshot import Inspection, unready
+from weproxy.operators.snapshot import Inspection, UnderPolicy, unready
 from weproxy.operators.values import Values
 from weproxy.planner import nearest
 from weproxy.planner.plans import Plan, left_to_postgres
@@ -32,9 +36,10 @@ from weproxy.postgres.vectors import sent_size
 from weproxy.protocol.messages import Parameter
 from weproxy.sql.capacity import TOO_COMPLEX
 from weproxy.sql.catalog import AttachedColumn, table_key
+from weproxy.sql.expansion import Expansion, expand
 from weproxy.sql.query import LONGEST_CACHED, ParsedQuery, is_parsed, parse_query
 from weproxy.sql.shape import Shape
-from weproxy.sql.statement import Statement
+from weproxy.sql.statement import Statement, Use
 
 Typed = Callable[[], Awaitable[Sequence[Parameter]]]
 """Asks Postgres for the types of a statement's parameters."""
@@ -55,22 +60,36 @@ class TopKOperator:
         typed: Typed,
         execution: ExecutionContext,
         mirrors: Mirrors,
+        bound: Expansion | None = None,
     ) -> None:
+        """`bound` is the statement with its word operations bound, if it has any."""
         self._statement, self._shape, self._values, self._typed = statement, shape, values, typed
         self._execution, self._mirrors = execution, mirrors
-        self._label = "search"
+        self._label, self._is_plain_query = "search", statement.is_plain_query
         self._followers: list[SpaceFollower] = []
         self._description: Description | None = None
+        self._expansion: Expansion | None = None
+        if bound:
+            self._shape, self._is_plain_query = self._take(bound).shape, False
+
+    @property
+    def values(self) -> Values:
+        """With the types of the parameters, once it has run."""
+        return self._values
 
     async def run(self) -> Outcome:
         try:
             outcome = await self._run()
         except NotAccelerated as decline:
             outcome = Outcome.declined(self._label, decline)
-        return replace(outcome, description=self._description, followers=self._followers)
+        return replace(outcome, description=self._description, followers=self._followers, expansion=self._expansion)
 
     async def _run(self) -> Outcome:
-        if self._mirrors.attached.keys().isdisjoint(token.name for token in self._statement.query):
+        if self._statement.use is Use.EXECUTE:
+            await require_clearance(self._execution, self._mirrors.inventory)
+            self._shape = self._take(await executed_query(self._statement, self._execution)).shape
+        inventory, named = self._mirrors.inventory, {token.name for token in self._statement.query}
+        if not inventory.may_reach_a_column(named):
             if "<->" in self._shape:  # which PostGIS and pg_trgm have too
                 return Outcome()
             raise unsupported(_NOT_ATTACHED)
@@ -79,19 +98,24 @@ class TopKOperator:
         query = (
             parse_query(self._shape) if is_parsed(self._shape) else await asyncio.to_thread(parse_query, self._shape)
         )
-        self._require_a_ready_column(query)
+        if (searchers := inventory.definitions.searcher_names).isdisjoint(named):
+            self._require_a_ready_column(query)
         shadow = self._execution.settings.shadow
         if shadow is not None and not self._statement.explain and random.random() >= shadow:
             raise NotAccelerated("the proxy is in shadow mode")
 
         await require_clearance(self._execution, self._mirrors.inventory)
-        parameters, described = await asyncio.gather(self._typed(), describe(query, self._execution))
+        parameters, described = await asyncio.gather(self._typed(), describe(query, self._execution, searchers))
         self._values, self._description = self._values._replace(parameters=parameters), described
         self._execution.limit(described.session.timeout)
         described.session.require_hints()
         if not self._values.has(query.placeholders):
             raise NotAccelerated("a parameter has no value")
+        query, reasons = await self._expanded(query, described) if described.names.searchers else (query, [])
+        if not query.names.distances or (self._expansion and self._expansion.has_calls):
+            return Outcome(self._declines(reasons))
         plans, served = await self._search_all(query, described)
+        plans = [*plans, *self._declines(reasons)]
         if not served:
             return Outcome(plans)
         if not all(search.snapshot.mirror.base.is_intact() for search in served):
@@ -105,12 +129,43 @@ class TopKOperator:
             plans,
             {search.ticket: search.hint for search in served},
             partial(restricted, [search.writer for search in served]),
-            repeatable=RepeatedSearches(planned, described.session) if is_repeatable else None,
+            vector_types=(served[0].search.column.vector_type, served[0].search.column.halfvec_type),
+            repeatable=RepeatedSearches(planned, described.session, _later(plans, planned)) if is_repeatable else None,
         )
+
+    async def _expanded(self, query: ParsedQuery, described: Description) -> tuple[ParsedQuery, Sequence[str]]:
+        """The query with the definitions that hold a search, and why any was left out."""
+        client, types = self._statement, [value.type for value in self._values.parameters]
+        expansion, reasons = await asyncio.to_thread(
+            expand, client, query, described.catalog, described.names.searchers, self._expansion
+        )
+        if not expansion:
+            return query, reasons
+        if (form := (described.catalog, *types)) not in (accepted := feedback_on(query).accepted):
+            for statement in (client, expansion.statement):
+                if await analysis_fault(statement.bare_query().text, types, self._execution):
+                    raise unsupported(
+                        "Postgres finds fault with it, or with the definitions of its functions and views"
+                    )
+            accepted[form] = True
+        self._take(expansion)
+        if not reasons and not expansion.has_calls:
+            self._require_a_ready_column(expansion.query)
+        return expansion.query, reasons
+
+    def _take(self, expansion: Expansion) -> ParsedQuery:
+        self._expansion, self._statement = expansion, expansion.statement
+        self._values = self._values._replace(tokens=expansion.statement.query)
+        return expansion.query
+
+    def _declines(self, reasons: Sequence[str]) -> Plans:
+        return [(self._label, left_to_postgres(unsupported(reason))) for reason in reasons]
 
     def _require_a_ready_column(self, query: ParsedQuery) -> None:
         """Else there is no point in asking Postgres anything."""
-        columns = {column for table in query.tables.values() for column in self._mirrors.attached.get(table, ())}
+        columns = {
+            column for table in query.tables.values() for column in self._mirrors.inventory.columns_behind(table)
+        }
         if not columns:
             raise unsupported(_NOT_ATTACHED)
         if len(columns) == 1:
@@ -127,13 +182,13 @@ class TopKOperator:
         if len(objections) == len(columns):
             raise objections[0]
 
-    def _attached(self, query: ParsedQuery, described: Description) -> Mapping[str, list[AttachedColumn]]:
-        """The columns that the statement's names turn out to mean, by `table_key`."""
-        catalog, found = described.catalog, {}
-        for key, table in query.tables.items():
-            keys = relation.keys if (relation := catalog.relations.get(key)) else {}
-            namesakes = self._mirrors.attached.get(table, ())
-            found[key] = [column for column in namesakes if keys.get(column.space) == column.key]
+    def _attached(self, described: Description) -> Mapping[str, list[AttachedColumn]]:
+        """The columns that the names in the statement and its views turn out to mean, by `table_key`."""
+        catalog, known = described.catalog, self._mirrors.inventory.columns
+        found = {
+            table: [known[space] for space, key in relation.keys.items() if space in known and known[space].key == key]
+            for table, relation in catalog.relations.items()
+        }
         columns = [column for some in found.values() for column in some]
         if not columns:
             raise NotAccelerated("it measures no attached column", Scope.SESSION)
@@ -144,31 +199,50 @@ class TopKOperator:
         return found
 
     async def _search_all(self, query: ParsedQuery, described: Description) -> tuple[Plans, list[CandidateSearch]]:
-        feedback, attached = feedback_on(query), self._attached(query, described)
+        feedback, attached = feedback_on(query), self._attached(described)
         meaning = described.catalog, *(column for columns in attached.values() for column in columns)
         if meaning not in feedback.searches:
             feedback.searches[meaning] = await asyncio.to_thread(find_searches, query, described.catalog, attached)
         searches, reasons = feedback.searches[meaning]
         plans, served = list[tuple[str, Plan]](), list[CandidateSearch]()
-        is_cacheable = self._statement.is_plain_query and query.is_repeatable(described.catalog)
+        is_cacheable = self._is_plain_query and query.can_be_retried(described.catalog)
         for number, search in enumerate(searches):
             try:
                 if number >= _MOST_SEARCHES:
                     raise unsupported(f"the statement has more than {_MOST_SEARCHES} searches")
-                follower, table = self._mirrors.follower(search.column.space), table_key(search.traced.target.table)
-                snapshot, _ = await Inspection(follower, self._execution, table).take(queries=1)
-                ticket = SETTINGS + next(_tickets) % (1 << 30)
-                candidates = CandidateSearch(
-                    search, ticket, snapshot, self._values, described.session, feedback, self._execution
-                )
-                plan = await candidates.run(_tuning(search, described), is_cacheable)
-                served += [candidates] * plan.is_accelerated
+                candidates, plan = await self._search(search, described, feedback, is_cacheable)
+                served += [candidates] * candidates.is_rewritten
             except NotAccelerated as decline:
                 plan = left_to_postgres(decline)
             except RecursionError:
                 plan = left_to_postgres(unsupported(TOO_COMPLEX))
             plans.append((search.column.name, plan))
-        return [*plans, *((self._label, left_to_postgres(unsupported(reason))) for reason in reasons)], served
+        return [*plans, *self._declines(reasons)], served
+
+    async def _search(
+        self, search: Search, described: Description, feedback: PlanFeedback, is_cacheable: bool
+    ) -> tuple[CandidateSearch, Plan]:
+        if (rule := _rule(search, described)) and rule.plan == "postgres":
+            raise unsupported('its context has plan = "postgres"')
+        rule = rule or (Tuning() if self._expansion and self._expansion.is_exact else None)
+        filters = feedback.filters[search] = feedback.filters.get(search) or RepeatingFilters(
+            search, self._mirrors.kept_sets
+        )
+        prober = Prober(self._values, self._execution, SETTINGS + next(_tickets) % (1 << 30))
+        naming, width = _naming(search, described), None
+        while True:
+            self._followers.append(follower := self._mirrors.follower(search.column.space, width))
+            candidates = CandidateSearch(search, prober, described, feedback, filters)
+            try:
+                return candidates, await candidates.run(
+                    Inspection(follower, self._execution, naming), rule, is_cacheable
+                )
+            except UnderPolicy as found:
+                planning = PolicySearch(search, prober, described, feedback, filters)
+                return planning, await planning.plan(found.snapshot, rule, is_cacheable)
+            except OtherWidth as other:
+                if width or not await self._mirrors.has_width(search.column.space, width := other.width):
+                    raise
 
     async def _check_analysis(self, query: ParsedQuery, served: Sequence[CandidateSearch]) -> None:
         """The rewritten statement must not fail where the client's would not."""
@@ -192,10 +266,24 @@ class TopKOperator:
         )
 
 
-def _tuning(search: Search, described: Description) -> Tuning:
+def _rule(search: Search, described: Description) -> Tuning | None:
+    """Turning off enable_indexscan asks for exact rows."""
     relation, session = described.catalog.relation(search.traced.target.table), described.session
     context = session.contexts.get((relation and relation.columns.get(search.column.vector)) or "")
-    return context.tuning if context and session.enable_indexscan == "on" else Tuning()
+    return Tuning() if session.enable_indexscan != "on" else context.tuning if context else None
+
+
+def _naming(search: Search, described: Description) -> dict[str, object]:
+    naming: dict[str, object] = {"table": table_key(search.traced.target.table)}
+    if search.views:
+        naming |= {"views": [*search.views][:1], "names": described.names.as_json, "catalog": described.catalog.digest}
+    return naming
+
+
+def _later(plans: Plans, planned: Sequence[PlannedSearch]) -> Plans | None:
+    """The plans of later executions, if they differ from the first one's."""
+    later = [search.policy.plan for search in planned if search.policy]
+    return [*later, *((label, plan) for label, plan in plans if plan.reason != ONLY_CACHED)] if later else None
 
 
 def _in_shadow(plan: Plan) -> Plan:

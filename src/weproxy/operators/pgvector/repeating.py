@@ -1,27 +1,53 @@
 """Repeat a statement's searches as they were planned, for other query vectors."""
 
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from weproxy.errors import NotAccelerated
 from weproxy.mirror.follower import SpaceFollower
+from weproxy.mirror.kept import Searched
 from weproxy.mirror.mirror import Mirror
 from weproxy.operators.access import index_scan
 from weproxy.operators.describing import SessionState
 from weproxy.operators.execution import ExecutionContext
 from weproxy.operators.hint import Hint
-from weproxy.operators.operator import Mirrored, Repetition
-from weproxy.operators.pgvector.arguments import query_vector, row_counts, valid_thresholds
+from weproxy.operators.operator import Mirrored, Plans, Repetition
+from weproxy.operators.pgvector.arguments import query_vectors, row_counts, valid_thresholds
+from weproxy.operators.pgvector.filters import Identities, RepeatingFilters
+from weproxy.operators.pgvector.searches import Search
 from weproxy.operators.pgvector.shortlists import Shortlist, Shortlister, digest_of, unscored_rows
-from weproxy.operators.pgvector.writing import Writer, restricted
+from weproxy.operators.pgvector.writing import Form, Writer, restricted
 from weproxy.operators.snapshot import MirrorSnapshot
 from weproxy.operators.values import Values
-from weproxy.planner.searches import AccessPath
+from weproxy.planner.nearest import Option
+from weproxy.planner.plans import Plan
 from weproxy.sql.lexer import Token
 from weproxy.sql.shape import Placeholder
 from weproxy.sql.splice import Edits
+
+
+class _Inputs(NamedTuple):
+    """Of one search, in one execution."""
+
+    vectors: Sequence[bytes]
+    snapshot: MirrorSnapshot
+    identities: Identities = ()
+    kept: Searched | None = None
+
+
+class Policy(NamedTuple):
+    """What a hint needs under row-level security; see 11_policies.sql."""
+
+    secret: Mapping[str, str]
+    visible_rows: str
+    plan: tuple[str, Plan]
+
+    def applied_to(self, hint: Hint) -> Hint:
+        return hint._replace(payload={**hint.payload, "pass": self.secret, "visible": self.visible_rows})
 
 
 @dataclass(frozen=True)
@@ -31,36 +57,59 @@ class PlannedSearch:
     mirrored: Mirrored
     width: int
     counts: Sequence[int] | None  # its LIMIT and OFFSET, if it has an order
-    path: AccessPath
-    depth: int
+    option: Option
     proven: int  # the rows that the kernel's scores must prove; 0 if a filter may drop any
-    is_brief: bool
+    filters: RepeatingFilters | None
+    owner: Hashable  # of kept sets
+    kept: tuple[int, ...]  # the conditions whose set it searches
+    patience: int | None  # see nearest.patience
+    matches_user_index: bool  # its recall was chosen for the session's settings of that
+    policy: Policy | None = None
     _listers: WeakKeyDictionary[Mirror, Shortlister] = field(default_factory=WeakKeyDictionary, compare=False)
 
-    def shortlister(self, snapshot: MirrorSnapshot) -> Shortlister:
-        if not (lister := self._listers.get(mirror := snapshot.mirror)):
-            search = self.writer.search
-            listed = unscored_rows(search, self.writer.thresholds, mirror)
-            if listed is None or mirror.base.version.signature != self.mirrored.signature:
-                raise NotAccelerated("its table has changed")
-            lister = self._listers[mirror] = Shortlister.of(search, snapshot, search.is_half, listed, None)
-        return lister
+    def read(self, values: Values) -> _Inputs | None:
+        """None unless the values still fit the plan."""
+        search, mirror = self.writer.search, self.follower.mirror
+        if mirror is None or not (vectors := [b""] if self.writer.form is Form.SCAN else self._vectors(search, values)):
+            return None
+        snapshot = MirrorSnapshot(self.follower, mirror, mirror.described_for_any_snapshot)
+        if not (filters := self.filters):
+            return _Inputs(vectors, snapshot)
+        kept = filters.find(self.owner, identities := filters.identities(values), mirror)
+        if (kept.conditions if kept else ()) != self.kept or (kept and kept.rows.is_due_for_review(mirror)):
+            return None
+        if self.patience and filters.due(self.owner, identities, mirror, self.patience, self.kept):
+            return None
+        return _Inputs(vectors, snapshot, identities, kept and kept.rows.within(mirror))
 
-    def read(self, values: Values) -> bytes | None:
-        """The query vector, if the other values still fit the plan."""
-        search = self.writer.search
+    def shortlister(self, snapshot: MirrorSnapshot, kept: Searched | None) -> Shortlister:
+        mirror, search = snapshot.mirror, self.writer.search
+        if kept:
+            self.follower.kept_sets_used_at = time.monotonic()
+        elif lister := self._listers.get(mirror):
+            return lister
+        searched = kept or Searched.whole(mirror, search.traced.metric)
+        listed = unscored_rows(search, self.writer.thresholds, searched.unscored)
+        if listed is None or mirror.base.version.signature != self.mirrored.signature:
+            raise NotAccelerated("its table has changed")
+        lister = Shortlister.of(search, snapshot, search.traced.is_half, searched, listed)
+        lister = lister.for_a_policy() if self.policy else lister
+        return lister if kept else self._listers.setdefault(mirror, lister)
+
+    def _vectors(self, search: Search, values: Values) -> Sequence[bytes]:
         try:
             fits = valid_thresholds(search, values) == self.writer.thresholds
         except NotAccelerated:
-            return None
+            return ()
         fits = fits and (self.counts is None or row_counts(search, values) == self.counts)
-        return query_vector(search, values, self.width) if fits else None
+        return query_vectors(search, values, self.width) if fits else ()
 
 
 @dataclass(frozen=True)
 class RepeatedSearches:
     searches: Sequence[PlannedSearch]
     session: SessionState
+    plans: Plans | None  # if they differ from the first execution's
     can_run_as_written = True
 
     @property
@@ -69,41 +118,55 @@ class RepeatedSearches:
 
     @property
     def arguments(self) -> Collection[Placeholder]:
-        constants = (planned.writer.search.constant_query for planned in self.searches)
-        return [constant.placeholder for constant in constants if constant and constant.placeholder]
+        constants = (constant for planned in self.searches for constant in planned.writer.search.constant_queries)
+        return [constant.placeholder for constant in constants if constant.placeholder]
 
     def rewrite(self, hints: Sequence[str], tokens: Sequence[Token]) -> Edits:
         return restricted([planned.writer for planned in self.searches], hints, tokens)
 
     def start(self, values: Values, execution: ExecutionContext) -> Repetition | None:
-        vectors = [sent for planned in self.searches if (sent := planned.read(values))]
-        return self._run(vectors, execution) if len(vectors) == len(self.searches) else None
+        inputs = [found for planned in self.searches if (found := planned.read(values))]
+        return self._run(inputs, execution) if len(inputs) == len(self.searches) else None
 
-    async def _run(self, vectors: Sequence[bytes], execution: ExecutionContext) -> tuple[list[Hint], None]:
-        hints = []
-        for planned, sent in zip(self.searches, vectors, strict=True):
-            snapshot = MirrorSnapshot.presumed(planned.follower)
-            lister, scan = planned.shortlister(snapshot), index_scan(planned.path, snapshot)
-            work = partial(lister.shortlists, [sent], planned.depth, planned.proven, execution.threads, scan)
-            (shortlist,) = work() if planned.is_brief else await execution.finish_search(execution.start_search(work))
-            if shortlist is None:
+    async def _run(
+        self, inputs: Sequence[_Inputs], execution: ExecutionContext
+    ) -> tuple[list[Hint | None], Plans | None]:
+        hints = list[Hint | None]()
+        for planned, (vectors, snapshot, identities, kept) in zip(self.searches, inputs, strict=True):
+            if planned.filters and planned.patience:
+                planned.filters.note(identities)
+            if planned.writer.form is Form.SCAN:
+                hints.append(None)
+                continue
+            lister, option = planned.shortlister(snapshot, kept), planned.option
+            scan = index_scan(option.path, snapshot)
+            work = partial(lister.shortlists, vectors, option.depth, planned.proven, execution.threads, scan)
+            is_brief = len(vectors) == 1 and lister.is_brief(option)
+            found = work() if is_brief else await execution.finish_search(execution.start_search(work))
+            lists = {digest_of(sent): shortlist for sent, shortlist in zip(vectors, found, strict=True) if shortlist}
+            if None in found:
                 raise NotAccelerated("its vector is zero, or too many rows are equally near")
-            hints.append(
-                hint_of({digest_of(sent): shortlist}, lister.listed, None, planned.writer, snapshot, self.session)
-            )
-        return hints, None
+            search, session = planned.writer.search, self.session
+            hint = hint_of(lists, lister.listed, lister.searched, search, snapshot, session, planned.matches_user_index)
+            hints.append(planned.policy.applied_to(hint) if planned.policy else hint)
+        return hints, self.plans
 
 
 def hint_of(
     lists: dict[str, Shortlist],
     listed: Collection[str],
-    pool: str | None,
-    writer: Writer,
+    searched: Searched,
+    search: Search,
     snapshot: MirrorSnapshot,
     session: SessionState,
+    matches_user_index: bool = False,
 ) -> Hint:
-    """`listed` are the unscored rows, which are candidates for every query. `pool` has the keys that were searched."""
-    payload = {"lists": lists, "pool": pool, "enable_indexscan": session.enable_indexscan}
+    """`listed` are the unscored rows, which are candidates for every query."""
+    payload = {"lists": lists, "enable_indexscan": session.enable_indexscan}
     if listed:
-        payload["unscored"] = writer.search.column.key.literal(listed)
-    return Hint(payload, session.rules, [snapshot])
+        payload["unscored"] = search.column.key.literal(listed)
+    if matches_user_index:
+        payload["index_settings"] = session.index_settings
+    return Hint(
+        payload, session.rules, [snapshot._replace(described=searched.described) if searched.described else snapshot]
+    )

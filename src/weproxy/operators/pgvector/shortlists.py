@@ -1,39 +1,46 @@
 """Turn the kernels' best rows into keys, and a distance within which Postgres will find no other row."""
 
 from base64 import b64encode
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from hashlib import sha256
-from math import inf, sqrt
+from math import ceil, inf, log2, sqrt
 
 from weproxy.index.arrays import slices
-from weproxy.index.keyed import IndexScan, KeyedIndex
+from weproxy.index.keyed import IndexScan
 from weproxy.index.threads import SearchThreads
 from weproxy.kernels.scores import normalize
 from weproxy.metric import Metric
-from weproxy.mirror.mirror import Mirror
+from weproxy.mirror.kept import Searched
 from weproxy.operators.pgvector.searches import Search, Threshold
 from weproxy.operators.rounding import rounding, rounding_as_halfvec
 from weproxy.operators.snapshot import MirrorSnapshot
-from weproxy.planner.nearest import MOST_CANDIDATES
+from weproxy.planner.nearest import MOST_CANDIDATES, Option
 from weproxy.planner.plans import MOST_CHANGED_ROWS
+from weproxy.planner.searches import AccessPath
 from weproxy.postgres.vectors import Anomaly, decode_vectors, has_direction
 from weproxy.sql.keys import Key
 
 _MOST_HELD = 1 << 18  # candidates of one batch
+_DEEPEST_BRIEF = 400
 _FEW_UNSCORED = 16  # so few are listed whether or not they could matter
 
-Shortlist = tuple[float | str, str, int | None]
-"""As `weproxy.shortlist` reads it: the bound, the keys, and how many of them hold the result if that is proven."""
+Shortlist = tuple[float | str, str, int | None] | tuple[float, str, None, list[float]]
+"""As `weproxy.shortlist` reads it: the bound, the keys, and how many of them hold the result if that is proven.
+
+Under a policy, it also has for each key the bound that would hold if the list ended there.
+"""
 
 
 def digest_of(sent: bytes) -> str:
     return b64encode(sha256(sent).digest()).decode()
 
 
-def unscored_rows(search: Search, thresholds: Sequence[Threshold], mirror: Mirror) -> frozenset[str] | None:
+def unscored_rows(
+    search: Search, thresholds: Sequence[Threshold], unscored: Mapping[Anomaly, frozenset[str]]
+) -> frozenset[str] | None:
     """The rows that the kernels cannot score, and that may come first. None if they are too many to list."""
-    unscored, order = mirror.unscored, search.order
+    order, metric = search.order, search.traced.metric
     if sum(map(len, unscored.values())) <= _FEW_UNSCORED:
         return frozenset[str]().union(*unscored.values())
     admits_nan = order.is_descending if order else all(threshold.is_floor for threshold in thresholds)
@@ -41,8 +48,8 @@ def unscored_rows(search: Search, thresholds: Sequence[Threshold], mirror: Mirro
         Anomaly.IRREGULAR: True,
         Anomaly.NULL: order is not None and order.has_nulls_first and not search.excludes_nulls,
         Anomaly.ZERO: admits_nan or any(threshold.is_floor for threshold in thresholds)
-        if search.traced.metric is Metric.COSINE
-        else len(unscored[Anomaly.ZERO]) <= MOST_CHANGED_ROWS // 10,
+        if metric is Metric.COSINE
+        else metric is Metric.HAMMING or len(unscored[Anomaly.ZERO]) <= MOST_CHANGED_ROWS // 10,
     }
     kinds = [keys for anomaly, keys in unscored.items() if matter[anomaly]]
     return frozenset[str]().union(*kinds) if sum(map(len, kinds)) <= MOST_CHANGED_ROWS else None
@@ -50,39 +57,48 @@ def unscored_rows(search: Search, thresholds: Sequence[Threshold], mirror: Mirro
 
 @dataclass(slots=True)
 class Shortlister:
-    index: KeyedIndex
+    searched: Searched
     metric: Metric
     is_half: bool  # the query vectors are
     width: int
     error: float  # see `rounding`
     longest: float  # of the rows
     key: Key
-    changed: Collection[str]  # the statement may see these rows elsewhere, or not at all
+    changed: frozenset[str]  # the statement may see these rows elsewhere, or not at all
     listed: Collection[str]  # the unscored rows that are candidates for every query
     omitted: Collection[Anomaly]  # kinds of rows that are neither in the index nor listed
+    has_all_bounds: bool = False
 
     @classmethod
     def of(
-        cls, search: Search, snapshot: MirrorSnapshot, is_half: bool, listed: frozenset[str], pool: KeyedIndex | None
+        cls, search: Search, snapshot: MirrorSnapshot, is_half: bool, searched: Searched, listed: frozenset[str]
     ) -> "Shortlister":
-        """A `pool` is searched in place of the whole mirror."""
         mirror, metric, column = snapshot.mirror, search.traced.metric, search.column
         width, (shortest, longest) = mirror.base.width, mirror.length_range
         error = rounding_as_halfvec(width, shortest, longest) if is_half and not column.is_half else rounding(width)
-        omitted = [anomaly for anomaly, keys in mirror.unscored.items() if not keys <= listed] if pool is None else []
-        index = mirror.searchable(metric) if pool is None else pool
-        return cls(index, metric, is_half, width, error, longest, column.key, snapshot.changed, listed, omitted)
+        omitted = [anomaly for anomaly, keys in searched.unscored.items() if not keys <= listed]
+        changed = searched.unsure.union(snapshot.changed) if snapshot.changed else searched.unsure
+        return cls(searched, metric, is_half, width, error, longest, column.key, changed, listed, omitted)
+
+    def for_a_policy(self) -> "Shortlister":
+        """A bound must not tell the length of the longest row, which may be hidden."""
+        return replace(self, has_all_bounds=True, longest=2.0 ** ceil(log2(self.longest or 1)))
+
+    def is_brief(self, option: Option) -> bool:
+        """For one query."""
+        path = option.path if option.path.index else AccessPath()  # a kept set may be larger than the one planned for
+        return option.depth < _DEEPEST_BRIEF and path.is_brief(self.searched.index.size, option.depth, self.width)
 
     def shortlists(
         self, sent: Sequence[bytes], depth: int, needed: int, threads: SearchThreads, scan: IndexScan | None
     ) -> list[Shortlist | None]:
         """`needed` rows must be clearly within each bound, so ties make it search deeper. None if that fails."""
-        found: list[Shortlist | None] = []
+        found, index = list[Shortlist | None](), self.searched.index
         for some in slices(len(sent), _MOST_HELD // depth):
             queries = decode_vectors(b"".join(sent[some]), self.width, self.is_half)
             units, lengths = normalize(queries)
-            best = self.index.search(units if self.metric is Metric.COSINE else queries, depth, threads, scan)
-            keys = self.index.keys_of(best.rows).tolist()
+            best = index.search(units if self.metric is Metric.COSINE else queries, depth, threads, scan)
+            keys = index.keys_of(best.rows).tolist()
             for query, *result in zip(sent[some], keys, best.scores.tolist(), lengths.tolist(), strict=True):
                 shortlist = self._shortlist(*result, needed)  # type: ignore[call-arg]
                 if shortlist is None and 4 * depth <= MOST_CANDIDATES and has_direction(result[-1]):
@@ -103,6 +119,9 @@ class Shortlister:
             floor = max(floor, 0.0)  # the score of a zero vector
         slack = self._slack(floor, length)
         bound, sure = self._distance(floor + slack, length), None
+        if self.has_all_bounds:
+            bounds = [min(self._distance(score + self._slack(score, length), length), bound) for score in scores]
+            return bound, self.key.literal(keys), None, bounds
         if needed:
             unchanged = (
                 [score for key, score in zip(keys, scores, strict=True) if key not in self.changed]
@@ -114,15 +133,21 @@ class Shortlister:
             sure, least = needed, scores[needed - 1] - 2 * slack
             while sure < len(scores) and scores[sure] >= least:
                 sure += 1
+            if self.changed and not self.changed.isdisjoint(keys[:sure]):
+                sure = None
         return bound, self.key.literal(keys), sure
 
     def _slack(self, floor: float, length: float) -> float:
         """How far off the score of a row near the floor may be."""
+        if self.metric is Metric.HAMMING:
+            return 0
         if self.metric is Metric.L2:  # a row that is much longer than this is far away, however it is rounded
             return self.error * (length + min(self.longest, 1.1 * (length + self._distance(floor, length)))) ** 2
         return self.error if self.metric is Metric.COSINE else self.error * length * self.longest
 
     def _distance(self, score: float, length: float) -> float:
+        if self.metric is Metric.HAMMING:
+            return round((1 - score) * self.width / 2)
         if self.metric is Metric.L2:
             return sqrt(max(length**2 - 2 * score, 0))
         return 1 - score if self.metric is Metric.COSINE else -score

@@ -1,8 +1,9 @@
-"""Follow a measure to its distance, and that to an attached column, through aliases, sub-selects and CTEs."""
+"""Follow a measure to its distance, and that to an attached column, through aliases, sub-selects, CTEs and views."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 from sqlglot import exp
 
@@ -10,11 +11,14 @@ from weproxy.errors import unsupported
 from weproxy.metric import Metric
 from weproxy.operators.pgvector.measures import Distance, Measure, read_distance, read_measure
 from weproxy.sql.catalog import AttachedColumn, table_key
-from weproxy.sql.clauses import Select, read_select, split
-from weproxy.sql.constants import without_casts
+from weproxy.sql.clauses import Select, read_select, split, top_level
+from weproxy.sql.constants import Constant, without_casts
 from weproxy.sql.lexer import quoted, tokenize
 from weproxy.sql.scopes import Output, Scopes, Source, from_items
 from weproxy.sql.shape import ParseTree, Shape
+
+Path = tuple[Source, ...]
+"""The FROM items through which a column is seen, from the outside in."""
 
 _SEES_ALL_ROWS = ("group", "having", "distinct", "limit", "offset", "windows")
 
@@ -25,7 +29,11 @@ class Target:
 
     column: AttachedColumn
     table: exp.Table
-    source: Source  # the FROM item that shows it
+    path: Path
+
+    @property
+    def source(self) -> Source:
+        return self.path[0]
 
 
 @dataclass(frozen=True)
@@ -33,8 +41,9 @@ class Traced:
     measure: Measure  # of the distance itself
     target: Target
     metric: Metric
-    is_halved: bool  # the column is cast to halfvec
+    is_half: bool  # the query vector is a halfvec
     query: range
+    bit_widths: tuple[Constant, ...] = ()  # to which signs are cast
 
 
 class Tracer:
@@ -45,19 +54,7 @@ class Tracer:
     @cached_property
     def selects(self) -> dict[int, tuple[exp.Select, Select]]:
         """Those that have a FROM, by the id of their node."""
-        words = self.words
-        written = [
-            read_select(words, at) for at, word in enumerate(words) if word == "select" and not _is_name(words, at)
-        ]
-        found = {}
-        for node in self._parsed.tree.find_all(exp.Select, bfs=False):
-            self.scopes.budget.spend(len(written) + len(words) // 20)
-            if names := [name for item in from_items(node) if (name := _name_of(item))]:
-                at = self._parsed.position(names[0])
-                select = [select for select in written if at in select.span][-1]
-                if at in select.clauses.get("from", ()):
-                    found[id(node)] = node, select
-        return found
+        return {key: found for key, found in self._placed_selects.items() if "from" in found[1].clauses}
 
     @cached_property
     def named(self) -> list[tuple[int, exp.Column | exp.Table]]:
@@ -70,9 +67,21 @@ class Tracer:
         self.scopes.budget.spend(len(self.named) * len(spans))
         return [node for at, node in self.named if any(at in span for span in spans)]
 
+    def column_spans(self, *spans: range) -> list[range]:
+        self.scopes.budget.spend(len(self.named) * len(spans))
+        columns = ((at, node) for at, node in self.named if isinstance(node, exp.Column))
+        return [range(at, at + 2 * len(node.parts) - 1) for at, node in columns if any(at in span for span in spans)]
+
     def sources_in(self, *spans: range) -> set[Source]:
         columns = (node for node in self.names_in(*spans) if isinstance(node, exp.Column))
         return {reference.source for column in columns if (reference := self.scopes.resolve(column))}
+
+    def is_column_of(self, name: exp.Expr, source: Source) -> bool:
+        reference = self.scopes.resolve(name) if isinstance(name, exp.Column) else None
+        return reference is not None and reference.source is source
+
+    def is_constant(self, span: range) -> bool:
+        return not self.names_in(span) and "select" not in self.words[span.start : span.stop]
 
     def ctes_in(self, *spans: range) -> list[exp.CTE]:
         """Those that are used in these spans, and defined outside."""
@@ -88,6 +97,11 @@ class Tracer:
         """Only because it is used once."""
         return cte.args.get("materialized") is None and len(self._uses(cte)) == 1
 
+    def alias_position(self, item: exp.Expr) -> int | None:
+        name = alias.this if (alias := item.args.get("alias")) else None
+        is_written = isinstance(name, exp.Identifier) and "start" in name.meta and item.root() is self._parsed.tree
+        return self._parsed.position(name) if name and is_written else None
+
     def column_at(self, span: range) -> exp.Column | None:
         """If the span is one column's name and no more."""
         is_name = len(span) <= 5 and all(self.words[at] == "." for at in span[1::2])
@@ -101,13 +115,15 @@ class Tracer:
     def written(self, item: exp.Expr) -> range | None:
         """Where an entry of a select list stands, without its alias."""
         item = item.parent if isinstance(item.parent, exp.Alias) else item
-        if item.arg_key != "expressions" or id(item.parent) not in self.selects or item.index is None:
+        if item.arg_key != "expressions" or id(item.parent) not in self._placed_selects or item.index is None:
             return None
-        node, select = self.selects[id(item.parent)]
+        node, select = self._placed_selects[id(item.parent)]
         items = split(self.words, select.clauses["select"], ",")
         if len(items) != len(node.expressions) or not (span := items[item.index]):
             return None
-        span = span[1:] if self.words[span.start] == "all" else span
+        top = [*top_level(self.words, span), span.stop]
+        if self.words[span.start] in ("all", "distinct"):
+            span = range(top[3 if self.words[span.start + 1] == "on" else 1], span.stop)
         return span[: -2 if self.words[span.stop - 2] == "as" else -1] if isinstance(item, exp.Alias) else span
 
     def trace(self, span: range, select: exp.Select) -> Traced | None:
@@ -116,105 +132,152 @@ class Tracer:
         measure = read_measure(self.words, span)
         if distance := read_distance(self.words, measure.core):
             return self._to_column(measure, distance, select)
-        column = self.column_at(measure.core)
-        if not column or not (reference := self.scopes.resolve(column)) or not _is_item_of(reference.source, select):
+        if not (origin := self._origin_at(measure.core)) or not _is_item_of(origin[0][0], select):
             return None
-        inputs = reference.output.inputs
-        if len(inputs) != 1 or not (inner_span := self.written(inputs[0])) or not inputs[0].parent_select:
+        path, inputs = origin[0], origin[1].inputs
+        if len(inputs) != 1 or not (inner_span := self.written(inputs[0])) or not (body := inputs[0].parent_select):
             return None
-        if inputs[0].parent_select.args.get("limit") or not (inner := self.trace(inner_span, inputs[0].parent_select)):
+        if body.args.get("limit") or body is not self._body(path[-1]) or not (inner := self.trace(inner_span, body)):
             return None
         if self.names_in(inner.query):
             raise unsupported("its distance comes from a subquery, and the vector is no constant or parameter")
-        target = self._seen_through(inner.target, reference.source, select)
+        target = replace(inner.target, path=self._row_for_row(path + inner.target.path))
         return replace(inner, measure=measure.around(inner.measure), target=target)
 
     def key_of(self, target: Target) -> tuple[str, ...]:
         """The key's columns, as the SELECT knows them."""
-        item, names = target.source.node, []
-        path = [item.db, item.name] if isinstance(item, exp.Table) and not item.alias else [target.source.name]
+        source, item, names = target.source, target.source.node, []
+        prefix = [item.db, item.name] if isinstance(item, exp.Table) and not item.alias else [source.name]
+        origins = [(output.name, *self._origin(source, output)) for output in source.outputs]
+        shown = {self._table_column(path, origin): name for name, path, origin in origins[::-1] if path == target.path}
         for column in target.column.key.columns:
-            origin = self._table_output(target.table, column)
-            if not (shown := [output for output in target.source.outputs if self._origin(output) is origin]):
-                raise unsupported(f'the subquery that it reads does not give the key "{column}"')
-            names.append(".".join(map(quoted, filter(None, [*path, shown[0].name]))))
+            if column not in shown:
+                raise unsupported(f'the subquery or view that it reads does not give the key "{column}"')
+            names.append(".".join(map(quoted, filter(None, [*prefix, shown[column]]))))
         return tuple(names)
 
+    def table_column(self, span: range, target: Target) -> str | None:
+        """The name that the target's table has for a column, if the span is one of that table's."""
+        origin = self._origin_at(span)
+        return self._table_column(*origin) if origin and origin[0] == target.path else None
+
     def is_vector_of(self, span: range, target: Target) -> bool:
-        column = self.column_at(span)
-        reference = self.scopes.resolve(column) if column else None
-        vector = self._table_output(target.table, target.column.vector)
-        return reference is not None and reference.source is target.source and self._origin(reference.output) is vector
+        return self.table_column(span, target) == target.column.vector
+
+    @cached_property
+    def _placed_selects(self) -> dict[int, tuple[exp.Select, Select]]:
+        """Each is placed by a name in its FROM, or else by an alias in its select list."""
+        words = self.words
+        written = [
+            read_select(words, at) for at, word in enumerate(words) if word == "select" and not _is_name(words, at)
+        ]
+        found = {}
+        for node in self._parsed.tree.find_all(exp.Select, bfs=False):
+            self.scopes.budget.spend(len(written) + len(words) // 20)
+            clause, parts = ("from", items) if (items := from_items(node)) else ("select", node.expressions)
+            if names := [name for part in parts if (name := _name_of(part))]:
+                at = self._parsed.position(names[0])
+                select = [select for select in written if at in select.span][-1]
+                if at in select.clauses.get(clause, ()):
+                    found[id(node)] = node, select
+        return found
 
     def _to_column(self, measure: Measure, distance: Distance, select: exp.Select) -> Traced:
         if distance.routine == "inner_product":
             measure = measure.around(Measure(measure.core, "-", flips=1))
+        found = []
         for side, query in (distance.sides, distance.sides[::-1]):
             inner, casts = without_casts(self.words, side)
-            column = self.column_at(inner) if {"vector", "halfvec"}.issuperset(casts) else None
-            reference = column and self.scopes.resolve(column)
-            if not reference or not _is_item_of(reference.source, select):
-                continue
-            for target in self._targets(self._origin(reference.output)):
-                if distance.schema and _name(distance.schema) != _name(target.column.schema):
-                    raise unsupported("its distance is not pgvector's")
-                if casts[-1:] == ("vector",) and (target.column.is_half or "halfvec" in casts):
-                    raise unsupported("it casts half-precision vectors to vector")
-                target = self._seen_through(target, reference.source, select)
-                return Traced(measure, target, distance.metric, "halfvec" in casts, query)
-        raise unsupported("it measures no attached column")
+            origin = self._origin_at(inner) if {"vector", "halfvec"}.issuperset(casts) else None
+            if origin and _is_item_of(origin[0][0], select) and (target := self._target(*origin)):
+                found.append((target, casts, query))
+        if not found:
+            raise unsupported("it measures no attached column")
+        target, casts, query = min(found, key=lambda one: self._narrowing(one[0], select))
+        column = target.column
+        if any(_name(schema) != _name(column.schema) for schema in distance.schemas):
+            raise unsupported("its distance is not pgvector's")
+        if casts[-1:] == ("vector",) and (column.is_half or "halfvec" in casts):
+            raise unsupported("it casts half-precision vectors to vector")
+        self._row_for_row(target.path)
+        if distance.metric is not Metric.HAMMING:
+            return Traced(measure, target, distance.metric, column.is_half or "halfvec" in casts, query)
+        if ("halfvec" in casts and not column.is_half) or "binary_quantize" not in self.scopes.catalog.built_in:
+            raise unsupported("its bits may not be the signs of the stored vectors")
+        is_half = without_casts(self.words, query)[1][-1:] == ("halfvec",)
+        return Traced(measure, target, distance.metric, is_half, query, distance.bit_widths)
 
-    def _targets(self, output: Output) -> Iterator[Target]:
-        for _, table in self.named:
-            if isinstance(table, exp.Table) and not self.scopes.cte_of(table):
-                for column in self._attached.get(table_key(table), ()):
-                    if self._table_output(table, column.vector) is output:
-                        yield Target(column, table, self.scopes.source(table))
+    def _narrowing(self, target: Target, select: exp.Select) -> int:
+        """Of two joined tables, the one with fewer conditions of its own is likely to have the rows worth an index."""
+        where = select.args.get("where")
+        tests = (test for test in where.find_all(exp.Predicate) if test.find(exp.Column)) if where else ()
+        own = [all(self.is_column_of(name, target.source) for name in test.find_all(exp.Column)) for test in tests]
+        return len(target.path) + sum(own)
 
-    def _table_output(self, table: exp.Table, name: str) -> Output | None:
-        relation = self.scopes.catalog.relation(table)
-        return dict(zip(relation.columns if relation else (), self.scopes.source(table).outputs, strict=False)).get(
-            name
-        )
+    def _target(self, path: Path, output: Output) -> Target | None:
+        if isinstance(table := path[-1].node, exp.Table) and (name := self._table_column(path, output)):
+            columns = self._attached.get(table_key(table), ())
+            return next((Target(column, table, path) for column in columns if column.vector == name), None)
+        return None
 
-    def _origin(self, output: Output) -> Output:
-        while len(output.inputs) == 1 and isinstance(column := output.inputs[0], exp.Column):
+    def _table_column(self, path: Path, output: Output) -> str | None:
+        table = path[-1].node
+        is_table = isinstance(table, exp.Table) and not self.scopes.cte_of(table)
+        relation = self.scopes.catalog.relation(table) if is_table else None  # type: ignore[arg-type]
+        named = zip(relation.columns if relation and not relation.is_view else (), path[-1].outputs, strict=False)
+        return next((name for name, other in named if other is output), None)
+
+    def _origin_at(self, span: range) -> tuple[Path, Output] | None:
+        reference = (column := self.column_at(span)) and self.scopes.resolve(column)
+        return self._origin(reference.source, reference.output) if reference else None
+
+    def _origin(self, source: Source, output: Output) -> tuple[Path, Output]:
+        """As far in as the column is only passed on."""
+        path = [source]
+        while body := self._body(path[-1]):
             self.scopes.budget.spend(10)
-            entry = column.parent if isinstance(column.parent, exp.Alias) else column
-            if not isinstance(entry.parent, exp.Select) or not (found := self.scopes.resolve(column)):
+            column = output.inputs[0] if len(output.inputs) == 1 else None
+            if isinstance(column, exp.Column) and column.parent_select is body:
+                if not (found := self.scopes.resolve(column)) or not _is_item_of(found.source, body):
+                    break
+                owners, output = [found.source], found.output
+            else:  # by a *
+                sources = map(self.scopes.source, from_items(body))
+                owners = [inner for inner in sources if any(other is output for other in inner.outputs)]
+            if len(owners) != 1 or owners[0] in path:
                 break
-            output = found.output
-        return output
+            path += owners
+        return tuple(path), output
 
-    def _seen_through(self, target: Target, source: Source, select: exp.Select) -> Target:
-        """Every row of `source` must be one row of the table, and Postgres must be able to fetch it by its key."""
-        item = target.source.node
-        while True:
-            level = item.parent_select
-            if level is None or _may_be_null_extended(item, level):
-                raise unsupported("its table is on the outer side of a join")
-            if item is source.node and level is select:
-                return Target(target.column, target.table, source)
+    def _body(self, source: Source) -> exp.Select | None:
+        """Of a sub-select, a CTE or a view."""
+        node: exp.Expr | None = source.node
+        if isinstance(node, exp.Table):
+            cte, relation = self.scopes.cte_of(node), self.scopes.catalog.relation(node)
+            node = cte.this if cte else relation.view_query if relation and not relation.is_materialized else None
+        while isinstance(node, exp.Lateral | exp.Subquery) and not any(map(node.args.get, _SEES_ALL_ROWS)):
+            node = node.this
+        return node if isinstance(node, exp.Select) else None
+
+    def _row_for_row(self, path: Path) -> Path:
+        """Every row of the first item must be one row of the table, which Postgres can fetch by its key."""
+        if any(not (level := source.node.parent_select) or may_be_null_extended(source.node, level) for source in path):
+            raise unsupported("its table is on the outer side of a join")
+        for outer, inner in pairwise(path):
+            level = inner.node.parent_select
+            assert level
             if any(map(level.args.get, _SEES_ALL_ROWS)) or any(part.find(exp.Window) for part in level.expressions):
                 raise unsupported("a subquery between it and its table sees all rows")
-            if isinstance(cte := level.parent, exp.CTE):
-                if len(uses := self._uses(cte)) != 1 or cte.args.get("materialized"):
-                    raise unsupported("it reads its table through a CTE that Postgres computes in full")
-                item = uses[0]
-            elif isinstance(level.parent, exp.Subquery):
-                item = level.parent.parent if isinstance(level.parent.parent, exp.Lateral) else level.parent
-            else:
-                raise unsupported("it cannot be followed to its table")
+            cte = self.scopes.cte_of(outer.node) if isinstance(outer.node, exp.Table) else None
+            if cte and (len(self._uses(cte)) != 1 or cte.args.get("materialized")):
+                raise unsupported("it reads its table through a CTE that Postgres computes in full")
+        return path
 
     def _uses(self, cte: exp.CTE) -> list[exp.Expr]:
-        return [node for _, node in self.named if isinstance(node, exp.Table) and self.scopes.cte_of(node) is cte]
+        return [table for table in cte.root().find_all(exp.Table) if self.scopes.cte_of(table) is cte]
 
 
-def _is_item_of(source: Source, select: exp.Select) -> bool:
-    return any(item is source.node for item in from_items(select))
-
-
-def _may_be_null_extended(item: exp.Expr, select: exp.Select) -> bool:
+def may_be_null_extended(item: exp.Expr, select: exp.Select) -> bool:
     """It errs on the safe side where there is a right or full join anywhere."""
     joins = [join for join in select.find_all(exp.Join) if join.parent_select is select]
     node: exp.Expr | None = item
@@ -225,9 +288,12 @@ def _may_be_null_extended(item: exp.Expr, select: exp.Select) -> bool:
     return any(join.side in ("RIGHT", "FULL") for join in joins)
 
 
+def _is_item_of(source: Source, select: exp.Select) -> bool:
+    return any(item is source.node for item in from_items(select))
+
+
 def _name_of(item: exp.Expr) -> exp.Expr | None:
-    alias = item.args.get("alias")
-    name = alias.this if alias else item.this
+    name = alias if isinstance(alias := item.args.get("alias"), exp.Identifier) else alias.this if alias else item.this
     return name if isinstance(name, exp.Identifier) and "start" in name.meta else None
 
 

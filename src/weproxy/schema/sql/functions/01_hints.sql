@@ -6,12 +6,19 @@ LANGUAGE sql STABLE
 RETURN lower(coalesce(current_setting('weproxy.accelerate', true), '')) NOT IN ('off', 'false', 'no', '0')
   AND current_setting('transaction_isolation') <> 'serializable';
 
+-- The session's settings for pgvector's indexes. Until its library is loaded, those at their default are NULL.
+CREATE OR REPLACE FUNCTION weproxy.index_settings() RETURNS text
+LANGUAGE sql STABLE
+RETURN concat_ws(' ', coalesce(nullif(current_setting('hnsw.ef_search', true), ''), '40'),
+                      coalesce(nullif(current_setting('ivfflat.probes', true), ''), '1'));
+
 -- Why the session's settings void a hint; NULL if they do not. Turning off enable_indexscan asks for exact rows.
 CREATE OR REPLACE FUNCTION weproxy.void_by_session(hint jsonb) RETURNS text
 LANGUAGE sql STABLE
 RETURN CASE
   WHEN NOT weproxy.takes_hints() THEN 'the transaction is SERIALIZABLE, or weproxy.accelerate is off'
   WHEN hint ->> 'enable_indexscan' <> current_setting('enable_indexscan') THEN 'enable_indexscan has changed'
+  WHEN hint ? 'index_settings' AND hint ->> 'index_settings' <> weproxy.index_settings() THEN 'a setting of its index has changed'
 END;
 
 CREATE OR REPLACE FUNCTION weproxy.log_files() RETURNS oid[]
@@ -45,12 +52,18 @@ LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET plan_cache_mod
 SET enable_seqscan = off SET jit = off AS $$
 DECLARE
   inputs text := CASE WHEN pg_current_xact_id_if_assigned() IS NULL AND NOT pg_is_in_recovery() THEN concat_ws(
-    ' ', pg_current_snapshot(), hint #>> '{mirrors, 0, tokens, 0}', hint ->> 'rules', guard.triggers, guard.trigger_versions) END;
+    ' ', pg_current_snapshot(), hint #>> '{mirrors, 0, tokens, 0}', hint ->> 'rules', guard.triggers, guard.trigger_versions,
+    hint #>> '{mirrors, 0, all_columns}') END;
 BEGIN
-  IF weproxy.void_by_session(hint) IS NULL AND NOT row_security_active(guard.relation)
+  IF weproxy.void_by_session(hint) IS NULL AND (hint ? 'pass' OR NOT row_security_active(guard.relation))
     AND guard.log_files = weproxy.log_files() THEN
     IF inputs = current_setting('weproxy.checked', true) THEN
       RETURN hint;
+    END IF;
+    IF hint #> '{mirrors, 0, all_columns}' IS NOT NULL THEN
+      IF NOT EXISTS (SELECT FROM weproxy.versions_current_in_other_columns WHERE token = (hint #>> '{mirrors, 0, tokens, 0}')::uuid) THEN
+        RETURN weproxy.checked_in_full(hint, guard);
+      END IF;
     END IF;
     PERFORM set_config('weproxy.checked', coalesce(inputs, ''), false) FROM weproxy.current_versions
     WHERE token = (hint #>> '{mirrors, 0, tokens, 0}')::uuid
@@ -85,7 +98,11 @@ BEGIN
   END IF;
   FOR i IN 0 .. jsonb_array_length(hint -> 'mirrors') - 1 LOOP
     mirror := hint -> 'mirrors' -> i;
-    seen := weproxy.unseen(mirror);
+    IF hint ? 'pass' THEN
+      seen := weproxy.unseen_by_pass(mirror, hint -> 'pass');
+    ELSE
+      seen := weproxy.unseen(mirror);
+    END IF;
     IF seen.token IS NULL THEN
       RETURN weproxy.void(hint, 'its snapshot has none of the mirror''s versions');
     ELSIF seen.keys IS NULL THEN
@@ -96,7 +113,7 @@ BEGIN
     IF ahead > 0 THEN
       changed := changed || ARRAY(SELECT json_array_elements_text((mirror ->> 'latest_keys')::json) LIMIT ahead);
     END IF;
-    IF mirror ? 'ahead_of' AND (guard.relation IS NULL OR cardinality(seen.keys) > 16) THEN
+    IF hint #>> '{on_miss, ticket}' = '0' AND (guard.relation IS NULL OR cardinality(seen.keys) > 16) THEN
       RAISE INFO USING ERRCODE = CASE WHEN guard.relation IS NULL THEN 'WP002' ELSE 'WP003' END,
         MESSAGE = 'weproxy: the plan''s guard or the mirror is out of date', DETAIL = mirror ->> 'space';
     END IF;

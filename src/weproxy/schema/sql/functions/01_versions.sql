@@ -66,13 +66,14 @@ $$;
 -- `mirror` has a space, its signature, and the tokens of some of its versions, newest first.
 -- `token` is the first that the caller sees, and `keys` are those whose changes the caller sees and that version lacks.
 -- They are NULL if the log cannot tell, if there are more than the mirror's `most`, or if the role may not read the
--- whole space. STABLE: it shares the caller's snapshot.
+-- whole space. With the mirror's `all_columns`, a change to any column counts. STABLE: it shares the caller's snapshot.
 CREATE OR REPLACE FUNCTION weproxy.unseen(mirror jsonb, OUT token uuid, OUT keys text[])
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan
 SET enable_seqscan = off SET jit = off AS $$
 DECLARE
   space_id integer := mirror ->> 'space';
   most integer := mirror ->> 'most';
+  logs boolean[] := CASE WHEN mirror ? 'all_columns' THEN '{true, false}' ELSE '{true}' END;
   mirrored pg_snapshot;
   running xid8[];
   listed bigint;
@@ -86,7 +87,7 @@ BEGIN
   PERFORM FROM weproxy.readable_spaces s
   WHERE s.id = space_id AND mirrored IS NOT NULL AND weproxy.signature(ROW(s.*)::weproxy.spaces) = mirror ->> 'signature'
     AND NOT EXISTS (SELECT FROM weproxy.change_logs
-                    WHERE space = space_id AND of_vectors AND trimmed >= pg_snapshot_xmin(mirrored));
+                    WHERE space = space_id AND of_vectors = ANY (logs) AND trimmed >= pg_snapshot_xmin(mirrored));
   IF NOT FOUND THEN
     RETURN;
   END IF;
@@ -96,9 +97,9 @@ BEGIN
   -- The limit counts repeated keys too, so that a huge change is not read to its end.
   SELECT coalesce(array_agg(DISTINCT key COLLATE "C"), '{}'), count(*) INTO keys, listed FROM (
     SELECT json_array_elements_text(concat('[', coalesce(entries.keys, 'null'), ']')::json) AS key FROM (
-      SELECT c.keys FROM weproxy.readable_changes c WHERE space = space_id AND of_vectors AND xid >= pg_snapshot_xmax(mirrored)
+      SELECT c.keys FROM weproxy.readable_changes c WHERE space = space_id AND of_vectors = ANY (logs) AND xid >= pg_snapshot_xmax(mirrored)
       UNION ALL
-      SELECT c.keys FROM weproxy.readable_changes c WHERE space = space_id AND of_vectors AND xid = ANY (running)
+      SELECT c.keys FROM weproxy.readable_changes c WHERE space = space_id AND of_vectors = ANY (logs) AND xid = ANY (running)
     ) entries
     LIMIT 4 * most + 1) changed;
   IF listed > 4 * most OR cardinality(keys) > most OR array_position(keys, NULL) IS NOT NULL THEN

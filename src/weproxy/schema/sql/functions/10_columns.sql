@@ -60,7 +60,7 @@ BEGIN
     AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = attached AND (  -- a dropped column keeps its length and width
       attname = vector_column OR attisdropped AND attlen = -1 AND atttypmod IN (width, -1))))
   ORDER BY vector_column <> vectors, id LIMIT 1;
-  SELECT * INTO space FROM weproxy.spaces WHERE name = space_name;
+  SELECT * INTO space FROM weproxy.spaces WHERE name = space_name FOR NO KEY UPDATE;
   IF space.id IS NULL AND former.id IS NOT NULL THEN
     PERFORM weproxy.stop_logging(former);
     UPDATE weproxy.spaces SET name = space_name, vector_column = vectors WHERE id = former.id RETURNING * INTO space;
@@ -103,4 +103,21 @@ BEGIN
   SELECT coalesce(array_agg(name ORDER BY name), '{}') INTO lost FROM removed;
   DELETE FROM weproxy.spaces WHERE id = gone.id;
   RETURN lost;
+END $$;
+
+-- Removes the spaces of dropped tables. A space with a context or an index stays, as its table may be made anew
+-- and those were somebody's work. Any role may call it.
+CREATE OR REPLACE FUNCTION weproxy.forget_dropped() RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  dropped text;
+BEGIN
+  FOR dropped IN  -- pg_table_is_visible reads the current catalog, and the lock keeps out an attach of a new table
+    SELECT name FROM weproxy.spaces s
+    WHERE is_attached AND pg_table_is_visible(relation) IS NULL AND NOT EXISTS (SELECT FROM weproxy.contexts WHERE space = s.id)
+      AND NOT EXISTS (SELECT FROM weproxy.indexes WHERE space = s.id)
+    FOR UPDATE SKIP LOCKED
+  LOOP
+    PERFORM weproxy.unregister(dropped);
+  END LOOP;
 END $$;

@@ -40,22 +40,31 @@ BEGIN
   END IF;
 END $$;
 
--- Runs two queries in one snapshot. Gives how many rows only one of them has, and the seconds that each took.
-CREATE OR REPLACE FUNCTION weproxy.compare(plain text, accelerated text) RETURNS json
+-- Runs a search in several forms, in one snapshot. Gives the rows in which they differ, and the seconds that they took.
+-- `as_written` is for a table that has a vector index, which the `plain` form does not use.
+CREATE OR REPLACE FUNCTION weproxy.compare(plain text, accelerated text, as_written text DEFAULT NULL) RETURNS json
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
   digests CONSTANT text := 'SELECT ARRAY(SELECT hashtextextended(ROW(result.*)::text, 0) FROM (%s) result)';
   started timestamptz := clock_timestamp();
-  halfway timestamptz;
+  accelerated_seconds float8;
   ours bigint[];
-  theirs bigint[];
+  exact bigint[];
+  today bigint[];
 BEGIN
   EXECUTE format(digests, accelerated) INTO ours;
-  halfway := clock_timestamp();
-  EXECUTE format(digests, plain) INTO theirs;
+  accelerated_seconds := extract(epoch FROM clock_timestamp() - started);
+  IF as_written IS NOT NULL THEN
+    EXECUTE format(digests, plain) INTO exact;
+  END IF;
+  started := clock_timestamp();
+  EXECUTE format(digests, coalesce(as_written, plain)) INTO today;
+  exact := coalesce(exact, today);
   RETURN json_build_object(
-    'plain_seconds', extract(epoch FROM clock_timestamp() - halfway),
-    'accelerated_seconds', extract(epoch FROM halfway - started),
-    'missing', (SELECT count(*) FROM (SELECT unnest(theirs) EXCEPT ALL SELECT unnest(ours)) missing),
-    'extra', (SELECT count(*) FROM (SELECT unnest(ours) EXCEPT ALL SELECT unnest(theirs)) extra));
+    'plain_seconds', extract(epoch FROM clock_timestamp() - started),
+    'accelerated_seconds', accelerated_seconds,
+    'rows', cardinality(exact),
+    'lost', (SELECT count(*) FROM (SELECT unnest(exact) EXCEPT ALL SELECT unnest(today)) lost),
+    'missing', (SELECT count(*) FROM (SELECT unnest(exact) EXCEPT ALL SELECT unnest(ours)) missing),
+    'extra', (SELECT count(*) FROM (SELECT unnest(ours) EXCEPT ALL SELECT unnest(exact)) extra));
 END $$;

@@ -132,4 +132,5 @@ BEGIN
 END $$;
 
 -- Also where new functions are closed to PUBLIC by default.
-GRANT EXECUTE ON FUNCTION @search_functions@, weproxy.record_version, weproxy.tidy, weproxy.review_dumpers TO PUBLIC;
+GRANT EXECUTE ON FUNCTION @search_functions@, weproxy.record_version, weproxy.tidy, weproxy.review_dumpers,
+  weproxy.forget_dropped TO PUBLIC;

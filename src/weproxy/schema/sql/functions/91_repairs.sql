@@ -26,8 +26,8 @@ BEGIN
   WITH candidates (name, relation, key_column, more_key_columns, vector_column, is_attached) AS (
     SELECT name, tgrelid, arguments[1], arguments[3 : tgnargs], arguments[2], true
     FROM pg_trigger, LATERAL (SELECT ARRAY(  -- each argument ends with a zero byte
-           SELECT convert_from(decode(found[1], 'hex'), getdatabaseencoding())
-           FROM regexp_matches(encode(tgargs, 'hex'), '((?:[1-9a-f].|0[1-9a-f])*)00', 'g') found)) given (arguments),
+           SELECT convert_from(decode(argument[1], 'hex'), getdatabaseencoding())
+           FROM regexp_matches(encode(tgargs, 'hex'), '((?:[1-9a-f].|0[1-9a-f])*)00', 'g') argument)) given (arguments),
          weproxy.column_name(tgrelid, arguments[2]) name
     WHERE tgfoid = ANY (orphans) AND tgparentid = 0 AND tgnargs >= 2 AND tgname = weproxy.logger(name) || '_row'
     UNION
