@@ -14,6 +14,7 @@ from tests.support.applications import APPLICATIONS
 from tests.support.items import statistics as proxy_statistics
 
 ROWS, QUERIES, ROUNDS = 30_000, 100, 5
+EXACT = "-c enable_indexscan=off"
 MOST_COMPLETE = 0.98  # of the exact rows: above this, all ways count as equal
 
 
@@ -50,13 +51,12 @@ def _compare(application, queries, *urls):
     """Where an index loses rows that the proxy finds, Postgres is timed without it. Returns the gain on Postgres."""
     with ExitStack() as stack:
         ours, relay, direct = (stack.enter_context(psycopg.connect(url, autocommit=True)) for url in urls)
-        exact = stack.enter_context(psycopg.connect(urls[-1], autocommit=True, options="-c enable_indexscan=off"))
+        exact = stack.enter_context(psycopg.connect(urls[-1], autocommit=True, options=EXACT))
         truth = _timed(application, exact, queries)[1]
         for _ in range(3):
             shipped, own = (_completeness(_timed(application, one, queries)[1], truth) for one in (direct, ours))
-        if is_short := shipped < min(own, MOST_COMPLETE):
-            for connection in (relay, direct):
-                connection.execute("SET enable_indexscan = off")
+        if is_short := shipped < min(own, MOST_COMPLETE):  # a session would keep the plans that it has
+            relay, direct = stack.enter_context(psycopg.connect(urls[1], autocommit=True, options=EXACT)), exact
         before = proxy_statistics(urls[0])
         rounds = [
             [_timed(application, one, some)[0] for one in (ours, relay, direct)] for some in np.split(queries, ROUNDS)

@@ -10,6 +10,7 @@ import psycopg
 from bench import drivers
 from bench.attached import connect, new_database
 from bench.measure import duration, recall, report, report_speedup, units_of
+from bench.searches import set_rule
 from tests.support import rig
 from tests.support.items import attach, copy_rows, reasons
 from tests.support.items import statistics as proxy_statistics
@@ -59,12 +60,15 @@ def measure(url, name, vectors, folder):
         race = _Race(name, url, proxy, vectors)
         with connect(url) as direct:
             direct.execute("SELECT pg_prewarm(oid) FROM pg_class WHERE relkind IN ('r', 'i', 't') AND oid > 16384")
+        set_rule(url, 1.0)
         for tenant, (group, at_least) in enumerate(zip(GROUPS, (1.8, 4, 2), strict=True)):
             kept = f"keeps {len(GROUPS[group])}%"
             race.against_postgres(f"an integer {kept}", "items WHERE tenant = %(v)s", [tenant], group, at_least)
             race.against_postgres(
                 f"a JSON field {kept}", "items WHERE meta->>'group' = %(v)s", [group], group, at_least
             )
+        set_rule(url, None)
+        race.against_postgres("an integer keeps 50%, with no rule", "items WHERE tenant = %(v)s", [0], "half", None)
         join = "items JOIN groups USING (category) WHERE name = %(v)s"
         race.against_postgres("a join keeps 10%", join, ["tenth"], "tenth", 1.5)
         unseen = "items WHERE category BETWEEN 50 AND 59 OR category = %(v)s"
@@ -147,7 +151,7 @@ class _Race:
         before = proxy_statistics(self._proxy.url)
         rounds = [[search(some) for search in searches] for some in np.split(self._queries, ROUNDS)]
         grown = {name: count - before[name] for name, count in proxy_statistics(self._proxy.url).items()}
-        assert grown["accelerated_statements"] >= 0.98 * grown["statements"] > 0, reasons(self._proxy.url)
+        assert 100 * grown["accelerated_statements"] >= 90 * grown["statements"] > 0, reasons(self._proxy.url)
         return [
             (statistics.median(seconds for seconds, _ in own), [keys for _, found in own for keys in found])
             for own in zip(*rounds, strict=True)

@@ -162,6 +162,9 @@ class Race:
     def left_to_hnsw(self):
         """The bare relay is a proxy that mirrors another database."""
         attach(self._direct, "graph.embedding")
+        with tempfile.TemporaryDirectory() as folder, connect(self._direct) as connection:
+            Path(folder, "graph.toml").write_text('[context.graph]\ncolumns = ["graph.embedding"]\nplan = "postgres"\n')
+            apply_rules(connection, read_rules(Path(folder)))
         try:
             with ExitStack() as stack:
                 folder = stack.enter_context(tempfile.TemporaryDirectory())
@@ -171,7 +174,7 @@ class Race:
                 relayed = psycopg.conninfo.make_conninfo(self._direct, port=other.port)
                 with psycopg.connect(self._proxied, autocommit=True) as client:
                     explain = "EXPLAIN " + drivers.SEARCH.format("graph", f"'{self._queries[0].tolist()}'")
-                    rig.wait_until(lambda: "own index" in str(client.execute(explain).fetchall()), 120)
+                    rig.wait_until(lambda: "has plan" in str(client.execute(explain).fetchall()), 120)
                 searches = [stack.enter_context(drivers.prepared(url, "graph")) for url in (self._proxied, relayed)]
                 (ours, _), (bare, _) = self._in_turns(self._queries, *searches)
         finally:
@@ -285,13 +288,19 @@ class Race:
         return [rows[top[np.argsort(-row[top])]] for row, top in best]
 
     def _set_rule(self, rule):
-        with tempfile.TemporaryDirectory() as folder, connect(self._direct) as connection:
-            Path(folder, "items.toml").write_text(f'[context.items]\ncolumns = ["items.embedding"]\nrecall = {rule}\n')
-            apply_rules(connection, read_rules(Path(folder)))
+        set_rule(self._direct, rule)
 
     def _set_search_list(self, size):
         with psycopg.connect(self._direct, autocommit=True) as direct:
             direct.execute(f"ALTER DATABASE {direct.info.dbname} SET hnsw.ef_search = {size}")
+
+
+def set_rule(url, recall):
+    """For `items.embedding`. None removes it."""
+    with tempfile.TemporaryDirectory() as folder, connect(url) as connection:
+        rule = f'[context.items]\ncolumns = ["items.embedding"]\nrecall = {recall}\n'
+        Path(folder, "items.toml").write_text(rule if recall else "")
+        apply_rules(connection, read_rules(Path(folder)), prune=True)
 
 
 def _least(settings, is_enough):

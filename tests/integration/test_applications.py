@@ -9,6 +9,7 @@ from tests.support import applications, forking
 from tests.support.applications import APPLICATIONS
 from tests.support.helpers import Client
 from tests.support.items import find_pgvector, reasons, statistics
+from tests.support.steady import plans_of_stand_ins
 from weproxy.postgres.upstream import connect
 
 pytestmark = [pytest.mark.slow, pytest.mark.newest_postgres_only]
@@ -53,4 +54,7 @@ def test_an_application(shop, units, application):
 
         found = []
         assert any(is_served() for _ in range(6)), reasons(shop.url)
+        assert is_served() or is_served()
+        generic, custom = plans_of_stand_ins(client)
+        assert generic > 0, f"Postgres planned each of {custom} executions anew"
         assert len({*map(str, found)}) > QUERIES / 2

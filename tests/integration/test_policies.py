@@ -152,7 +152,7 @@ def test_a_function_cannot_read_the_hint_from_its_context(shop, reader, owner, q
 def test_a_statement_under_the_stand_ins_name_gets_no_hint(shop, owner, query, how):
     sql = SEARCH.replace("%s", "$1").replace("5", "6" if "protocol" in how else "7").encode()
     search = Parse(b"", sql, ()), Bind(b"", b"", (), [query[0].encode()], ()), messages.execute(b""), SYNC
-    listing = messages.query(b"SELECT name FROM pg_prepared_statements WHERE statement LIKE '%weproxy.visible_part%'")
+    listing = messages.query(b"SELECT name FROM pg_prepared_statements WHERE statement LIKE '%weproxy.narrowed%'")
     with RawClient(shop.url, user="reader") as raw:
         await_served(shop, lambda: raw.talk(*search), times=2)
         with RawClient(shop.database, user="reader") as direct:

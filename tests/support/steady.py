@@ -77,6 +77,12 @@ def await_cached(proxy, run, times=1):
     rig.wait_until(lambda: [run()] and statistics(proxy.url)["cached_statements"] >= goal)
 
 
+def plans_of_stand_ins(client):
+    """How often Postgres has used a generic plan for the session's stand-ins, and how often a custom one."""
+    sql = "SELECT sum(generic_plans), sum(custom_plans) FROM pg_prepared_statements WHERE statement ~ 'weproxy[.]guard'"
+    return client.rows(sql, prepare=False)[0]
+
+
 def assert_one_trip(traffic, parses=0):
     """For each of the counted calls."""
     assert (traffic.trips, len(traffic.planned)) == (COUNTED, parses * COUNTED), traffic

@@ -35,7 +35,7 @@ class StandIn:
 
     @cached_property
     def has_secrets(self) -> bool:
-        return any(mirrored and mirrored.is_secret for mirrored in self.repeatable.mirrored)
+        return any(mirrored and mirrored.narrowing for mirrored in self.repeatable.mirrored)
 
     @cached_property
     def types(self) -> tuple[int, ...]:
@@ -114,7 +114,7 @@ def _hint(number: int, mirrored: Mirrored | None, description: Description) -> s
     named = "".join(f", {string_literal(table)}::pg_catalog.regclass" for table in replaced)
     guard = f"weproxy.guard('weproxy.{release.marker()}', $guard${written}$guard${named})"
     hint = f"weproxy.hint(weproxy.decoded(${number})::pg_catalog.jsonb, {guard})"
-    return f"weproxy.visible_part({hint})" if mirrored and mirrored.is_secret else hint
+    return hint.join(mirrored.narrowing) if mirrored and mirrored.narrowing else hint
 
 
 def _can_spell(sql: str, codec: str) -> bool:

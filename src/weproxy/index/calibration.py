@@ -4,7 +4,7 @@ Recall depends on what is asked: common and rare words differ, a blend of words 
 one topic is harder than a scattered one. Each curve is the worst of the kinds that it stands for.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -22,6 +22,7 @@ from weproxy.planner.curves import Curves
 from weproxy.planner.rules import LARGE_SHARE
 
 _KS = (1, 2, 5, 10, 20, 50, 100)
+_FILTERED_KS = (*_KS, 250)  # a filter that keeps a tenth needs ten times the rows
 _VERIFY = (0, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
 _SET_SHARES = (LARGE_SHARE, 1 / 32)
 _FEWEST_MEMBERS = 2000  # no index beats the exact scan of fewer
@@ -67,6 +68,7 @@ def calibrate(
     """The `lengths` are for a metric in which they count. An index that is not `for_words` gets no phrases or sets."""
     probes = sorted({min(2**power, index.most_probes) for power in range(index.most_probes.bit_length() + 1)})
     words, blends = _queries(exact.coded.units, lengths, split)
+    ks = _KS if for_words else _FILTERED_KS
     if not for_words:
         words, blends = words[:1], blends[:2]
     trials: list[tuple[str | float, Rows | None, _Queries]] = [("words", None, some) for some in words]
@@ -76,15 +78,15 @@ def calibrate(
     tables: dict[str | float, Doubles] = {}
     for name, members, queries in track(trials, "Measuring recall"):
         if members is None:
-            recalls = _recalls(index, exact, queries, probes, threads)
+            recalls = _recalls(index, exact, queries, ks, probes, threads)
         else:
             places = np.full(len(exact), -1)
             places[members] = np.arange(len(members))
             within = _Queries(queries.targets, places[queries.own_rows])
-            recalls = _recalls(index.subset(members), exact.subset(members), within, probes, threads)
+            recalls = _recalls(index.subset(members), exact.subset(members), within, ks, probes, threads)
         tables[name] = np.minimum(tables.get(name, recalls), recalls)
     sets = {share: tables[share] for share in _SET_SHARES if share in tables}
-    return Curves(_KS, probes, _VERIFY, tables["words"], tables["blends"], sets)
+    return Curves(ks, probes, _VERIFY, tables["words"], tables["blends"], sets)
 
 
 def _queries(units: Floats, lengths: Floats | None, split: Split) -> tuple[list[_Queries], list[_Queries]]:
@@ -111,23 +113,28 @@ def _sets(exact: ExactIndex, split: Split, share: float) -> Iterator[Rows]:
 
 
 def _recalls(
-    index: ApproximateIndex, exact: ExactIndex, queries: _Queries, probes: list[int], threads: SearchThreads
+    index: ApproximateIndex,
+    exact: ExactIndex,
+    queries: _Queries,
+    ks: Sequence[int],
+    probes: list[int],
+    threads: SearchThreads,
 ) -> Doubles:
     """(ks, probes, verify). One search with the most candidates tells how each smaller number would fare."""
     count, most_own = queries.own_rows.shape
-    best = exact.search(queries.targets, _KS[-1] + most_own, threads).rows
+    best = exact.search(queries.targets, ks[-1] + most_own, threads).rows
     is_own = (best[:, :, None] == queries.own_rows[:, None, :]).any(axis=2)
-    truth = np.take_along_axis(best, np.argsort(is_own, axis=1, kind="stable")[:, : _KS[-1]], axis=1)
+    truth = np.take_along_axis(best, np.argsort(is_own, axis=1, kind="stable")[:, : ks[-1]], axis=1)
     beyond_k = 1 + np.count_nonzero(queries.own_rows >= 0, axis=1)  # a search fetches at least so many more
-    ranks = np.empty((len(probes), count, _KS[-1]), np.int64)
+    ranks = np.empty((len(probes), count, ks[-1]), np.int64)
 
     def rank(step: int, some: slice) -> None:
         found = index.candidates(queries.targets[some], _VERIFY[-1], Effort(probes[step]))
         ranks[step, some] = ranks_among(found.scores, found.rows, truth[some])
 
     threads.run(partial(rank, step, some) for step in range(len(probes)) for some in slices(count, _QUERIES_PER_TASK))
-    recalls = np.empty((len(_KS), len(probes), len(_VERIFY)))
-    for (row, k), (column, verify) in ((a, b) for a in enumerate(_KS) for b in enumerate(_VERIFY)):
+    recalls = np.empty((len(ks), len(probes), len(_VERIFY)))
+    for (row, k), (column, verify) in ((a, b) for a in enumerate(ks) for b in enumerate(_VERIFY)):
         shares = (ranks[:, :, :k] < np.maximum(verify, k + beyond_k)[:, None]).mean(axis=2)
         error = np.sqrt((shares.var(axis=1) + 1 / count) / count)  # even a run without a miss proves no recall of 1
         recalls[row, :, column] = shares.mean(axis=1) - _STANDARD_ERRORS * error

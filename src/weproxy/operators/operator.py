@@ -33,7 +33,8 @@ class Mirrored(NamedTuple):
 
     space: int
     signature: str
-    is_secret: bool = False  # the hint names rows that the role may not see
+    # If the hint names rows that the role may not see: the SQL before and after it that takes those out.
+    narrowing: tuple[str, str] | None = None
 
     @classmethod
     def of(cls, snapshot: MirrorSnapshot) -> "Mirrored":

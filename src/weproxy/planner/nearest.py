@@ -27,7 +27,8 @@ _PLANNING_SECONDS = 1.2e-3  # more, of one that does not
 
 _SPARE = 4  # candidates beyond the rows needed: to set the bound apart from them, and for rows that change
 _PROBE_SECONDS, _QUERY_SECONDS = 0.6e-3, 70e-6
-_CANDIDATE_SECONDS, _POOLED_SECONDS = 2.5e-6, 2.5e-6
+_LISTED_SECONDS, _CANDIDATE_SECONDS, _POOLED_SECONDS = 0.5e-6, 3e-6, 2.5e-6
+_OVERSHOOT = 1.3  # a walk ends only with a chunk
 _PARALLEL_GAIN = 1.6
 _INLINE_BYTES = 2000  # Postgres stores a larger value out of line
 _WORTH_AN_INDEX_SECONDS = 0.35e-3  # of an exact search's kernel
@@ -121,6 +122,7 @@ def wants_an_index(request: SearchRequest, rule: Tuning | None, facts: Facts, de
     has_one = any(index.metric is request.metric and not index.has_drifted for index in facts.indexes)
     is_slow = typical_exact_seconds(1, request.rows, request.needed, request.width) > _WORTH_AN_INDEX_SECONDS
     would_search_all = decision.option.strategy in (Strategy.SEARCH_FIRST, Strategy.POSTGRES)
+    would_search_all |= request.kept >= request.rows / 4
     return may_approximate and is_slow and would_search_all and not has_one and not facts.unready
 
 
@@ -193,17 +195,17 @@ def _option(strategy: Strategy, request: SearchRequest, tuning: Tuning, facts: F
         fetches = 1 + (share is not None) + (request.unscored_in_pool is None)
         seconds += _PROBE_SECONDS + fetches * request.pool.filter_seconds + rows * _POOLED_SECONDS
     # So many that enough of them pass nearly every time.
-    depth = needed + _SPARE if share is None else ceil((needed + 2.5 * sqrt(needed) + 2) / share)
+    depth = needed + _SPARE if share is None else ceil((needed + 3.5 * sqrt(needed) + 3) / share)
     depth = min(depth, rows + 1)
     if listed is None or depth > MOST_CANDIDATES or queries * depth > MOST_HINTED_ROWS:
         return None
     of_table = None if strategy is Strategy.SEARCH_FIRST else rows / request.rows
-    task = SearchTask(queries, needed if share is None else depth, rows, of_table, has_only_words=False)
+    walked = needed if share is None else min(ceil(needed / share), depth)
+    task = SearchTask(queries, walked, rows, of_table, has_only_words=False)
     search = choose_search(replace(task, metric=request.metric), tuning, facts)
     seconds += search.path.seconds or typical_exact_seconds(queries, rows, depth, request.width)
-    scored = depth * (share or 1) + listed
-    each = _QUERY_SECONDS + (depth + listed) * _CANDIDATE_SECONDS
-    each += (1 if share is None else 2) * scored * _distance_seconds(request.width, request.vector_bytes)
+    each = _QUERY_SECONDS + depth * _LISTED_SECONDS + (_OVERSHOOT * walked + listed) * _CANDIDATE_SECONDS
+    each += (_OVERSHOOT * needed + listed) * _distance_seconds(request.width, request.vector_bytes)
     seconds += queries * each
     if strategy is Strategy.FILTER_FIRST or not request.is_cacheable:
         seconds += _PLANNING_SECONDS + (_PROBE_SECONDS + queries * each) * (share is not None)

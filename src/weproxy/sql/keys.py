@@ -1,6 +1,6 @@
 """The key that names an attached column's rows. One of several columns is written as an array of their texts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -29,6 +29,17 @@ class Key:
         parts = ", ".join(f"(weproxy_key::{_TEXTS})[{place}]::{kind}" for place, kind in enumerate(self.types, 1))
         rows = f"SELECT {parts} FROM pg_catalog.unnest({keys}) weproxy_key"
         return f"({', '.join(names)}) OPERATOR(pg_catalog.=) ANY ({rows})"
+
+    def walk(self, chunks: str, rows: Callable[[str], str], key: str, skipped: str, needed: str | None) -> str:
+        """The SQL for an array of the first keys that have rows, and of those that share a chunk with the last.
+
+        `chunks` gives the texts of arrays, and `rows` makes the FROM and WHERE for one array.
+        """
+        return f"""ARRAY(
+            SELECT weproxy_row FROM {chunks} WITH ORDINALITY weproxy_chunks (weproxy_chunk, weproxy_place),
+              LATERAL (SELECT {key} AS weproxy_row {rows(f"weproxy_chunk::{self.array_type}")} OFFSET 0) weproxy_rows
+            WHERE NOT weproxy_row OPERATOR(pg_catalog.=) ANY ({skipped})
+            ORDER BY weproxy_place {f"FETCH FIRST {needed} ROWS WITH TIES" if needed else ""})"""
 
     def literal(self, keys: Iterable[str]) -> str:
         """The text of an `array_type`."""

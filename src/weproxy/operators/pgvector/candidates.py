@@ -5,7 +5,7 @@ from base64 import b64decode
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from statistics import fmean, geometric_mean
+from statistics import fmean
 
 from weproxy.errors import NotAccelerated, Scope
 from weproxy.metric import Metric
@@ -127,7 +127,7 @@ class CandidateSearch:
         request = self._request(selectivity, len(waiting), is_cacheable and self._is_constant)
         request = await self._with_kept_rows(request, rule, selectivity, inspection)
         first = await self._list_until_enough(waiting, request, rule, selectivity)
-        if sum(len(keys) for _, keys, *_ in self._lists.values()) > _LONGEST_LISTS:
+        if sum(len(chunk) for _, chunks, *_ in self._lists.values() for chunk in chunks) > _LONGEST_LISTS:
             raise NotAccelerated("the keys of its candidates are too long")
         if self._keeper.kept and self._decision.option.strategy is not Strategy.KEPT:
             self._keeper.drop()
@@ -180,7 +180,7 @@ class CandidateSearch:
     def _request(self, selectivity: Selectivity, queries: int, is_cacheable: bool) -> SearchRequest:
         search, width, (shortest, longest) = self.search, self._mirror.base.width, self._mirror.length_range
         metric, index = search.traced.metric, selectivity.index
-        listed = unscored_rows(search, self._thresholds, self._mirror.unscored)
+        listed = unscored_rows(search, self._thresholds, Searched.whole(self._mirror, Metric.COSINE))
         request = SearchRequest(
             queries,
             self._needed,
@@ -297,7 +297,7 @@ class CandidateSearch:
         ):
             self._lists.pop(digest, None)
             if shortlist:  # scores prove nothing about a pool, which the statement may find changed
-                self._lists[digest] = (shortlist[0], shortlist[1], None) if self._pool else shortlist
+                self._lists[digest] = (shortlist[0], shortlist[1], False, None) if self._pool else shortlist
         self._rounds += 1
         self._seconds += time.perf_counter() - started
 
@@ -306,7 +306,8 @@ class CandidateSearch:
 
     def _listed_or_none(self, searched: Searched) -> frozenset[str] | None:
         """A list of all rows may stand beside those of a pool."""
-        return unscored_rows(self.search, self._thresholds, searched.unscored or self._mirror.unscored)
+        among = searched if searched.unscored else Searched.whole(self._mirror, Metric.COSINE)
+        return unscored_rows(self.search, self._thresholds, among)
 
     async def _check(
         self, waiting: dict[str, bytes], option: Option, share: float, selectivity: Selectivity
@@ -317,12 +318,10 @@ class CandidateSearch:
         short = {digest: found for digest, found, is_enough in results if not is_enough}
         for digest in short:
             del self._lists[digest]
-        seen = (fmean(short.values() or [found for _, found, _ in results] or [0]) + 0.5) / option.depth
-        lower = max(min(share / 4, seen) if self.search.order else share / 8, _LEAST_SHARE)
+        seen = (fmean(short.values() or [0]) + 0.5) / option.depth
+        lower = max(min(share / 2, seen) if self.search.order else share / 8, _LEAST_SHARE)
         if 2 * len(short) > self._queries:
             selectivity.shares[option.strategy] = lower
-        elif self.search.order and not short and self._rounds == 1 and seen > share:
-            selectivity.shares[option.strategy] = min(geometric_mean([share, seen]), 1)
         return {digest: waiting[digest] for digest in short}, lower
 
     def _request_index(self, request: SearchRequest, rule: Tuning | None) -> None:

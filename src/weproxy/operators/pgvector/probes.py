@@ -118,7 +118,7 @@ class Probes:
         """Gives, for each search that the statement will make, [digest, rows found, whether that is enough]."""
         writer = self._writer
         digest = f"encode(sha256({writer.sent}), 'base64')"
-        counted = writer.over_candidates(f"json_build_array({digest}, {writer.found}, {writer.is_proven})")
+        counted = f"(SELECT json_build_array({digest}, weproxy_found, {writer.is_proven}) FROM {writer.tried})"
         outcome = f"SELECT {counted} FROM {writer.shortlist} WHERE weproxy_bound IS NOT NULL"
         rows = self._for_each_row(f"({outcome}) AS outcome", *self._repeated)
         return Template(f"SELECT json_agg(outcome) FROM (SELECT * FROM ({rows}) rows LIMIT ${_MOST}) outcomes")

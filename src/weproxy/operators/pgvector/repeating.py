@@ -43,11 +43,11 @@ class Policy(NamedTuple):
     """What a hint needs under row-level security; see 11_policies.sql."""
 
     secret: Mapping[str, str]
-    visible_rows: str
+    stops_at: int | None  # so many visible rows are enough
     plan: tuple[str, Plan]
 
     def applied_to(self, hint: Hint) -> Hint:
-        return hint._replace(payload={**hint.payload, "pass": self.secret, "visible": self.visible_rows})
+        return hint._replace(payload={**hint.payload, "pass": self.secret, "stops_at": self.stops_at})
 
 
 @dataclass(frozen=True)
@@ -89,11 +89,11 @@ class PlannedSearch:
         elif lister := self._listers.get(mirror):
             return lister
         searched = kept or Searched.whole(mirror, search.traced.metric)
-        listed = unscored_rows(search, self.writer.thresholds, searched.unscored)
+        listed = unscored_rows(search, self.writer.thresholds, searched)
         if listed is None or mirror.base.version.signature != self.mirrored.signature:
             raise NotAccelerated("its table has changed")
         lister = Shortlister.of(search, snapshot, search.traced.is_half, searched, listed)
-        lister = lister.for_a_policy() if self.policy else lister
+        lister = lister.for_a_policy(bool(self.writer.thresholds)) if self.policy else lister
         return lister if kept else self._listers.setdefault(mirror, lister)
 
     def _vectors(self, search: Search, values: Values) -> Sequence[bytes]:

@@ -61,6 +61,11 @@ class Search:
         return bool(self.order and self.order.groups)
 
     @property
+    def is_walked(self) -> bool:
+        """Whether it can take its candidates in order, and stop when enough have passed."""
+        return self.order is not None and not self.has_groups
+
+    @property
     def views(self) -> Mapping[str, Relation]:
         """Through which it reads its table, from the outside in, by `table_key`."""
         scopes, nodes = self.tracer.scopes, (source.node for source in self.traced.target.path)

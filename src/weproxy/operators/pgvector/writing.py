@@ -1,9 +1,9 @@
 """The SQL that restricts one search to its shortlist.
 
-The condition is `key = ANY (keys)`, and the statement works out the keys for itself. It counts the shortlist's rows
-that pass its own joins and filters and are nearer than the bound. If they fill the LIMIT, or the bound lies beyond a
-threshold, no other row can matter. Otherwise it gets the keys from the original search. Where no filter can drop a row
-and no row has changed, the kernel's own scores are the proof, and nothing is counted.
+The condition is `key = ANY (keys)`, and the statement works out the keys for itself. It walks the shortlist in order,
+and takes the rows that pass its own joins and filters. If they fill the LIMIT, or the bound lies beyond a threshold, no
+other row can matter. Otherwise it gets the keys from the original search. Where no filter can drop a row and no row has
+changed, the kernel's own scores are the proof, and nothing is walked.
 """
 
 from collections.abc import Mapping, Sequence
@@ -69,11 +69,35 @@ class Writer:
         if self.form is Form.POOL:  # the hint says nothing of rows that the proxy did not search
             searched = f"pg_catalog.unnest((SELECT ${HINT} ->> 'pool')::{self.keys_type})"
             strangers = f"ARRAY(SELECT {self.key} {self.rows(self.pool_conditions)} EXCEPT SELECT {searched})"
-        columns = "weproxy_keys, weproxy_bound, weproxy_is_final, weproxy_on_miss"
+        columns = "weproxy_keys, weproxy_lists, weproxy_bound, weproxy_is_final, weproxy_on_miss"
         return f"weproxy.shortlist((SELECT ${HINT}), {self.sent}, {strangers}) weproxy_shortlist ({columns})"
 
-    def over_candidates(self, aggregate: str) -> str:
-        return f"(SELECT {aggregate} {self.rows(self.search.conditions, self.is_among('weproxy_keys'))})"
+    @property
+    def tried(self) -> str:
+        """A FROM item with one row: the keys that may matter, and how many rows count towards the LIMIT."""
+        search, conditions = self.search, self.search.conditions
+        listed = f"(weproxy_lists OPERATOR(pg_catalog.->>) 0)::{self.keys_type}"
+        if not search.order:
+            return f"(SELECT {listed}, 0) weproxy_tried (weproxy_taken, weproxy_found)"
+        if search.has_groups:  # in a FILTER, the distance is computed for no row for which the original would not
+            order, rows = (
+                search.order,
+                self.rows(conditions, self.is_among(f"pg_catalog.array_cat({listed}, weproxy_keys)")),
+            )
+            comparison = f"{'>' if order.is_descending else '<'} {search.traced.measure.of('weproxy_bound')}"
+            groups = f"pg_catalog.count(DISTINCT ROW({', '.join(map(self.text, order.groups))}))"
+            counted = f"SELECT {groups} FILTER (WHERE ({self.text(order.value)}) {comparison}) {rows}"
+            return f"(SELECT {listed}, ({counted})) weproxy_tried (weproxy_taken, weproxy_found)"
+        chunks = "pg_catalog.jsonb_array_elements_text(weproxy_lists)"
+        walk = search.column.key.walk(
+            chunks,
+            lambda keys: self.rows(conditions, self.is_among(keys)),
+            self.key,
+            "weproxy_keys",
+            self._opaque_needed,
+        )
+        walked = f"(SELECT {walk}::{self.keys_type} OFFSET 0) weproxy_walked (weproxy_taken)"
+        return f"(SELECT *, pg_catalog.cardinality(weproxy_taken) AS weproxy_found FROM {walked}) weproxy_tried"
 
     @property
     def counts(self) -> tuple[str, str]:
@@ -84,26 +108,17 @@ class Writer:
         return f"({self.text(order.count) or 1})::bigint", offset
 
     @property
-    def found(self) -> str:
-        """In a FILTER, the distance is computed for no row for which the original would not compute it."""
-        if not (order := self.search.order):
-            return "pg_catalog.count(*)"
-        counted = f"DISTINCT ROW({', '.join(map(self.text, order.groups))})" if order.groups else "*"
-        comparison = f"{'>' if order.is_descending else '<'} {self.search.traced.measure.of('weproxy_bound')}"
-        return f"pg_catalog.count({counted}) FILTER (WHERE ({self.text(order.value)}) {comparison})"
-
-    @property
     def is_proven(self) -> str:
         beyond = (f"{threshold.measure.of('weproxy_bound')} IS NOT TRUE" for threshold in self.thresholds)
-        filled = [f"{self.found} >= {self._needed}"] if self.search.order else []
+        filled = [f"weproxy_found >= {self._needed}"] if self.search.order else []
         return " OR ".join(["weproxy_bound = 'Infinity'", *beyond, *filled])
 
-    def sorting(self, disguise: str) -> str:
+    def sorting(self, disguise: str, needed: str = "") -> str:
         """Empty where the search needs all rows that pass."""
         if not (order := self.search.order) or order.groups:
             return ""
         direction = f"{'DESC' if order.is_descending else 'ASC'} NULLS {'FIRST' if order.has_nulls_first else 'LAST'}"
-        limit = f"FETCH FIRST {self._needed} ROWS {'WITH TIES' if order.keeps_ties and disguise else 'ONLY'}"
+        limit = f"FETCH FIRST {needed or self._needed} ROWS {'WITH TIES' if order.keeps_ties and disguise else 'ONLY'}"
         return f"ORDER BY ({self.text(order.value)}){disguise} {direction} {limit}"
 
     @property
@@ -140,12 +155,10 @@ class Writer:
         if self.form is Form.SCAN:  # Postgres drops this while it plans, but only after it has run any guard in it
             return Template(f"(${HINT} IS NULL OR true)")
         key, keys_type = self.key, self.keys_type
-        proven = self.over_candidates(
-            f"CASE WHEN {self.is_proven} THEN coalesce(pg_catalog.array_agg({key}), '{{}}') END"
-        )
+        proven = f"(SELECT pg_catalog.array_cat(weproxy_taken, weproxy_keys) FROM {self.tried} WHERE {self.is_proven})"
         hinted = f"CASE WHEN weproxy_is_final THEN weproxy_keys WHEN weproxy_bound IS NOT NULL THEN {proven} END"
         skipped = f"SELECT '{{}}'::{keys_type} FROM weproxy.miss(weproxy_on_miss, weproxy_bound)"
-        original = f"SELECT {key} {self.rows(self.search.conditions)} {self.sorting(' + 0')}"
+        original = f"SELECT {key} {self.rows(self.search.conditions)} {self.sorting(' + 0', self._opaque_needed)}"
         otherwise = f"{skipped} UNION ALL (SELECT ARRAY({original})::{keys_type} OFFSET 0) LIMIT 1"
         return Template(self.is_among(f"(SELECT coalesce({hinted}, ({otherwise})) FROM {self.shortlist})::{keys_type}"))
 
@@ -157,6 +170,11 @@ class Writer:
     @property
     def _needed(self) -> str:
         return "({} + {})".format(*self.counts)
+
+    @property
+    def _opaque_needed(self) -> str:
+        """If a parameter's value made a plan look cheaper, Postgres would plan each execution anew."""
+        return f"(SELECT {self._needed})"
 
 
 def restricted(writers: Sequence[Writer], hints: Sequence[str], tokens: Sequence[Token]) -> Edits:

@@ -1,5 +1,5 @@
 -- How a search under row-level security takes a hint. That names hidden rows, so it must reach no code of the client's:
--- these functions fix the search path or name each schema, and hand on only what the role can see.
+-- these functions fix the search path, and hand on only what the role can see. pgvector/policies.py has their caller.
 
 -- As weproxy.unseen, for a role that may not read the log. The `pass` is a secret that only a proxy has. It has recorded
 -- a version under the secret's digest, and its login may read every row.
@@ -15,41 +15,27 @@ BEGIN
   END IF;
 END $$;
 
--- Every key that a hint names, and the query that tells which of them the role can see.
-CREATE OR REPLACE FUNCTION weproxy.named_rows(hint jsonb, OUT keys text[], OUT query text)
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+-- The chunks of a hint, and its rows that are in no order.
+CREATE OR REPLACE FUNCTION weproxy.named_rows(hint jsonb, OUT chunks text[], OUT others text[])
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-  query := hint ->> 'visible';
-  keys := ARRAY(SELECT unnest((value ->> 1)::text[]) FROM jsonb_each(hint -> 'lists')
-                UNION ALL SELECT jsonb_array_elements_text(hint -> 'changed')) || (hint ->> 'unscored')::text[];
+  SELECT ARRAY(SELECT jsonb_array_elements_text(value -> 1) FROM jsonb_each(hint -> 'lists')),
+         ARRAY(SELECT jsonb_array_elements_text(hint -> 'changed')) || (hint ->> 'unscored')::text[]
+  INTO chunks, others;
 END $$;
 
--- The hint with only the visible rows. Each list's bound becomes that of its last such row, as it was a hidden one's.
-CREATE OR REPLACE FUNCTION weproxy.narrowed(hint jsonb, visible text[]) RETURNS jsonb
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+-- The hint with only visible rows. A list's bound was a hidden row's, and becomes that of its last visible one, if any.
+CREATE OR REPLACE FUNCTION weproxy.narrowed(hint jsonb, listed text[], others text[]) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-  RETURN jsonb_build_object(
-    'on_miss', hint -> 'on_miss',
-    'changed', ARRAY(SELECT key FROM unnest(visible) key WHERE hint -> 'changed' ? key OR key = ANY ((hint ->> 'unscored')::text[])),
-    'lists', (
-      SELECT jsonb_object_agg(digest, jsonb_build_array(
-        CASE WHEN entry ->> 0 = 'Infinity' THEN entry -> 0 ELSE entry -> 3 -> (last::integer - 1) END, keys::text))
-      FROM jsonb_each(hint -> 'lists') lists (digest, entry), LATERAL (
-        SELECT coalesce(array_agg(key), '{}'), max(place) FILTER (WHERE (hint -> 'changed' ? key) IS NOT TRUE)
-        FROM unnest((entry ->> 1)::text[]) WITH ORDINALITY listed (key, place) WHERE key = ANY (visible)) seen (keys, last)));
-END $$;
-
--- It keeps the client's search path, which the functions of a policy may need.
-CREATE OR REPLACE FUNCTION weproxy.visible_part(hint jsonb) RETURNS jsonb
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-  named pg_catalog.record := weproxy.named_rows(hint);
-  visible pg_catalog.text[];
-BEGIN
-  IF named.query IS NOT NULL THEN
-    EXECUTE named.query INTO visible USING named.keys;
-  END IF;
-  RETURN weproxy.narrowed(hint, visible);
+  RETURN jsonb_build_object('on_miss', hint -> 'on_miss', 'changed', coalesce(others, '{}'), 'lists', (
+    SELECT jsonb_object_agg(digest, jsonb_build_array(
+      CASE WHEN entry ->> 0 = 'Infinity' AND (hint -> 'stops_at' = 'null' OR cardinality(listed) < (hint ->> 'stops_at')::integer)
+           THEN 'Infinity' ELSE (SELECT coalesce(max((entry -> 3 ->> key)::float8), '-Infinity') FROM unnest(listed) key) END,
+      CASE WHEN hint -> 'stops_at' <> 'null' THEN ARRAY[listed::text] ELSE ARRAY(
+        SELECT ARRAY(SELECT key FROM unnest(chunk::text[]) key WHERE key = ANY (listed))::text
+        FROM jsonb_array_elements_text(entry -> 1) chunk) END))
+    FROM jsonb_each(hint -> 'lists') lists (digest, entry)));
 END $$;
 
 -- The last statement before such a hint is bound. A client could have prepared its own statement under the stand-in's

@@ -4,26 +4,29 @@
 CREATE OR REPLACE FUNCTION weproxy.sent(value anyelement) RETURNS bytea
 LANGUAGE sql STABLE AS $$ SELECT pg_catalog.substr(pg_catalog.record_send(ROW(value)), 13) $$;
 
--- Adds one query's candidates to `keys`. Every other row is at least `bound` away, and there is none if that is
--- infinite. It is NULL if the hint has nothing for this query. If no row has changed, the kernel's scores may prove that
--- the first few candidates hold the result: they are then all that it adds, and `is_final` is true.
+-- One query's candidates. `chunks` are arrays of keys, and each one's rows are all nearer than the next one's. Every other
+-- row is further still and at least `bound` away, and there is none if that is infinite. The bound is NULL if the hint has
+-- nothing for this query. The rows of which it says nothing, as they have changed or have no score, are added to `keys`.
+-- If no row has changed, the kernel's scores may prove that the first chunk holds the result: that is then added too,
+-- and `is_final` is true.
 CREATE OR REPLACE FUNCTION weproxy.shortlist(
-  hint jsonb, sent bytea, INOUT keys anyarray, OUT bound float8, OUT is_final boolean, OUT on_miss jsonb
+  hint jsonb, sent bytea, INOUT keys anyarray, OUT chunks jsonb, OUT bound float8, OUT is_final boolean, OUT on_miss jsonb
 ) LANGUAGE plpgsql STABLE AS $$
 DECLARE
   entry jsonb := hint #> ARRAY['lists', encode(sha256(sent), 'base64')];
-  listed keys%TYPE := entry ->> 1;
   unscored keys%TYPE := hint ->> 'unscored';
   changed keys%TYPE;
 BEGIN
-  is_final := entry ->> 2 IS NOT NULL AND NOT hint ? 'changed';
+  is_final := entry -> 2 = 'true' AND NOT hint ? 'changed';
   IF is_final THEN
-    keys := listed[: (entry ->> 2)::integer] || unscored;
+    keys := entry #>> '{1, 0}';
+    keys := keys || unscored;
     RETURN;
   ELSIF hint ? 'changed' THEN
     changed := ARRAY(SELECT jsonb_array_elements_text(hint -> 'changed'))::text;
   END IF;
-  keys := listed || unscored || changed || keys;
+  keys := unscored || changed || keys;
+  chunks := entry -> 1;
   bound := entry ->> 0;
   on_miss := hint -> 'on_miss';
 END $$;

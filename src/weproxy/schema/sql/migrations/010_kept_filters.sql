@@ -1,4 +1,4 @@
-DROP FUNCTION IF EXISTS weproxy.compare, weproxy.guard;
+DROP FUNCTION IF EXISTS weproxy.compare, weproxy.guard, weproxy.shortlist;
 
 -- As weproxy.current_versions, for the log of changes to other columns than the key and the vector.
 CREATE VIEW weproxy.versions_current_in_other_columns AS
