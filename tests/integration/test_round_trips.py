@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from tests.support import steady
+from tests.support import forking, steady
 from tests.support.helpers import Client, RawClient, assert_same
 from tests.support.items import attach, text_of
 from tests.support.steady import COUNTED, TOP, VECTORS, assert_one_trip, search_and_compare, steady_traffic
@@ -222,7 +222,7 @@ LEFT_ALONE = {
 
 
 @pytest.fixture(scope="module")
-def other_tables(proxy, real_vectors):
+def other_tables(proxy, real_vectors, tmp_path_factory):
     with steady.connect(proxy.url) as client:
         client.execute("""
             CREATE TABLE unattached AS SELECT * FROM items WHERE id < 100;
@@ -230,8 +230,11 @@ def other_tables(proxy, real_vectors):
             CREATE INDEX ON indexed USING ivfflat (embedding vector_cosine_ops) WITH (lists = 30); ANALYZE indexed
         """)
         attach(proxy.database, "indexed.embedding")
+        rules = tmp_path_factory.mktemp("rules")
+        (rules / "own.toml").write_text('[context.own]\ncolumns = ["indexed.embedding"]\nplan = "postgres"')
+        forking.weproxy("rules", "apply", rules, "--database", proxy.database, check=True)
         explained = LEFT_ALONE["an index of its own"][0]
-        steady.rig.wait_until(lambda: "own index" in client.verdict(explained, [real_vectors[1][0]]))
+        steady.rig.wait_until(lambda: "has plan" in client.verdict(explained, [real_vectors[1][0]]))
 
 
 @pytest.mark.parametrize("prepare", [False, True])

@@ -18,6 +18,11 @@ from weproxy.sql.lexer import Kind, Token, names_a_moment, string_literal
 from weproxy.sql.shape import MOST_PARAMETERS
 from weproxy.sql.statement import Statement
 
+# Postgres plans each execution anew if that looks cheaper, and it takes the guard's millisecond to be free. This part
+# never runs. It costs about that much where the parameter is known, and next to nothing in a generic plan.
+_PRICE_OF_PLANNING = """coalesce({}, (
+  SELECT pg_catalog.to_jsonb(pg_catalog.count(*)) FROM pg_catalog.generate_series(
+    1, CASE WHEN ${} IS NULL THEN 1 ELSE 150000 END)))"""
 _TEXT, _JSONB = 25, 3802  # type OIDs
 
 
@@ -94,7 +99,8 @@ def write_stand_in(
     ]
     lifting = lift(placed, text, types, varying, twins)
     first = len(types) + len(lifting.lifted) + 1
-    hints = [_hint(first + at, mirrored, description) for at, mirrored in enumerate(repeatable.mirrored)]
+    has_values = first - 1 > len(repeatable.arguments) and repeatable.can_run_as_written
+    hints = [_hint(first + at, mirrored, description, has_values) for at, mirrored in enumerate(repeatable.mirrored)]
     tokens = [token._replace(text=lifting.replacements.get(at, token.text)) for at, token in enumerate(statement.query)]
     edits = repeatable.rewrite(hints, tokens)
     for at, replacement in lifting.replacements.items():
@@ -105,7 +111,8 @@ def write_stand_in(
     return StandIn(sql, codec, tuple(types), statement.query, lifting, repeatable, description)
 
 
-def _hint(number: int, mirrored: Mirrored | None, description: Description) -> str:
+def _hint(number: int, mirrored: Mirrored | None, description: Description, has_values: bool) -> str:
+    """`has_values`: besides its query vectors, the statement has parameters that may bear on its plan."""
     expected: dict[str, object] = {"names": description.names.as_json, "catalog": description.catalog.digest}
     if mirrored:
         expected |= {"space": mirrored.space, "signature": short_digest(mirrored.signature.encode())}
@@ -113,7 +120,8 @@ def _hint(number: int, mirrored: Mirrored | None, description: Description) -> s
     replaced = description.catalog.relations if description.names.searchers else ()
     named = "".join(f", {string_literal(table)}::pg_catalog.regclass" for table in replaced)
     guard = f"weproxy.guard('weproxy.{release.marker()}', $guard${written}$guard${named})"
-    hint = f"weproxy.hint(weproxy.decoded(${number})::pg_catalog.jsonb, {guard})"
+    given = f"weproxy.decoded(${number})::pg_catalog.jsonb"
+    hint = f"weproxy.hint({_PRICE_OF_PLANNING.format(given, number) if has_values else given}, {guard})"
     return hint.join(mirrored.narrowing) if mirrored and mirrored.narrowing else hint
 
 

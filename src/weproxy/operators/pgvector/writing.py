@@ -113,12 +113,13 @@ class Writer:
         filled = [f"weproxy_found >= {self._needed}"] if self.search.order else []
         return " OR ".join(["weproxy_bound = 'Infinity'", *beyond, *filled])
 
-    def sorting(self, disguise: str, needed: str = "") -> str:
+    def sorting(self, disguise: str, is_opaque: bool = False) -> str:
         """Empty where the search needs all rows that pass."""
         if not (order := self.search.order) or order.groups:
             return ""
         direction = f"{'DESC' if order.is_descending else 'ASC'} NULLS {'FIRST' if order.has_nulls_first else 'LAST'}"
-        limit = f"FETCH FIRST {needed or self._needed} ROWS {'WITH TIES' if order.keeps_ties and disguise else 'ONLY'}"
+        needed = self._opaque_needed if is_opaque else self._needed
+        limit = f"FETCH FIRST {needed} ROWS {'WITH TIES' if order.keeps_ties and disguise else 'ONLY'}"
         return f"ORDER BY ({self.text(order.value)}){disguise} {direction} {limit}"
 
     @property
@@ -158,7 +159,7 @@ class Writer:
         proven = f"(SELECT pg_catalog.array_cat(weproxy_taken, weproxy_keys) FROM {self.tried} WHERE {self.is_proven})"
         hinted = f"CASE WHEN weproxy_is_final THEN weproxy_keys WHEN weproxy_bound IS NOT NULL THEN {proven} END"
         skipped = f"SELECT '{{}}'::{keys_type} FROM weproxy.miss(weproxy_on_miss, weproxy_bound)"
-        original = f"SELECT {key} {self.rows(self.search.conditions)} {self.sorting(' + 0', self._opaque_needed)}"
+        original = f"SELECT {key} {self.rows(self.search.conditions)} {self.sorting(' + 0', is_opaque=True)}"
         otherwise = f"{skipped} UNION ALL (SELECT ARRAY({original})::{keys_type} OFFSET 0) LIMIT 1"
         return Template(self.is_among(f"(SELECT coalesce({hinted}, ({otherwise})) FROM {self.shortlist})::{keys_type}"))
 
