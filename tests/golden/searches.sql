@@ -129,6 +129,17 @@ SELECT category, min(embedding <=> :q) AS d FROM items WHERE id % 2 = 0 GROUP BY
 SELECT c.name FROM items i JOIN categories c ON c.id = category GROUP BY 1
 ORDER BY max(-(embedding <-> :q)) DESC NULLS LAST, 1 LIMIT 3 OFFSET 1;
 
+-- => accelerated
+WITH best AS (SELECT DISTINCT ON (id / 3) id, embedding <=> :q AS d FROM items ORDER BY id / 3, d, id)
+SELECT * FROM best ORDER BY d LIMIT 5;
+
+-- => accelerated
+SELECT category, max(1 - (embedding <=> :q)) AS near FROM items WHERE id < 4000 GROUP BY category ORDER BY near DESC LIMIT 3;
+
+-- => no SELECT in it orders by a distance
+SELECT * FROM ((SELECT DISTINCT ON (id / 2) id, embedding <=> :q AS d FROM items ORDER BY id / 2, d, id) LIMIT 50) b
+ORDER BY d LIMIT 3;
+
 -- => DISTINCT and GROUP BY see all rows
 SELECT category, count(*), min(embedding <=> :q) AS d FROM items GROUP BY category ORDER BY d LIMIT 4;
 

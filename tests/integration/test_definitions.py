@@ -11,6 +11,7 @@ from tests.support import rig, steady
 from tests.support.applications import rpc
 from tests.support.helpers import RawClient, is_accelerated
 from tests.support.items import Searcher, open_shop, text_of
+from weproxy.operators.hint import SETTINGS
 from weproxy.protocol import messages
 
 pytestmark = pytest.mark.slow
@@ -91,6 +92,30 @@ LEFT = {
     "not called in a FROM": (f"{TABLE} LANGUAGE sql AS '{TOP}'", "SELECT {f}(%(q)s, 2)"),
     "WITH ORDINALITY": (f"{TABLE} LANGUAGE sql AS '{TOP}'", f"{CALL} WITH ORDINALITY"),
     "a whole row": (f"{TABLE} LANGUAGE sql AS '{TOP}'", "SELECT hit FROM {f}(%(q)s, 2) hit"),
+    "whole row": (f"{TABLE} LANGUAGE sql AS '{TOP}'", "SELECT array_agg(hit.*) FROM {f}(%(q)s, 2) hit"),
+    "row of its own type": (
+        """() RETURNS int RETURN 1; CREATE VIEW {f}_view AS
+           SELECT id FROM items ORDER BY embedding <=> (SELECT embedding FROM items WHERE id = 3) LIMIT 2""",
+        "SELECT {f}_view FROM {f}_view",
+    ),
+    "would need them": (
+        f"""{TABLE} LANGUAGE sql SET enable_seqscan = off
+            AS '({TOP}) UNION ALL (SELECT id, 0 FROM items ORDER BY embedding <=> q DESC LIMIT 1)'""",
+        CALL,
+    ),
+    "whatever random writes": (f"{TABLE} LANGUAGE sql AS '{TOP}'", f"{CALL} WHERE random() < 2"),
+    "domain": (
+        f"""() RETURNS int RETURN 1; CREATE DOMAIN {{f}}_count AS int CHECK (VALUE > 5);
+            CREATE FUNCTION {{f}}{TABLE.replace("k int", "k int, n {f}_count")} LANGUAGE sql AS '{TOP}'""",
+        "SELECT * FROM {f}(%(q)s, 2, 6)",
+    ),
+    "than it declares": (
+        """() RETURNS int RETURN 1; CREATE TABLE {f}_more AS SELECT 1 AS n;
+           CREATE FUNCTION {f}(q vector, k int) RETURNS TABLE (id bigint, n int) LANGUAGE sql
+           AS 'SELECT id, m.* FROM items, {f}_more m ORDER BY embedding <=> q LIMIT k';
+           ALTER TABLE {f}_more ADD x int""",
+        CALL,
+    ),
     "the statement's CTEs": (f"{TABLE} LANGUAGE sql AS '{TOP}'", f"WITH items AS (TABLE items LIMIT 9) {CALL}"),
     "for each of its rows": (
         """() RETURNS int RETURN 1; CREATE VIEW {f}_view AS SELECT a.id, b.id AS other FROM items a,
@@ -147,6 +172,26 @@ def test_what_is_left_says_why(shop, client, query, reason):
     _, sql = define(client, *LEFT[reason], query)
     assert reason in client.verdict(sql, query)
     assert_answered_as_by_postgres(shop, client, sql, query)
+
+
+@pytest.mark.parametrize("setting", ["plan.tier", "work_space.id", "enable_x.y", "search.tenant"])
+def test_a_custom_setting_is_not_taken_for_one_of_the_planners(shop, client, query, setting):
+    name, sql = define(client, f"{TABLE} LANGUAGE sql AS '{TOP}'", CALL, query)
+    with psycopg.connect(shop.database, user="postgres") as admin:
+        admin.execute(f"ALTER FUNCTION {name} SET {setting} = 0")
+    assert "has settings of its own" in client.verdict(sql, query)
+
+
+def test_a_function_fails_where_it_would_and_runs_once_for_its_arguments(shop, client, query):
+    client.execute("CREATE TYPE hit AS (id bigint, word varchar(3), share int)")
+    body = "SELECT id, left(meta->>'word' || '____', k), 1 / (k - 2) FROM items ORDER BY embedding <=> q LIMIT 2"
+    name, _ = define(client, f"(q vector, k int) RETURNS SETOF hit LANGUAGE sql AS $$ {body} $$", CALL, query)
+    sql = f"SELECT id FROM {name}(%(q)s, %(k)s::int)"
+    assert client.same(sql, query | {"k": 3})
+    assert [outcome(client, sql, query | {"k": k}) for k in (4, 2) * 2] == ["22001", "22012"] * 2
+    sql = f"SELECT (SELECT word FROM {name}(%(q)s, 3) h WHERE h.id = i.id) FROM items i WHERE id < 300"
+    plan = client.column(f"EXPLAIN (ANALYZE, COSTS off, TIMING off) {sql}", query)
+    assert ["loops=1)" in line for line in plan if "Function Scan on shortlist" in line] == [True]
 
 
 def test_postgrest_calls_take_each_field_as_postgres_does(shop, client, real_vectors):
@@ -221,6 +266,13 @@ def test_sqls_prepare_and_execute(client, query):
     for sql in ("EXECUTE near (%(q)s, 2 + 1)", "EXECUTE untyped (%(q)s, 'x')"):
         assert "accelerated: exact" in client.verdict(client.literal(sql, query))
         client.same(client.literal(sql, query))
+    client.execute(
+        "PREPARE dated AS SELECT '2020-01-01 12:00'::timestamptz FROM items ORDER BY embedding <=> $1 LIMIT 1"
+    )
+    before = client.same(client.literal("EXECUTE dated (%(q)s)", query))
+    client.execute("SET TimeZone = 'Asia/Tokyo'")
+    assert client.rows(client.literal("EXECUTE dated (%(q)s)", query)) == before
+    client.execute("RESET TimeZone")
     assert client.error("EXECUTE near (1, 2)").sqlstate == "42804"
     client.execute("DO $$ BEGIN DEALLOCATE near; PREPARE near (vector, int) AS SELECT $2; END $$")
     assert client.rows(client.literal("EXECUTE near (%(q)s, 8)", query)) == [(8,)]
@@ -256,6 +308,12 @@ def test_a_search_beside_a_word_operation(words, client, query, sql, searches):
     expected = client.plain(sql, values)
     for prepare in (False, False, True, True):
         assert client.served(sql, values, prepare=prepare) == client.served(client.literal(sql, values)) == expected
+
+
+def test_no_search_takes_the_setting_that_holds_the_word_operations_hint(words, client, query):
+    sql = "SELECT id, word FROM (SELECT id FROM items ORDER BY embedding <=> %(q)s LIMIT 1) hit, knn('dog', 1)"
+    for _ in range(SETTINGS):
+        client.served(sql, query)
 
 
 @pytest.mark.parametrize(

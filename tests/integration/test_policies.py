@@ -148,12 +148,18 @@ def test_a_function_cannot_read_the_hint_from_its_context(shop, reader, owner, q
     assert not [context for context in contexts if "$2 = '\\x" in context]
 
 
-@pytest.mark.parametrize("how", ["by the protocol", "by a function"])
+@pytest.mark.parametrize("how", ["by the protocol", "by the protocol before a cancel", "by a function"])
 def test_a_statement_under_the_stand_ins_name_gets_no_hint(shop, owner, query, how):
-    sql = SEARCH.replace("%s", "$1").replace("5", "6" if "protocol" in how else "7").encode()
+    sql = SEARCH.replace("%s", "$1").replace("5", str(len(how))).encode()
     search = Parse(b"", sql, ()), Bind(b"", b"", (), [query[0].encode()], ()), messages.execute(b""), SYNC
     listing = messages.query(b"SELECT name FROM pg_prepared_statements WHERE statement LIKE '%weproxy.narrowed%'")
+    owner.execute("""
+        CREATE FUNCTION own.to_regclass(name text) RETURNS regclass STABLE LANGUAGE plpgsql AS $$ BEGIN
+          IF current_setting('test.cancel', true) = 'on' THEN RAISE query_canceled; END IF;
+          RETURN pg_catalog.to_regclass(name); END $$""")
     with RawClient(shop.url, user="reader") as raw:
+        if "cancel" in how:  # the proxy's check of the statement's names then calls that function
+            raw.talk(messages.query(b'SET search_path = own, pg_catalog, public, "Ext"'))
         await_served(shop, lambda: raw.talk(*search), times=2)
         with RawClient(shop.database, user="reader") as direct:
             assert raw.talk(*search) == (rows := direct.talk(*search))
@@ -170,7 +176,24 @@ def test_a_statement_under_the_stand_ins_name_gets_no_hint(shop, owner, query, h
             )
             await_served(shop, lambda: raw.talk(*search))
             assert "E" not in [reply[0] for reply in raw.talk(messages.query(b"SELECT own.swap()"))]
+        if "cancel" in how:
+            raw.talk(messages.query(b"SET test.cancel = on"))
+            assert "E" in [reply[0] for reply in raw.talk(*search)]
+            raw.talk(messages.query(b"RESET test.cancel"))
         assert [raw.talk(*search) for _ in range(3)] == [rows] * 3
+
+
+def test_the_servers_log_shows_no_hint_when_the_transaction_ends(shop, query):
+    with Searcher(make_conninfo(shop.url, user="postgres")) as client:
+        client.execute("LOAD 'auto_explain'; SET auto_explain.log_min_duration = 0; SET client_min_messages = log")
+        client.execute("SET ROLE reader")
+        await_served(shop, lambda: client.rows(SEARCH, query), times=3)
+        client.notices.clear()
+        with client.connection.transaction():
+            client.served(SEARCH, query)
+            client.rows("SELECT 'my own'")
+        assert [notice for notice in client.notices if "my own" in notice]
+        assert not [notice for notice in client.notices if "weproxy.narrowed" in notice]
 
 
 def test_a_parameter_of_a_domain_gets_no_hint(shop, reader, owner, query):

@@ -147,7 +147,7 @@ def test_real_vectors(real_vectors, k):
     assert_best(ExactIndex.of_vectors(real_vectors[1]).search(queries, k, SearchThreads(lambda: 2)), queries @ rows.T)
 
 
-@pytest.mark.parametrize("metric", Metric)
+@pytest.mark.parametrize("metric", [Metric.COSINE, Metric.INNER_PRODUCT, Metric.L2])
 def test_metrics_with_zero_and_equal_rows(metric):
     rows = clustered(9001, 64)
     rows[5], rows[100:120] = 0, rows[0]

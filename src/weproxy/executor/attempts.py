@@ -14,7 +14,7 @@ COMMIT before the client's Sync ends it as that Sync would have.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -277,13 +277,18 @@ class Attempts(Listener):
         self.failed, self.needs_recovery, self.is_synced, session.is_in_pipeline = None, False, False, False
 
 
+def is_server_logging(fields: Mapping[bytes, bytes]) -> bool:
+    """Whether a notice is a copy of the server's log, which any role can ask for with client_min_messages."""
+    return fields.get(b"V") == b"LOG" or fields.get(b"F") == b"auto_explain.c"
+
+
 def _without_own_parameters(data: bytes, first_own: int) -> bytes:
     """A hint is sent before Postgres has checked the role's rights, so no setting may show it to the client.
 
     Errors can quote parameters in their context, and the server's own logging quotes them or the plan that has them.
     """
     fields = messages.fields(data)
-    if fields.get(b"V") == b"LOG" or fields.get(b"F") == b"auto_explain.c":
+    if is_server_logging(fields):
         return b""
     own = b"$%d = " % first_own
     kept = {code: text.partition(own)[0] for code, text in fields.items() if code != b"P"}

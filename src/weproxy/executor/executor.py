@@ -2,17 +2,16 @@
 
 import asyncio
 import re
-import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from math import inf
 
 from weproxy.errors import NotAccelerated, StatementError
 from weproxy.executor.caching import Original, plan_to_cache
 from weproxy.executor.exchange import Aborted, Exchange, command, trial
 from weproxy.executor.plan_cache import PlanCache, SessionPlans
 from weproxy.executor.reading import LEXICAL_SETTINGS, ClientStatement, codec_of, may_be_ours, read
+from weproxy.executor.sql_prepared import PreparedSearches
 from weproxy.executor.texts import QueryText, split_text
 from weproxy.executor.tracker import Tracker
 from weproxy.metric import may_measure
@@ -50,7 +49,6 @@ _IS_REPLACED = """
                    WHERE name = weproxy.decoded($1) AND statement <> weproxy.decoded($2))
 """
 _NAMES_A_STATEMENT = re.compile(rb"execute|deallocate")
-_LEFT_ALONE_SECONDS = 10  # an EXECUTE has no cached plan, and must not pay for the hidden queries each time
 _FAILED = NotAccelerated("weproxy failed on it; its log says why")
 
 
@@ -110,7 +108,7 @@ class Executor:
         self.tracker = Tracker(exchange.session)
         self.plans = SessionPlans(shared.plan_cache, self.tracker)
         self._exchange, self._session, self._thread_count = exchange, exchange.session, thread_count
-        self.prepared_searches: dict[str, float] = {}  # by SQL's PREPARE, each with when it is next worth a look
+        self.prepared_searches = PreparedSearches()
         self._tallies: dict[int, Tally] = {}  # by the setting that has their hint
 
     @property
@@ -171,7 +169,7 @@ class Executor:
             readings = await read(sql, self._session.settings, self.definitions.searcher_names)
             if any(reading.query for reading in readings) and not await self.shared.mirrors.is_installed():
                 return [replace(reading, query=None) for reading in readings]
-            return [*map(self._with_prepared_search, readings)]
+            return [self.prepared_searches.read(reading, self.reading_settings) for reading in readings]
         return []
 
     def concerns_us(self, reading: ClientStatement) -> bool:
@@ -220,8 +218,8 @@ class Executor:
                 prepared, outcome = await self._run_calls(prepared, values, stale_name)
             elif self.has_attached:
                 outcome = await self._run_searches(prepared, values, typed)
-                if statement.use is Use.EXECUTE and not outcome.rewrite and not statement.explain:
-                    self.prepared_searches[statement.name or ""] = time.monotonic() + _LEFT_ALONE_SECONDS
+                if not outcome.rewrite:
+                    self.prepared_searches.note_left_alone(statement)
             self.execution.check()
         except Exception:
             if tally := self._tally(prepared, Outcome(), always=bool(prepared.bound)):
@@ -255,17 +253,6 @@ class Executor:
     def forget_named(self) -> None:
         for name in [name for name in self.prepared if name]:
             del self.prepared[name]
-
-    def _with_prepared_search(self, reading: ClientStatement) -> ClientStatement:
-        statement, name = reading.statement, reading.statement.name or ""
-        if statement.use is Use.PREPARE and reading.measuring:
-            self.prepared_searches[name] = 0
-            return replace(reading, measuring=None)
-        if statement.use in (Use.PREPARE, Use.DEALLOCATE):
-            self.prepared_searches.pop(name, None)
-        is_run = statement.use is Use.EXECUTE and statement.tokens[0].text != "create"
-        is_due = is_run and time.monotonic() > self.prepared_searches.get(name, inf)
-        return replace(reading, measuring=("execute",)) if is_due else reading
 
     async def _run_searches(self, prepared: Prepared, values: Values, typed: Typed | None) -> Outcome:
         async def as_given() -> Sequence[Parameter]:

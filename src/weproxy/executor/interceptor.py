@@ -6,13 +6,14 @@ A request for which there is a cached plan goes to `OneTrip`, and any other mess
 from collections.abc import Callable
 
 from weproxy.executor.abandoning import only_finishes, terminate, writes_nothing
-from weproxy.executor.attempts import Attempt, Attempts
+from weproxy.executor.attempts import Attempt, Attempts, is_server_logging
 from weproxy.executor.exchange import Exchange, Hidden
 from weproxy.executor.executor import Executor, Prepared
 from weproxy.executor.handlers import Handlers
 from weproxy.executor.one_trip import HeldWork, OneTrip
 from weproxy.executor.preparing import PREFIX
 from weproxy.executor.reading import LONGEST_READ, may_need_a_look
+from weproxy.executor.stand_in import GUARD
 from weproxy.executor.tracker import TransactionState
 from weproxy.operators.execution import ExecutionContext
 from weproxy.protocol import messages
@@ -112,7 +113,8 @@ class Interceptor(Filter):
     def consumes(self, notice: bytes) -> bool:
         fields = messages.fields(notice)
         if (code := fields.get(b"C")) not in _NOTICES:
-            return False
+            # A stand-in's portal outlives its attempt, and may be logged with its hint until the transaction ends.
+            return is_server_logging(fields) and GUARD.encode() in notice
         listener, detail = self._session.listener, fields.get(b"D", b"")
         number, cause = int(detail) if detail.isdigit() else 0, fields[b"M"].decode(self._executor.codec, "replace")
         if code == _STALE_GUARD:

@@ -52,6 +52,8 @@ class _Execution(Observer):
 
     def note_completion(self, is_success: bool) -> None:
         self.entry.successes += 1
+        if not is_success:  # Postgres may have skipped the Parse, and the client's own statement may have that name
+            self.owner.forget_statements()
         if is_success and self.plan.summary and not self.plan.summary.is_accelerated:
             self.owner.plans.note_time_alone(self.entry, self.values, self.plan, time.monotonic() - self.started)
         if self.tally:

@@ -24,6 +24,7 @@ _PRICE_OF_PLANNING = """coalesce({}, (
   SELECT pg_catalog.to_jsonb(pg_catalog.count(*)) FROM pg_catalog.generate_series(
     1, CASE WHEN ${} IS NULL THEN 1 ELSE 150000 END)))"""
 _TEXT, _JSONB = 25, 3802  # type OIDs
+GUARD = "weproxy.guard"  # the function that every stand-in calls
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +120,7 @@ def _hint(number: int, mirrored: Mirrored | None, description: Description, has_
     written = json.dumps(expected, separators=(",", ":")).replace("$", "\\u0024").replace("#", "\\u0023")
     replaced = description.catalog.relations if description.names.searchers else ()
     named = "".join(f", {string_literal(table)}::pg_catalog.regclass" for table in replaced)
-    guard = f"weproxy.guard('weproxy.{release.marker()}', $guard${written}$guard${named})"
+    guard = f"{GUARD}('weproxy.{release.marker()}', $guard${written}$guard${named})"
     given = f"weproxy.decoded(${number})::pg_catalog.jsonb"
     hint = f"weproxy.hint({_PRICE_OF_PLANNING.format(given, number) if has_values else given}, {guard})"
     return hint.join(mirrored.narrowing) if mirrored and mirrored.narrowing else hint

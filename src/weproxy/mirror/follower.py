@@ -27,6 +27,7 @@ from weproxy.postgres.vectors import MOST_DIMENSIONS, Anomaly, decode_rows
 
 _RETRY_SECONDS = 5.0
 _PASS_SECONDS = 5.0  # after which a new plan gets a new one, as a failover or the log's upkeep may have taken it
+_SECRET_SECONDS = 600.0  # after which passes have another secret, so that one which has leaked does not last
 _FEWEST_OF_A_WIDTH, _WIDTHS_SAMPLED, _MOST_WIDTHS = 500, 200, 4
 _KEPT_SECONDS = 600  # after the last use of a kept set, for which changes to other columns are followed too
 _FEWEST_MERGED, _SHARE_MERGED = 20_000, 1 / 32  # changes held beside a base, before they go into a new one
@@ -46,6 +47,7 @@ class SpaceFollower:
         self.kept_sets_used_at = -inf
         self.space, self._database, self._cache = space, database, cache
         self._identity = secrets.token_hex(8)
+        self._secret, self._secret_expires = "", 0.0
         self._revision = 0
         self._pass: Mapping[str, str] = {}
         self._pass_expires = 0.0
@@ -119,7 +121,9 @@ class SpaceFollower:
     async def issue_pass(self) -> Mapping[str, str]:
         """With this in its hint, a statement learns which rows have changed though its role may not read the log."""
         if time.monotonic() > self._pass_expires:
-            digest = sha256((secret := self._pass.get("secret") or secrets.token_hex()).encode()).hexdigest()
+            if time.monotonic() > self._secret_expires:
+                self._secret, self._secret_expires = secrets.token_hex(), time.monotonic() + _SECRET_SECONDS
+            digest = sha256((secret := self._secret).encode()).hexdigest()
             try:
                 async with self._database.transaction(Purpose.UPKEEP) as transaction:
                     token = await transaction.value("SELECT weproxy.record_version($1, $2)::text", self.space, digest)

@@ -36,7 +36,9 @@ async def with_searches(
         expansion = Expansion.of(bound.spliced, words.expansion)
     except NotAccelerated:
         return words
-    operator = TopKOperator(bound.statement, bound.query.shape, values, typed, execution, mirrors, expansion)
+    operator = TopKOperator(
+        bound.statement, bound.query.shape, values, typed, execution, mirrors, expansion, bound.ticket
+    )
     searches = await operator.run()
     plans = [*words.plans, *searches.plans]
     if not searches.rewrite:
@@ -52,7 +54,7 @@ async def with_inlined_calls(
 ) -> Outcome:
     """`inlined` has the definitions of the statement's views and functions, whose calls are written with our schema."""
     expansion = inlined.expansion
-    if not expansion or inlined.rewrite or not expansion.has_calls:
+    if not expansion or inlined.rewrite or not expansion.has_calls or expansion.is_exact:
         return inlined
     statement, values = expansion.statement, values._replace(tokens=expansion.statement.query)
     bound = await bind_statement(statement, expansion.query, execution, [value.type for value in values.parameters])

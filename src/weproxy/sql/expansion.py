@@ -1,10 +1,11 @@
 """Put the definitions of the views and functions that hold a search in the place of their names.
 
 A call becomes a sub-select of its arguments, with the body joined to it by LATERAL. The body's names then mean what
-they do in an SQL function: a column if there is one, and else a parameter.
+they do in an SQL function: a column if there is one, and else a parameter. A materialized CTE around that is computed
+as a function's result is: whole rows, once for each set of arguments, and without the statement's filters.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import pairwise
@@ -139,11 +140,12 @@ def _step(query: ParsedQuery, catalog: Catalog, names: frozenset[str]) -> _Step:
         try:
             if item.arguments is not None:
                 routine = _routine_for(words, item, path, catalog)
-                _check_place(query, item, routine, ctes)
+                _check_place(query, item, routine, catalog, ctes)
                 _inline_call(step.edits, words, item, routine, catalog)
                 step.is_exact |= routine.tunes_indexes
             elif (view := catalog.relations.get(".".join(map(quoted, path)))) and view.is_view:
                 _check_view(words, view, catalog, ctes)
+                _check_no_whole_row(tree, tokenize(item.alias)[0].name if item.alias else path[-1], view.columns)
                 _replace(step.edits, item.name, f"({view.definition})" + f" {quoted(path[-1])}" * (not item.alias))
             else:
                 continue
@@ -216,16 +218,23 @@ def _is_named(words: Shape, argument: range) -> bool:
     return len(argument) > 2 and words[argument.start + 1] in (":=", "=>")
 
 
-def _check_place(query: ParsedQuery, item: _Item, routine: Routine, ctes: set[str]) -> None:
+def _check_place(query: ParsedQuery, item: _Item, routine: Routine, catalog: Catalog, ctes: set[str]) -> None:
     tree, alias = query.parsed.tree, tokenize(item.alias)[0].name if item.alias else routine.name
     if item.alias == "with":
         raise unsupported("is called WITH ORDINALITY")
     if tree.find(exp.Insert, exp.Update, exp.Delete, exp.Merge, exp.Lock):
         raise unsupported("is called in a statement that writes or locks rows")
-    is_column = any((column.name or alias) == alias for column in routine.results)
-    if not is_column and any(column.name == alias and not column.table for column in tree.find_all(exp.Column)):
-        raise unsupported("gives a whole row of its own type here")
+    if writers := catalog.volatile - {other.name for other in catalog.routines if not other.why_not_inlined}:
+        raise unsupported(f"would see whatever {min(writers)} writes in the same statement")
+    _check_no_whole_row(tree, alias, [column.name or alias for column in routine.results])
     _check_names(parse_query(shape_of(routine.query)).names, ctes)
+
+
+def _check_no_whole_row(tree: exp.Expr, alias: str | None, columns: Collection[str | None]) -> None:
+    for column in tree.find_all(exp.Column):
+        is_row = column.name == alias and not column.table and alias not in columns
+        if is_row or (column.is_star and column.table == alias and not isinstance(column.parent, exp.Select)):
+            raise unsupported("gives a whole row of its own type here")
 
 
 def _inline_call(edits: Edits, words: Shape, item: _Item, routine: Routine, catalog: Catalog) -> None:
@@ -240,19 +249,27 @@ def _inline_call(edits: Edits, words: Shape, item: _Item, routine: Routine, cata
     results = ", ".join(f"{_result(routine, n)} AS {label}" for n, label in enumerate(labels[: len(routine.results)]))
     _replace(edits, item.renaming, "")
     lateral = "LATERAL " * (words[item.name.start - 1] != "lateral")
-    _replace(edits, range(item.name.start, item.name.stop + 1), f"{lateral}(SELECT {results} FROM (SELECT ")
+    _replace(
+        edits,
+        range(item.name.start, item.name.stop + 1),
+        f"{lateral}(WITH weproxy_result AS MATERIALIZED (SELECT {results} FROM (SELECT ",
+    )
     places = _places(words, item, routine) or []
     for place, span in zip(places, item.arguments or (), strict=True):
         _replace(edits, span[: 2 * _is_named(words, span)], "")
         edits.wrap(span, "CAST(", f" AS {routine.parameters[place].type}) AS {names[place]}")
     omitted = ((one, names[place]) for place, one in enumerate(routine.parameters) if place not in places)
     defaults = [""] * bool(places) + [f"CAST({one.default} AS {one.type}) AS {name}" for one, name in omitted]
-    # Postgres would copy an argument to each of its uses. The outer OFFSET keeps other filters out of the body.
+    # Postgres would copy an argument to each of its uses.
     is_costly = any(words[at] == "(" and words[at - 1] not in _CASTS for span in item.arguments or () for at in span)
     columns = ", ".join(f"column_{number}" for number in range(len(routine.results)))
     strictness = f" WHERE pg_catalog.num_nulls({', '.join(f'{given}.{name}' for name in names)}) = 0"
     ending = f"{', '.join(defaults)}{' OFFSET 0' * is_costly}) {given}, LATERAL ({body}) weproxy_body ({columns})"
-    ending += strictness * bool(routine.is_strict and names) + " OFFSET 0)" + f" {alias}" * (not item.alias)
+    ending += (
+        strictness * bool(routine.is_strict and names)
+        + ") SELECT * FROM weproxy_result)"
+        + f" {alias}" * (not item.alias)
+    )
     edits.replace(item.stop - 1, f"{ending} ")
 
 
@@ -275,10 +292,12 @@ def _check_body(routine: Routine, arguments: str, body: str, catalog: Catalog) -
     query = parse_query(shape_of(tokenize(f"{arguments}, LATERAL ({body}) weproxy_body")))
     if routine.schemas is not None:
         _check_search_path(routine.query, routine.schemas, query.names, catalog)
-    if routine.language == "sql":
-        return
     scopes = Scopes(catalog, (), WorkBudget(len(query.shape)))
     given, result = map(scopes.source, from_items(query.parsed.tree))
+    if len(result.outputs) > len(routine.results):
+        raise unsupported("returns more columns than it declares")
+    if routine.language == "sql":
+        return
     inputs, outputs = ({one.name for one in some} for some in (routine.parameters, routine.results))
     for column in query.parsed.tree.find_all(exp.Column):
         select = column.parent_select
@@ -287,8 +306,6 @@ def _check_body(routine: Routine, arguments: str, body: str, catalog: Catalog) -
             is_column = (reference := scopes.resolve(column)) is not None and reference.source is not given
             if not routine.prefers_columns if is_column else column.name not in inputs:
                 raise unsupported(f"uses {column.name} as a variable, where it may be a column")
-    if len(result.outputs) > len(routine.results):
-        raise unsupported("returns more columns than it declares")
 
 
 def _check_search_path(tokens: Sequence[Token], schemas: Sequence[str], names: Names, catalog: Catalog) -> None:
@@ -303,9 +320,12 @@ def _check_search_path(tokens: Sequence[Token], schemas: Sequence[str], names: N
 
 def _result(routine: Routine, number: int) -> str:
     """COALESCE hides which table a column comes from, as a function does."""
-    (_, kind, collation), value = routine.results[number], f"weproxy_body.column_{number}"
+    (_, kind, collation, length), value = routine.results[number], f"weproxy_body.column_{number}"
     if routine.language == "plpgsql":
         value = f"weproxy.of_type({value}, NULL::{kind})"
+    elif length:  # a cast would cut a longer text short, where the function fails
+        name = "varchar" if "varying" in kind else "bpchar"
+        value = f'pg_catalog."{name}"(CAST({value} AS pg_catalog."{name}"), {length}, false)'
     collating = f" COLLATE {collation}" if collation else ""
     return f"coalesce(CAST({value} AS {kind})){collating}"
 

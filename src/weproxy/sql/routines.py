@@ -18,6 +18,7 @@ class ResultColumn(NamedTuple):
     name: str | None  # None: the call's alias names it
     type: str
     collation: str | None
+    length: int | None = None  # the type modifier of a varchar(n) or a char(n)
 
 
 @dataclass(frozen=True)

@@ -61,11 +61,14 @@ class TopKOperator:
         execution: ExecutionContext,
         mirrors: Mirrors,
         bound: Expansion | None = None,
+        word_ticket: int | None = None,
     ) -> None:
-        """`bound` is the statement with its word operations bound, if it has any."""
+        """`bound` is the statement with its word operations bound, if it has any, and `word_ticket` is theirs."""
         self._statement, self._shape, self._values, self._typed = statement, shape, values, typed
         self._execution, self._mirrors = execution, mirrors
         self._label, self._is_plain_query = "search", statement.is_plain_query
+        tickets = (SETTINGS + number % (1 << 30) for number in _tickets)
+        self._tickets = (ticket for ticket in tickets if ticket % SETTINGS != word_ticket)  # it has that setting
         self._followers: list[SpaceFollower] = []
         self._description: Description | None = None
         self._expansion: Expansion | None = None
@@ -118,6 +121,8 @@ class TopKOperator:
         plans = [*plans, *self._declines(reasons)]
         if not served:
             return Outcome(plans)
+        if self._expansion and self._expansion.is_exact and len(served) < len(plans):
+            raise unsupported("a function has its own settings for indexes, and a search that would need them")
         if not all(search.snapshot.mirror.base.is_intact() for search in served):
             raise NotAccelerated("its mirror was damaged")
         await self._check_analysis(query, served)
@@ -228,7 +233,7 @@ class TopKOperator:
         filters = feedback.filters[search] = feedback.filters.get(search) or RepeatingFilters(
             search, self._mirrors.kept_sets
         )
-        prober = Prober(self._values, self._execution, SETTINGS + next(_tickets) % (1 << 30))
+        prober = Prober(self._values, self._execution, next(self._tickets))
         naming, width = _naming(search, described), None
         while True:
             self._followers.append(follower := self._mirrors.follower(search.column.space, width))

@@ -13,7 +13,6 @@ from weproxy.operators.pgvector.repeatability import check_repeatable
 from weproxy.operators.pgvector.tracing import Traced, Tracer
 from weproxy.sql.clauses import Select, split, text_of, top_level, unbracketed
 from weproxy.sql.lexer import called_names, tokenize
-from weproxy.sql.scopes import from_items
 from weproxy.sql.shape import Shape
 
 _RANKS = (("rank", "(", ")"), ("row_number", "(", ")"))
@@ -110,10 +109,10 @@ def _by_first_of_group(
 ) -> tuple[Order, Traced] | None:
     """FROM (SELECT DISTINCT ON (parent) ... ORDER BY parent, d) best ORDER BY d LIMIT k"""
     words, listed = tracer.words, select.clauses["select"]
-    if words[listed.start : listed.start + 3] != ("distinct", "on", "(") or not isinstance(node.parent, exp.Subquery):
+    if words[listed.start : listed.start + 3] != ("distinct", "on", "("):
         return None
     count = len(split(words, range(listed.start + 3, [*top_level(words, listed)][3] - 1), ","))
-    outer, outer_select = tracer.selects.get(id(node.parent_select), (None, None))
+    outer, outer_select = tracer.sole_reader(node) or (None, None)
     if not (outer and outer_select) or len(keys) <= count or not (nearest := keys[count]).value:
         return None
     if not (outer_keys := _sort_keys(tracer, outer, outer_select)) or not (traced := tracer.trace(nearest.value, node)):
@@ -123,7 +122,7 @@ def _by_first_of_group(
     takes_all = select.clauses.keys() <= {"select", "from", "where", "order"} and not _windows(tracer, select)
     passes_all = outer_select.clauses.keys() <= {"select", "from", "order", "limit", "offset", "fetch"}
     is_plain = passes_all and not outer.args.get("distinct") and not _windows(tracer, outer_select)
-    if not (shown and takes_all and is_plain and len(from_items(outer)) == 1 and outer_keys[0][2:] == nearest[2:]):
+    if not (shown and takes_all and is_plain and outer_keys[0][2:] == nearest[2:]):
         raise unsupported(_SEES_ALL_ROWS)
     _check_no_spreading(tracer, select)
     order = _limited(tracer, outer_select, outer_keys)
@@ -132,7 +131,7 @@ def _by_first_of_group(
 
 
 def _of_groups(tracer: Tracer, order: Order, groups: tuple[range, ...]) -> Order:
-    if order.has_nulls_first or not all(groups):  # a group with a NULL and no candidate would seem to have only that
+    if not all(groups):
         raise unsupported(_SEES_ALL_ROWS)
     check_repeatable(tracer, groups)
     return replace(order, groups=groups)

@@ -156,6 +156,15 @@ class Tracer:
             names.append(".".join(map(quoted, filter(None, [*prefix, shown[column]]))))
         return tuple(names)
 
+    def sole_reader(self, body: exp.Select) -> tuple[exp.Select, Select] | None:
+        """The SELECT that has all rows of a sub-select or a CTE as its only FROM item, if nothing else reads them."""
+        if isinstance(body.parent, exp.CTE) and len(self._uses(body.parent)) != 1:
+            return None
+        for node, select in self.selects.values():
+            if len(items := from_items(node)) == 1 and self._body(self.scopes.source(items[0])) is body:
+                return (node, select) if isinstance(body.parent, exp.CTE) or body.parent is items[0] else None
+        return None
+
     def table_column(self, span: range, target: Target) -> str | None:
         """The name that the target's table has for a column, if the span is one of that table's."""
         origin = self._origin_at(span)

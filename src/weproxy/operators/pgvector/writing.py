@@ -86,7 +86,10 @@ class Writer:
             )
             comparison = f"{'>' if order.is_descending else '<'} {search.traced.measure.of('weproxy_bound')}"
             groups = f"pg_catalog.count(DISTINCT ROW({', '.join(map(self.text, order.groups))}))"
-            counted = f"SELECT {groups} FILTER (WHERE ({self.text(order.value)}) {comparison}) {rows}"
+            found = f"{groups} FILTER (WHERE ({self.text(order.value)}) {comparison})"
+            if order.has_nulls_first:  # a group whose only candidate is a NULL would seem to have no other row
+                found = f"CASE WHEN pg_catalog.bool_or(({self.text(order.value)}) IS NULL) THEN 0 ELSE {found} END"
+            counted = f"SELECT {found} {rows}"
             return f"(SELECT {listed}, ({counted})) weproxy_tried (weproxy_taken, weproxy_found)"
         chunks = "pg_catalog.jsonb_array_elements_text(weproxy_lists)"
         walk = search.column.key.walk(

@@ -20,11 +20,12 @@ BEGIN
       'is_strict', proisstrict, 'is_scalar', typrelid = 0 AND prorettype <> 'pg_catalog.record'::regtype,
       'body', CASE WHEN lanname IN ('sql', 'plpgsql') THEN coalesce(pg_get_function_sqlbody(f.oid), prosrc) ELSE '' END,
       'schemas', CASE WHEN prosqlbody IS NULL THEN nullif(schemas, session_schemas) END,
-      'tunes_indexes', settings && '{hnsw, ivfflat, vchordrq, enable}',
+      'tunes_indexes', settings && '{hnsw., ivfflat., vchordrq., enable}',
       'parameters', parameters.taken,
       'results', CASE
         WHEN typrelid <> 0 THEN (
-          SELECT json_agg(json_build_array(attname, format_type(atttypid, atttypmod), nullif(attcollation, 0)::regcollation) ORDER BY attnum)
+          SELECT json_agg(json_build_array(attname, format_type(atttypid, atttypmod), nullif(attcollation, 0)::regcollation,
+                                           CASE WHEN atttypid IN (1042, 1043) THEN nullif(atttypmod, -1) END) ORDER BY attnum)
           FROM pg_catalog.pg_attribute WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped)
         ELSE coalesce(parameters.returned, json_build_array(json_build_array(NULL, format_type(prorettype, -1), nullif(typcollation, 0)::regcollation))) END,
       'obstacle', CASE
@@ -33,8 +34,11 @@ BEGIN
         WHEN NOT proretset THEN 'returns no set of rows'
         WHEN NOT has_function_privilege(f.oid, 'EXECUTE') THEN 'the role may not execute'
         WHEN NOT parameters.are_plain OR typtype = 'p' AND parameters.returned IS NULL OR typtype = 'd'
-          THEN 'has variadic, polymorphic or INOUT parameters, or no fixed columns'
-        WHEN NOT settings <@ '{search, hnsw, ivfflat, vchordrq, enable, jit, work, plan, statement}' THEN 'has settings of its own'
+          THEN 'has variadic, polymorphic, domain or INOUT parameters, or no fixed columns'
+        WHEN EXISTS (SELECT FROM pg_catalog.pg_attribute WHERE attrelid = typrelid AND atttypmod > 0 AND atttypid IN (1014, 1015, 1560, 1562))
+          THEN 'returns bits, or arrays of text, of a fixed length'
+        WHEN NOT settings <@ '{search_path, hnsw., ivfflat., vchordrq., enable, jit, work_mem, plan_cache_mode, statement_timeout}'
+          THEN 'has settings of its own'
         WHEN prosqlbody IS NULL AND schemas <> session_schemas[1 : cardinality(schemas)] THEN 'has another search_path than the session'
         WHEN strpos(prosrc, chr(92)) > 0 AND current_setting('standard_conforming_strings') = 'off' THEN 'has a backslash'
         WHEN f.xmax <> '0' AND currtid2('pg_catalog.pg_proc', f.ctid) <> f.ctid THEN 'has changed since the transaction''s snapshot'
@@ -43,16 +47,16 @@ BEGIN
     JOIN pg_catalog.pg_language l ON l.oid = prolang JOIN pg_catalog.pg_type t ON t.oid = prorettype,
     array_remove(current_schemas(false), 'pg_catalog') session_schemas,
     LATERAL (
-      SELECT coalesce(array_agg(substring(setting FROM '^[a-z]*')), '{}'),
+      SELECT coalesce(array_agg(coalesce(substring(setting FROM '^(enable|jit)(?:_[a-z_]*)?='), substring(setting FROM '^[^.=]*[.]?'))), '{}'),
              weproxy.schemas_of(min(substring(setting FROM '^search_path=(.*)')))
       FROM unnest(proconfig) setting) own (settings, listed_schemas),
-    LATERAL (SELECT CASE WHEN 'search' = ANY (settings) THEN listed_schemas END) path (schemas),
+    LATERAL (SELECT CASE WHEN 'search_path' = ANY (settings) THEN listed_schemas END) path (schemas),
     LATERAL (
       SELECT coalesce(json_agg(json_build_array(nullif(name, ''), format_type(kind, -1), pg_get_function_arg_default(f.oid, place::integer))
                                ORDER BY place) FILTER (WHERE mode IN ('i', 'b', 'v')), '[]'),
              json_agg(json_build_array(coalesce(nullif(name, ''), 'column' || place), format_type(kind, -1), nullif(p.typcollation, 0)::regcollation)
                       ORDER BY place) FILTER (WHERE mode IN ('o', 't')),
-             bool_and(mode IN ('i', 'o', 't') AND p.typtype <> 'p' AND (mode = 'i' OR name <> '')) IS NOT FALSE
+             bool_and(mode IN ('i', 'o', 't') AND p.typtype NOT IN ('p', 'd') AND (mode = 'i' OR name <> '')) IS NOT FALSE
       FROM unnest(coalesce(proallargtypes, proargtypes::oid[]), proargmodes, proargnames) WITH ORDINALITY given (kind, given_mode, name, place)
       JOIN pg_catalog.pg_type p ON p.oid = kind, coalesce(given_mode, 'i') mode) parameters (taken, returned, are_plain)
     WHERE proname = ANY (names));

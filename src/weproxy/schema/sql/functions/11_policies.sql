@@ -2,14 +2,14 @@
 -- these functions fix the search path, and hand on only what the role can see. pgvector/policies.py has their caller.
 
 -- As weproxy.unseen, for a role that may not read the log. The `pass` is a secret that only a proxy has. It has recorded
--- a version under the secret's digest, and its login may read every row.
+-- a version under the secret's digest a short while ago, and its login may read every row.
 CREATE OR REPLACE FUNCTION weproxy.unseen_by_pass(mirror jsonb, pass jsonb, OUT token uuid, OUT keys text[])
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
   PERFORM FROM weproxy.mirror_versions v JOIN weproxy.spaces s ON s.id = v.space
   JOIN pg_roles holder ON follower = encode(sha256(convert_to(pass ->> 'secret', 'UTF8')), 'hex') || ' ' || rolname
   WHERE v.token = (pass ->> 'token')::uuid AND s.id = (mirror ->> 'space')::integer
-    AND weproxy.reads_whole(holder.oid, ARRAY[relation::oid]);
+    AND recorded_at > statement_timestamp() - interval '5 minutes' AND weproxy.reads_whole(holder.oid, ARRAY[relation::oid]);
   IF FOUND THEN
     SELECT * INTO token, keys FROM weproxy.unseen(mirror);
   END IF;
