@@ -70,11 +70,14 @@ def measure(url, name, vectors, folder):
         set_rule(url, None)
         race.against_postgres("an integer keeps 50%, with no rule", "items WHERE tenant = %(v)s", [0], "half", None)
         join = "items JOIN groups USING (category) WHERE name = %(v)s"
-        race.against_postgres("a join keeps 10%", join, ["tenth"], "tenth", 1.5)
         unseen = "items WHERE category BETWEEN 50 AND 59 OR category = %(v)s"
-        race.against_postgres("a new value keeps 10%", unseen, range(100, 10**6), "tenth", 1.5)
         visiting = f"SET ROLE visitor_{name}; SET app.tenant = 1"
-        race.against_postgres("a policy keeps 10%", "items", [0], "tenth", 1.5, visiting)
+        # With no rule, the rows must be exact wherever Postgres would not take the index by itself.
+        for rule, kept in ((WANTED, f"keeps 10%, with recall = {WANTED}"), (None, "keeps 10%, with no rule")):
+            set_rule(url, rule)
+            race.against_postgres(f"a join {kept}", join, ["tenth"], "tenth", 1.5)
+            race.against_postgres(f"a new value {kept}", unseen, range(100, 10**6), "tenth", 1.5)
+            race.against_postgres(f"a policy {kept}", "items", [0], "tenth", 1.5, visiting)
         race.indirectly("in a view", SEARCH.format(items="listed WHERE meta->>'group' = %(v)s"))
         race.indirectly("in a function", "SELECT * FROM nearest(%(q)b, %(v)s)")
 
