@@ -158,7 +158,7 @@ def test_rights(shop, client, query, grant, is_served):
                 reader.await_mirror(sql, query)
             assert bool(re.search("may not read|row-level security", reader.verdict(sql, query))) is not is_served
             assert reader.rows(sql, query) == reader.plain(sql, query)
-            assert bool(reader.value(HINTS)) is is_served
+            assert ('"lists"' in (reader.value(HINTS) or "")) is is_served  # a probe's hint names no row
             assert bool(reader.rows("TABLE weproxy.readable_changes")) is is_served
             if is_served:
                 assert reader.error(sql.replace("category", "meta"), query).sqlstate == "42501"

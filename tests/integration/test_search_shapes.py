@@ -43,6 +43,13 @@ def client(shop):
 
 
 @pytest.fixture(scope="module")
+def without_kept_rows(shop, start_proxy):
+    """A client for the tests of a filter's first plan, which kept rows would replace once the filter repeats."""
+    with Searcher(start_proxy(shop.database, always_accelerate=True, filter_megabytes=0).url) as connection:
+        yield connection
+
+
+@pytest.fixture(scope="module")
 def values(real_vectors):
     words, vectors = real_vectors
     dog, car = vectors[words.index("dog")], vectors[words.index("car")]
@@ -56,7 +63,9 @@ def dog(values):
 
 @pytest.mark.parametrize("is_bound", [False, True], ids=["constants", "parameters"])
 @pytest.mark.parametrize(("expected", "sql"), CASES, ids=[" ".join(sql.split())[:90] for _, sql in CASES])
-def test_a_shape(client, values, expected, sql, is_bound):
+def test_a_shape(client, without_kept_rows, values, expected, sql, is_bound):
+    if expected.endswith("ing first"):
+        client = without_kept_rows
     skip_if_pgvector_lacks(client, sql)
     sql, parameters = re.sub(r"(?<!:):(q|r|array|other)\b", r"%(\1)s", sql.replace("%", "%%")), values
     if not is_bound:
@@ -205,9 +214,9 @@ def test_jit_is_off_only_while_the_statement_is_planned(client, dog):
         assert client.value("SHOW jit") == "on"
 
 
-def test_explain_shows_the_choice_and_no_key(client, dog):
+def test_explain_shows_the_choice_and_no_key(without_kept_rows, dog):
     sql = "SELECT id FROM items WHERE category < 5 ORDER BY embedding <=> %s LIMIT 10"
-    (plan,) = client.value(f"EXPLAIN (ANALYZE, FORMAT JSON) {sql}", dog)
+    (plan,) = without_kept_rows.value(f"EXPLAIN (ANALYZE, FORMAT JSON) {sql}", dog)
     assert "chosen: searching first" in plan["weproxy"][1]
     assert any("lost by the_cheapest_wins: Postgres alone" in line for line in plan["weproxy"])
     assert plan["Plan"]["Actual Rows"] == 10
