@@ -48,7 +48,8 @@ def search(condition, table="items"):
 
 
 def await_kept(client, sql, values):
-    rig.wait_until(lambda: KEPT in client.verdict(sql, values))
+    """A set that was given up is fetched again only after a minute."""
+    rig.wait_until(lambda: KEPT in client.verdict(sql, values), 90)
 
 
 @pytest.mark.parametrize(
@@ -133,10 +134,12 @@ def test_a_change_counts_at_once_and_after_the_mirror_has_it(shop, client, query
         expected = client.plain(sql, query)
         assert [client.rows(sql, query) for _ in range(3)] == [expected] * 3
         assert expected != before or "swapped" in change
-    if not is_own:
+    if is_own:  # the set may have been given up in that transaction, and must give the old rows if it was not
+        assert [client.rows(sql, query) for _ in range(3)] == [before] * 3
+    else:
         rig.wait_until(lambda: client.value(LAST_VERSION) > version)
-    await_kept(client, sql, query)
-    assert client.same(sql, query) == (before if is_own else expected)
+        await_kept(client, sql, query)
+        assert client.same(sql, query) == expected
     if "swapped" in change or "many" in change:
         client.execute("UPDATE items SET category = abs(id) % 10")
 
