@@ -45,6 +45,7 @@ class Messages(NamedTuple):
         return Messages(self.data + other.data, self.tags + other.tags)
 
 
+NOTHING = Messages()
 # These are prepared anew each time, as nothing would undo the error if they were missing.
 BEGIN, SAVEPOINT, RELEASE = (Messages.of(*command(sql)) for sql in (b"BEGIN", b"SAVEPOINT weproxy", b"RELEASE weproxy"))
 

@@ -36,10 +36,8 @@ async def plan_to_cache(
     (reading, text, _, types, codec), stand_in, described = original, None, outcome.description
     query = reading.query or (parse_query(reading.measuring) if reading.measuring and described else None)
     query = outcome.expansion.query if outcome.expansion else query
-    may_run = (
-        query and described and query.can_be_retried(described.catalog) and (reading.measuring or not query.writes)
-    )
-    if described and query and outcome.repeatable and may_run:
+    is_read_or_search = bool(query and (reading.measuring or not query.writes))
+    if described and query and outcome.repeatable and is_read_or_search and query.can_be_retried(described.catalog):
         stand_in = write_stand_in(
             reading.statement, text, entry.varying, types, codec, outcome.repeatable, described, outcome.expansion
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from weproxy.errors import NotAccelerated, StatementError
-from weproxy.executor.attempts import BEGIN, RELEASE, SAVEPOINT, Attempts, Messages, Observer, Script
+from weproxy.executor.attempts import BEGIN, NOTHING, RELEASE, SAVEPOINT, Attempts, Messages, Observer, Script
 from weproxy.executor.exchange import NO_SUCH_STATEMENT
 from weproxy.executor.executor import Executor, Prepared
 from weproxy.executor.plan_cache import CachedPlan, CacheEntry
@@ -30,7 +30,6 @@ HeldWork = Coroutine[None, None, None]
 _QUERY, _BIND, _ERROR = b"QBE"
 _PARSE_COMPLETE = messages.message(b"1")
 _SHARED_NAMES = "row-level security applies, and behind a pooler another client could replace a named statement"
-_NOTHING = Messages()
 _CLOSE_UNNAMED = Messages.of(messages.close(STATEMENT, b""))
 _AS_A_QUERY = messages.describe(PORTAL, b"") + messages.execute(b"")
 
@@ -281,7 +280,7 @@ class OneTrip:
         if transaction is TransactionState.IMPLICIT and not self._attempts.owes_commit:
             self._attempts.owes_commit = True
             return BEGIN.then(SAVEPOINT)
-        return _NOTHING if transaction is TransactionState.NONE else SAVEPOINT
+        return NOTHING if transaction is TransactionState.NONE else SAVEPOINT
 
     def _preparation(self, execution: _Execution) -> Preparation:
         """The stand-in's, with the checks that the client's own statement would have had."""
@@ -299,7 +298,7 @@ class OneTrip:
         elif stand_in.repeatable.can_run_as_written and not stand_in.description.names.searchers:
             return preparation
         else:
-            checks = _NOTHING
+            checks = NOTHING
         before = checks.then(self._stand_ins.confirm(stand_in, is_named, is_kept)).then(preparation.before)
         return Preparation(preparation.name, before, preparation.after, preparation.mark)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from weproxy.executor.attempts import Messages
+from weproxy.executor.attempts import NOTHING, Messages
 from weproxy.executor.exchange import command
 from weproxy.executor.stand_in import StandIn
 from weproxy.executor.tracker import Tracker
@@ -13,7 +13,6 @@ from weproxy.protocol import messages
 from weproxy.protocol.messages import PORTAL, STATEMENT, Bind, Parameter, Parse
 
 _MOST_PREPARED = 32  # on one connection
-_NOTHING = Messages()
 PREFIX = b"weproxy_"  # of the names
 REQUIRE_SECRECY = Messages.of(*command(b"SELECT WHERE weproxy.require_secrecy()"))  # it gives no row
 
@@ -66,8 +65,8 @@ class PreparedStandIns:
             return Preparation(name, before, closing, mark)
         if name not in self._ready and len(self._ready) == _MOST_PREPARED:
             before = Messages.of(messages.close(STATEMENT, self._ready.popitem()[0])).then(before)
-        self._ready[name] = Preparation(name, _NOTHING, _NOTHING, mark)
-        return Preparation(name, before, _NOTHING, mark)
+        self._ready[name] = Preparation(name, NOTHING, NOTHING, mark)
+        return Preparation(name, before, NOTHING, mark)
 
 
 @lru_cache(maxsize=256)
