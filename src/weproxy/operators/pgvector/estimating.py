@@ -26,8 +26,7 @@ async def estimate(writer: Writer, snapshot: MirrorSnapshot, prober: Prober) -> 
     if search.can_filter_first and search.correlated_filters:
         pool = Estimate.of_explain(await prober.ask(probes.pool_estimate))
         pool = replace(pool, rows=max(pool.rows, passing.rows))
-    index = ordering_index(await prober.ask(probes.own_plan)) if search.can_use_an_index else None
-    return Selectivity(passing, pool if search.can_filter_first else None, index)
+    return Selectivity(passing, pool if search.can_filter_first else None, await _index_taken(writer, prober))
 
 
 async def counted_estimate(writer: Writer, prober: Prober) -> Selectivity:
@@ -36,8 +35,7 @@ async def counted_estimate(writer: Writer, prober: Prober) -> Selectivity:
     passing = Estimate.of_explain(await prober.ask(probes.estimate))
     if passing.is_worth_a_sample:
         passing = replace(passing, rows=await prober.ask(probes.count) or 0)
-    index = ordering_index(await prober.ask(probes.own_plan)) if writer.search.can_use_an_index else None
-    return Selectivity(passing, None, index)
+    return Selectivity(passing, None, await _index_taken(writer, prober))
 
 
 def user_index(name: str, search: Search, is_half: bool, snapshot: MirrorSnapshot, session: SessionState) -> UserIndex:
@@ -48,6 +46,10 @@ def user_index(name: str, search: Search, is_half: bool, snapshot: MirrorSnapsho
         return index
     trial = Trial(name, search.traced.metric, is_half, search.column.schema, (*index.settings.items(),))
     return replace(index, measured=snapshot.follower.user_indexes.measured(trial, snapshot.mirror))
+
+
+async def _index_taken(writer: Writer, prober: Prober) -> str | None:
+    return ordering_index(await prober.ask(Probes.of(writer).own_plan)) if writer.search.can_use_an_index else None
 
 
 async def _sampled(guess: Estimate, rows: int, writer: Writer, snapshot: MirrorSnapshot, prober: Prober) -> Estimate:

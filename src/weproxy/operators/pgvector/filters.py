@@ -102,9 +102,10 @@ class RepeatingFilters:
 
     def drop(self, kept: Kept, may_fetch_again: bool) -> None:
         self.sets.pop(kept.key, None)
-        self._fetched[kept.key, kept.rows.lineage] = True
         if may_fetch_again:
-            del self._fetched[kept.key, kept.rows.lineage]
+            self._fetched.pop((kept.key, kept.rows.lineage), None)
+        else:
+            self._fetched[kept.key, kept.rows.lineage] = True
 
     def _key(self, owner: Hashable, conditions: tuple[int, ...], identities: Identities) -> Hashable:
         return self, owner, conditions, *[identities[number] for number in conditions]
