@@ -1,8 +1,8 @@
 """python -m bench [PART ...]
 
-The parts: kernel load client operations analogies relay crowd latency soak faiss hnsw regret attached sentences
-searches wide words filters applications writes storm forks senses impute retrofit axis certainty align advise.
-The part scale runs only if it is named.
+The parts: kernel load client operations analogies relay crowd latency soak peers hnsw regret attached sentences
+searches wide words filters applications writes changing shards storm forks senses impute retrofit axis certainty align
+advise. The parts scale and millions run only if they are named.
 """
 
 import sys
@@ -14,12 +14,14 @@ from bench import (
     applications,
     approximate,
     attached,
+    changing,
     client,
     filters,
     hnsw,
     kernel,
     loading,
     measure,
+    millions,
     operations,
     quality,
     regret,
@@ -27,6 +29,7 @@ from bench import (
     scale,
     searches,
     sentences,
+    shards,
     soak,
     storms,
     writes,
@@ -38,7 +41,10 @@ THROUGH_THE_PROXY = {"client", "operations", "analogies", "relay", "crowd", "lat
 PARTS = {
     "kernel",
     "load",
-    "faiss",
+    "peers",
+    "changing",
+    "millions",
+    "shards",
     "regret",
     "scale",
     "attached",
@@ -63,8 +69,10 @@ def main(parts):
     print("| work | weproxy | peer | result | target |\n|---|---|---|---|---|")
     if "kernel" in parts:
         kernel.run(vectors)
-    if "faiss" in parts:
-        approximate.run(vectors)
+    if "peers" in parts:
+        approximate.run(vectors, sentences.vectors())
+    if "millions" in parts:
+        millions.run(sentences.vectors())
     if "regret" in parts:
         regret.run(vectors)
     if "scale" in parts:
@@ -88,6 +96,10 @@ def main(parts):
             filters.run(cluster, "wide", searches.widened(sentences.vectors()), folder)
         if "applications" in parts:
             applications.run(cluster, sentences.vectors(), folder)
+        if "changing" in parts:
+            changing.run(cluster, sentences.vectors(), folder)
+        if "shards" in parts:
+            shards.run(cluster, sentences.vectors(), Path(folder))
         if "storm" in parts:
             storms.of_writes(cluster, words, vectors, Path(folder))
         if "forks" in parts:
@@ -120,4 +132,4 @@ def main(parts):
 
 
 if __name__ == "__main__":
-    main(set(sys.argv[1:]) or PARTS - {"scale"})
+    main(set(sys.argv[1:]) or PARTS - {"scale", "millions"})

@@ -3,12 +3,13 @@
 import psycopg
 from threadpoolctl import threadpool_limits
 
-from bench.measure import duration, report, report_speedup, seconds, trained, units_of
+from bench.measure import duration, report, report_speedup, seconds, trained
 from tests.support import rig
+from weproxy.index.exact import ExactIndex
 
 
 def run(database, vectors):
-    units = units_of(vectors)
+    exact = ExactIndex.of_vectors(vectors)
     with psycopg.connect(database, autocommit=True) as direct:
         direct.execute("""
             CREATE TABLE graph AS SELECT word, embedding FROM weproxy.space_english;
@@ -17,8 +18,8 @@ def run(database, vectors):
         """)
         peer = seconds(lambda: direct.execute("CREATE INDEX ON graph USING hnsw (embedding vector_cosine_ops)"))
     with threadpool_limits(1):
-        trained("ivfadc", units[:1000])  # loads the kernels
-        ours = seconds(lambda: trained("ivfadc", units))
+        trained("ivfadc", ExactIndex.of_vectors(vectors[:1000]))  # loads the kernels
+        ours = seconds(lambda: trained("ivfadc", exact))
     report_speedup("index build, one thread", ours, "pgvector HNSW", peer, 8)
     whole = seconds(lambda: rig.weproxy("index", "english", "--database", database, check=True))
     report("`weproxy index`, with transfer and calibration, on all cores", duration(whole), "", "")

@@ -7,8 +7,9 @@ import numpy as np
 
 from weproxy.demo import downloads
 from weproxy.formats import open_vectors
+from weproxy.index import calibration
 from weproxy.index.approximate import quietly
-from weproxy.index.calibration import Split
+from weproxy.index.keyed import KeyedIndex, Part
 from weproxy.index.kinds import KINDS
 
 missed = []
@@ -52,11 +53,11 @@ def duration(time_taken):
     return f"{time_taken:.2f} s" if time_taken >= 1 else f"{time_taken * 1000:.3g} ms"
 
 
-def trained(kind, units, **options):
-    """One of weproxy's indexes, as `weproxy index` would train and encode it."""
-    index_type, usable = KINDS[kind], Split.of(len(units)).training
-    model = index_type.train(units, usable, index_type.parameters(len(usable), units.shape[1], options), quietly)
-    return index_type.encode(model, units, quietly)
+def trained(kind, exact):
+    """One of weproxy's indexes, as `weproxy index` would train and encode it, and the rows that it has not seen."""
+    index_type, rows = KINDS[kind], KeyedIndex([Part(exact)])
+    model, split = calibration.train(index_type, rows, calibration.parameters_for(index_type, rows, {}), quietly)
+    return index_type.encode(model, exact.coded.units, quietly), split
 
 
 def recall(found, truth):

@@ -8,9 +8,9 @@ from threadpoolctl import threadpool_limits
 from bench.measure import in_turns, recall, report, seconds, trained, units_of
 from weproxy.index import timing
 from weproxy.index.approximate import Effort, quietly
-from weproxy.index.calibration import Split, calibrate
+from weproxy.index.calibration import calibrate
 from weproxy.index.exact import ExactIndex
-from weproxy.index.keyed import IndexScan, KeyedIndex
+from weproxy.index.keyed import IndexScan, KeyedIndex, Part
 from weproxy.index.kinds import KINDS
 from weproxy.index.threads import CORES, SearchThreads
 from weproxy.planner.facts import Facts, IndexName, SearchTask
@@ -29,13 +29,14 @@ def run(vectors):
     regrets, margins, winners = [], [], []
     for size in SIZES:
         exact = ExactIndex.of_vectors(units[np.sort(random.permutation(len(units))[:size])])
-        split, indexes = Split.of(size), {kind: trained(kind, exact.coded.units) for kind in KINDS}
+        built = {kind: trained(kind, exact) for kind in KINDS}
+        indexes, split = {kind: index for kind, (index, _) in built.items()}, built["ivfadc"][1]
         with threadpool_limits(1):
-            facts = _facts(exact, indexes, split)
+            facts = _facts(exact, built)
             queries = exact.coded.units[split.training[:2000]]
             for share in SHARES:
                 part = exact.subset(random.permutation(size)[: int(size * share)]) if share else exact
-                keyed = KeyedIndex([(part, None)])
+                keyed = KeyedIndex([Part(part, None, "all")])
                 truth = part.search(queries, max(KS) + 1, SearchThreads(lambda: CORES))
                 for k, wanted, count in product(KS, RECALLS, BATCH_SIZES):
                     task, tuning = SearchTask(count, k, len(part), share), Tuning(wanted)
@@ -52,11 +53,11 @@ def run(vectors):
     report("recall found, less that asked for", spread, "", "", "-0.01", min(margins) >= -0.01)
 
 
-def _facts(exact, indexes, split):
-    curves = {
-        kind: calibrate(index, exact, split, SearchThreads(lambda: CORES), quietly) for kind, index in indexes.items()
-    }
-    known = [timing.facts_of(IndexName(kind, kind), index, curves[kind], exact) for kind, index in indexes.items()]
+def _facts(exact, built):
+    rows, known = KeyedIndex([Part(exact)]), []
+    for kind, (index, split) in built.items():
+        curves = calibrate([index], rows, split, SearchThreads(lambda: CORES), quietly)
+        known.append(timing.facts_of(IndexName(kind, kind), index, curves, exact))
     return Facts("bench", timing.exact_costs(exact), known)
 
 
@@ -96,5 +97,7 @@ class _Cell:
             self._search(path, self._queries[start : start + count])
 
     def _search(self, path, queries):
-        scan = path.index and IndexScan(self._indexes[path.kind], Effort(path.probes, path.verify, path.is_batched))
+        scan = path.index and IndexScan(
+            {"all": self._indexes[path.kind]}, Effort(path.probes, path.verify, path.is_batched)
+        )
         return self._keyed.search(queries, self._task.depth, SearchThreads(), scan)

@@ -12,6 +12,7 @@ import psycopg
 
 from bench.measure import duration, recall, report, seconds, units_of
 from tests.support import rig
+from weproxy.index.arrays import slices
 
 ROWS, K, QUERIES, BATCH = 3_000_000, 5, 500, 100
 CLASSIC = ("--subvectors", 12, "--centroids", 1024)
@@ -43,27 +44,25 @@ SETUPS = {
 
 
 def run(vectors):
-    units = synthetic(units_of(vectors), ROWS)
+    units = np.concatenate([*synthetic(units_of(vectors), ROWS)])
     small, large = _measure(units[: ROWS // 10]), _measure(units)
     for work, (amount, shown) in large.items():
         growth = amount / small[work][0]
         report(work, shown, f"at a tenth: {small[work][1]}", f"{growth:.1f}x", "10x", growth <= 10)
 
 
-def synthetic(real, count):
-    """Each is a word, plus a word on a like topic, plus half the difference of two words picked at random.
+def synthetic(real, count, seed=0):
+    """In batches. Each is a real vector, plus one on a like topic, plus half the difference of two picked at random.
 
-    A word's topic is the nearest of 1,024 words picked at random.
+    A vector's topic is the nearest of 1,024 picked at random.
     """
-    random = np.random.default_rng(0)
-    topics = real[random.choice(len(real), 1024, replace=False)]
+    random = np.random.default_rng([seed, 1])
+    topics = real[np.random.default_rng(0).choice(len(real), 1024, replace=False)]
     by_topic = np.argsort(np.concatenate([(some @ topics.T).argmax(axis=1) for some in np.array_split(real, 100)]))
-    units = np.empty((count, real.shape[1]), np.float32)
-    for some in np.array_split(units, 100):
-        place, third, fourth = random.integers(len(real), size=(3, len(some)))
-        beside = (place + random.integers(1, 100, len(some))) % len(real)
-        some[:] = units_of(real[by_topic[place]] + real[by_topic[beside]] + (real[third] - real[fourth]) / 2)
-    return units
+    for some in slices(count, 25_000):
+        place, third, fourth = random.integers(len(real), size=(3, some.stop - some.start))
+        beside = (place + random.integers(1, 100, len(place))) % len(real)
+        yield units_of(real[by_topic[place]] + real[by_topic[beside]] + (real[third] - real[fourth]) / 2)
 
 
 def _measure(units):
@@ -87,7 +86,7 @@ def _measure(units):
                     encoding = seconds(
                         lambda ready=ready: rig.wait_until(lambda: proxy.events("index ready")[ready:], 900)
                     )
-                    newest = max(cache.glob("*-indexes/*/codes"), key=lambda path: path.stat().st_mtime)
+                    newest = max(cache.glob("*/*.codes"), key=lambda path: path.stat().st_mtime)
                     results[f"{setup} {kind}: build"] = took, duration(took)
                     results[f"{setup} {kind}: the build's peak memory"] = _megabytes(peak)
                     results[f"{setup} {kind}: until a proxy uses it"] = encoding, duration(encoding)

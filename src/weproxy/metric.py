@@ -4,23 +4,20 @@ import re
 from collections.abc import Iterable
 from enum import Enum
 
-import numpy as np
-
-from weproxy.kernels.jit import Floats
+from weproxy.kernels import rows
 
 
 class Metric(Enum):
     """A member's value is its pgvector operator. The kernels work with scores, where higher is nearer."""
 
-    COSINE = "<=>"  # scores q . v / |v|, which is the cosine for a unit query; zero rows are masked
-    INNER_PRODUCT = "<#>"  # q . v
-    L2 = "<->"  # (|q|^2 - |q - v|^2) / 2
+    COSINE = "<=>"  # scores q . v / |v|, which is the cosine for a unit query
+    INNER_PRODUCT = "<#>"  # q . v, and as much more as rounding could add, which is more for a longer row
+    L2 = "<->"  # -|q - v|^2 / 2
     HAMMING = "<~>"  # 1 - 2h / n, if h of the n signs differ
 
-    def gain_and_offset(self, lengths: Floats) -> tuple[Floats, Floats]:
-        if self is Metric.COSINE:
-            return np.ones_like(lengths), np.where(lengths > 0, np.float32(0), np.float32(-np.inf))
-        return lengths, np.zeros_like(lengths) if self is Metric.INNER_PRODUCT else -lengths * lengths / np.float32(2)
+    @property
+    def for_kernels(self) -> int:
+        return {Metric.INNER_PRODUCT: rows.INNER_PRODUCT, Metric.L2: rows.L2}.get(self, rows.COSINE)
 
 
 OPERATORS = {metric.value: metric for metric in Metric}

@@ -79,6 +79,7 @@ class Settings(BaseModel):
     max_own_connections: Annotated[int, Field(ge=3)] = 8
     login_timeout: Seconds = 60
     drain_timeout: Seconds = 30
+    sleep_after: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 60
     workers: Annotated[int, Field(ge=1, le=256)] = 1
     threads: Count = CORES
 

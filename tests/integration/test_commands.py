@@ -109,7 +109,10 @@ def test_nothing_of_the_users_is_lost_on_the_way(run, url, glove, load, tmp_path
 
 
 def test_a_running_proxy_follows_install_reload_and_uninstall(run, url, glove, load, tmp_path):
-    with rig.proxy(url, tmp_path / "cache") as proxy, Client(make_conninfo(proxy.url, user="reader")) as client:
+    with (
+        rig.proxy(url, tmp_path / "cache", always_accelerate=True) as proxy,
+        Client(make_conninfo(proxy.url, user="reader")) as client,
+    ):
         assert client.error("SELECT knn('dog', 1)").sqlstate == "42883"
         run("load", glove, "--space", "s", "--grant", "reader")
         assert client.agreed("SELECT word FROM knn('dog', 1)") == [("cat",)]

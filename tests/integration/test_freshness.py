@@ -254,8 +254,8 @@ def test_a_mirror_survives_a_restart_and_damage(private, writer, tmp_path):
     assert builds() == 1
     writer.execute(WRITES["a new neighbour"])
     assert builds() == 0
-    (codes,) = tmp_path.glob("*/codes")
-    codes.write_bytes(bytes(codes.stat().st_size))
+    (segment,) = tmp_path.glob("*/*.segment")
+    segment.write_bytes(bytes(100) + segment.read_bytes()[100:])
     assert builds() == 1
 
 

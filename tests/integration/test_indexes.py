@@ -292,7 +292,7 @@ def test_a_missing_index_names_its_command(small, living):
         assert client.fast("SELECT word FROM k_nearest_neighbour_pq('dog', 1)") == [("dog",)]
         wait_until(lambda: kinds(client, "SELECT * FROM k_nearest_neighbour_pq('dog', 1)") == ["pq"])
         assert "Dropped" in command(small, "index", "small", "--drop", "pq")
-        wait_until(lambda: not [*living.cache.glob("*-indexes/*")])
+        wait_until(lambda: not [*living.cache.glob("*/*.codes")])
         assert client.error("SELECT * FROM k_nearest_neighbour_pq('dog', 1)").sqlstate == "42704"
 
 
@@ -305,11 +305,11 @@ def test_clients_are_served_while_an_index_is_encoded_and_after_damage(small, li
         assert searched(client, "exact", sql) == [("dogs",)]
         living.gate.unlink()
         wait_until(lambda: kinds(client, sql) == ["bits"])
-        (codes,) = living.cache.glob("*-indexes/*/codes")
+        (codes,) = living.cache.glob("*/*.codes")
         codes.write_bytes(b"")
         assert client.fast(sql) == [("dogs",)]
         wait_until(lambda: kinds(client, sql) == ["bits"])
-        shutil.rmtree(codes.parents[1])
+        shutil.rmtree(codes.parent)
         assert searched(client, "bits", sql) == [("dogs",)]
 
 

@@ -230,7 +230,7 @@ def test_many_changes_are_followed_without_a_new_copy(shop, client, writer, quer
         writer.execute("UPDATE items SET embedding = NULL WHERE id %% 1000 = 1 AND id < %s", [start])
         client.await_mirror(NEAREST, query)
         client.same(NEAREST, query)
-    wait_until(lambda: shop.events("merged a mirror's changes"))
+    wait_until(lambda: shop.events("merged a mirror's segments"))
     client.same(NEAREST.replace("<=>", "<->"), query)
     assert (None,) in client.same("SELECT embedding <=> %s FROM items ORDER BY 1 NULLS FIRST LIMIT 30", query)
     assert len(shop.events("mirroring")) == copies

@@ -38,7 +38,7 @@ _VARIABLE = "WEPROXY_TEST_INJECTIONS"
 
 def stall_copies(seconds=600):
     """Each batch of a table's rows takes so long to reach its mirror."""
-    replace("mirror.files.BaseWriter.add", lambda *_: time.sleep(seconds))
+    replace("mirror.segment.SegmentWriter.add", lambda *_: time.sleep(seconds))
 
 
 def confirm_plans_every(seconds):
@@ -57,13 +57,18 @@ def index_small_tables():
     exact_cost = replace("planner.searches.exact_cost", lambda queries, rows, k: exact_cost(queries, 1000 * rows, k))
 
 
+def limit_memory(size):
+    replace("machine.memory_limit", lambda: size)
+
+
 def never_finish_a_mirror():
-    replace("mirror.files.BaseWriter.finish", lambda *_: time.sleep(600))
+    replace("mirror.segment.SegmentWriter.finish", lambda *_: time.sleep(600))
 
 
 def fill_the_disk(while_exists):
     def open_full(path, *rest, **options):
-        return real(Path("/dev/full") if path.name == "codes" and while_exists.exists() else path, *rest, **options)
+        is_full = path.suffix == ".draft" and while_exists.exists()
+        return real(Path("/dev/full"), "r+b") if is_full else real(path, *rest, **options)
 
     real, Path.open = Path.open, open_full
 
@@ -127,7 +132,7 @@ def make_a_peer_remote():
 def drop_the_best_of_each_shortlist():
     shortlist = replace(
         "operators.pgvector.shortlists.Shortlister._shortlist",
-        lambda self, keys, scores, *rest: shortlist(self, keys[1:], scores[1:], *rest),
+        lambda self, keys, scores, lengths, *rest: shortlist(self, keys[1:], scores[1:], lengths[1:], *rest),
     )
 
 

@@ -178,7 +178,7 @@ class RunningProxy:
 
 
 @contextmanager
-def proxy(database, cache, *options, is_awaited=True, inject=(), **settings):
+def proxy(database, cache, *options, is_awaited=True, inject=(), before_start=None, **settings):
     """`weproxy serve` on a free port. Its url has the same login as `database`.
 
     `settings` go into its configuration file. `inject` lists functions of `injections` for its processes to run first.
@@ -189,7 +189,8 @@ def proxy(database, cache, *options, is_awaited=True, inject=(), **settings):
         variables = os.environ | (injections.environment_for(inject) if inject else {})
         command = [WEPROXY, "serve", "--config", running.config, "--cache", cache, *options]
         command += ["--database", database] + ["--listen", "127.0.0.1:0"] * ("--listen" not in options)
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=variables) as running.process:
+        options = {"stdout": subprocess.PIPE, "stderr": log, "text": True, "env": variables, "preexec_fn": before_start}
+        with subprocess.Popen(command, **options) as running.process:
             try:
                 wait_until(lambda: running.events("listening") or running.process.poll() is not None)
                 assert not inject or running.events(injections.APPLIED), running.log.read_text()

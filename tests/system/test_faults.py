@@ -97,13 +97,13 @@ def test_a_users_own_function_stays_theirs_while_the_proxy_cannot_look(cluster, 
 
 def test_a_proxy_is_killed_while_it_writes_a_mirror(small, tmp_path):
     with rig.proxy(small, tmp_path, is_awaited=False, inject=[injections.never_finish_a_mirror]) as running:
-        wait_until(lambda: list(tmp_path.glob("*.draft/units")))
+        wait_until(lambda: list(tmp_path.glob("*/*.draft")))
         (worker,) = running.workers
         running.process.kill()
         wait_until(lambda: not is_alive(worker))
     with rig.proxy(small, tmp_path) as running:
         assert is_accelerated(running.url)
-    assert not list(tmp_path.glob("*.draft"))
+    assert not list(tmp_path.glob("*/*.draft"))
 
 
 def is_alive(pid):
@@ -135,12 +135,12 @@ def cut(path):
 
 def test_cache_files_are_damaged_while_in_use(small, tmp_path):
     with rig.proxy(small, tmp_path) as running:
-        for damage, name in ((cut, "units"), (overwrite, "codes"), (overwrite, "units")):
-            damage(*tmp_path.glob(f"*/{name}"))
-            assert is_accelerated(running.url)
+        for damage in (cut, overwrite):
+            damage(*tmp_path.glob("*/*.segment"))
+            wait_until(lambda: is_accelerated(running.url))
         shutil.rmtree(tmp_path)
         assert is_accelerated(running.url)
-        assert len(running.events("mirroring")) == 4
+        assert len(running.events("mirroring")) == 3
 
 
 def test_the_disk_is_full_for_a_while(small, tmp_path):
@@ -150,7 +150,7 @@ def test_the_disk_is_full_for_a_while(small, tmp_path):
     with rig.proxy(small, tmp_path / "cache", inject=inject) as running, Client(running.url) as client:
         assert not is_accelerated(running.url)
         assert client.plan("SELECT * FROM knn('dog', 1)")[0].endswith("No space left on device")
-        assert not list(tmp_path.glob("cache/*/units"))
+        assert not list(tmp_path.glob("cache/*/*.segment"))
         full.unlink()
         wait_until(lambda: is_accelerated(running.url))
 

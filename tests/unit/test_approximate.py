@@ -5,8 +5,9 @@ import pytest
 
 from tests.support.vectors import clustered, normal, units
 from weproxy.index.approximate import Effort, quietly
-from weproxy.index.exact import ExactIndex
-from weproxy.index.keyed import IndexScan, KeyedIndex, keys_array
+from weproxy.index.arrays import aligned
+from weproxy.index.exact import NO_MASK, ExactIndex
+from weproxy.index.keyed import IndexScan, KeyedIndex, Part
 from weproxy.index.kinds import KINDS
 from weproxy.index.threads import SearchThreads
 from weproxy.kernels import quantizing, shortlists
@@ -25,7 +26,7 @@ ALL = Effort(probes=10**6, verify=10**6)
 def built(rows, kind, options):
     exact, index_type = ExactIndex.of_vectors(rows), KINDS[kind]
     parameters = index_type.parameters(*rows.shape, options)
-    model = index_type.train(exact.coded.units, np.random.default_rng(0).permutation(len(rows)), parameters, quietly)
+    model = index_type.train(np.random.default_rng(0).permutation(exact.coded.units), parameters, quietly)
     return index_type.encode(model, exact.coded.units, quietly), exact
 
 
@@ -66,16 +67,20 @@ def test_a_batch_finds_what_single_queries_do(pair, rows):
 
 
 def test_subsets_and_masks_keep_the_estimates(pair, rows):
-    (index, _), query = pair, rows[:1].copy()
+    (index, exact), query = pair, rows[:1].copy()
 
-    def estimates(some):
-        found = some.candidates(query, len(rows), ALL)
+    def estimates(some, masked=NO_MASK):
+        found = some.candidates(query, len(rows), ALL, masked)
         return {row: score for row, score in zip(found.rows[0].tolist(), found.scores[0], strict=True) if row >= 0}
 
     whole, chosen = estimates(index), np.random.default_rng(0).permutation(len(rows))[:777]
     assert len(whole) == len(rows)
     assert estimates(index.subset(chosen)) == {place: whole[row] for place, row in enumerate(chosen)}
-    assert estimates(index.without(chosen)) == {row: whole[row] for row in whole.keys() - set(chosen)}
+    assert estimates(index, exact.without(chosen).coded.masked) == {
+        row: whole[row] for row in whole.keys() - set(chosen)
+    }
+    merged = index.gather([(index.subset(chosen[:500]), np.arange(500)), (index, chosen[500:])], aligned)
+    assert estimates(merged) == estimates(index.subset(chosen))
     assert estimates(index.subset(chosen[:0])) == {}
 
 
@@ -100,7 +105,7 @@ def test_any_width_with_many_equal_rows(kind, width):
 
 def test_a_query_that_its_lists_cannot_fill_is_searched_exactly(rows):
     index, exact = built(rows, "ivfadc", {})
-    scan, keyed = IndexScan(index, Effort(probes=1)), KeyedIndex([(exact, keys_array([""] * len(rows)))])
+    scan, keyed = IndexScan({"all": index}, Effort(probes=1)), KeyedIndex([Part(exact, None, "all")])
     assert recall(keyed.search(rows[:9].copy(), 1000, SearchThreads(), scan).rows, rows[:9] @ rows.T) == 1
     assert scan.fallbacks == 9
 
@@ -110,8 +115,8 @@ def test_bits_are_exact_on_two_valued_vectors_only(rows):
     index, exact = built(signs, "bits", {})
     assert index.is_exact
     queries = np.concatenate([signs[:50], rows[:7]])
-    scan = IndexScan(index, Effort(), must_be_exact=True)
-    best = KeyedIndex([(exact, keys_array([""] * len(rows)))]).search(queries, 10, SearchThreads(), scan)
+    scan = IndexScan({"all": index}, Effort(), must_be_exact=True)
+    best = KeyedIndex([Part(exact, None, "all")]).search(queries, 10, SearchThreads(), scan)
     assert (recall(best.rows, queries @ signs.T), scan.fallbacks) == (1, 7)
     assert not type(index).encode(index.model, np.concatenate([signs, rows[:1]]), quietly).is_exact
 

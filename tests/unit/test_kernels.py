@@ -13,6 +13,7 @@ from numba import njit
 from tests.support.vectors import clustered, normal, units
 from weproxy.index.best import Best
 from weproxy.index.exact import ExactIndex, Metric
+from weproxy.index.rounding import rounding
 from weproxy.index.threads import SearchCancelled, SearchThreads
 from weproxy.kernels import codes, dots, lookups, scores, simd
 from weproxy.kernels.dots import TILE
@@ -44,7 +45,9 @@ def upper_bounds(coded, weights, terms, floor):
     masks = np.empty(len(bounds), np.int64)
     for b in range(len(bounds)):
         dots.dot_block(coded.codes, b, weights, 0, 1, sums)
-        masks[b] = dots.rows_reaching(sums[0], coded.code_terms[b], coded.metric_terms[b], terms[0], floor, bounds[b])
+        masks[b] = dots.rows_reaching(
+            sums[0], coded.code_terms[b], np.ones(simd.BLOCK, np.float32), terms[0], floor, bounds[b]
+        )
     return bounds.ravel(), masks
 
 
@@ -121,8 +124,7 @@ def test_no_score_exceeds_its_bound(width):
     rows = units(np.concatenate([normal(200, width), normal(200, width) + 3, spikes, -spikes]))
     coded = ExactIndex.of_vectors(rows).coded
     for query in rows[::23]:
-        weights, terms = np.zeros((1, coded.codes.shape[1] * dots.GROUP), np.int8), np.empty((1, 4), np.float32)
-        codes.encode_queries(query[None], coded.mean, coded.reach, weights, terms)
+        weights, terms = codes.encode_queries(coded, query[None], 1)
         bounds, masks = upper_bounds(coded, weights, terms, np.float32(0.2))
         gaps = bounds[: len(rows)] - rows @ query
         assert gaps.min() > 0
@@ -155,8 +157,8 @@ def test_metrics_with_zero_and_equal_rows(metric):
     products = queries @ rows.T
     table = {
         Metric.COSINE: np.where(rows.any(axis=1), queries @ units(rows).T, -np.inf),
-        Metric.INNER_PRODUCT: products,
-        Metric.L2: products - (rows**2).sum(axis=1) / 2,
+        Metric.INNER_PRODUCT: products + rounding(64) * np.outer(*(np.linalg.norm(x, axis=1) for x in (queries, rows))),
+        Metric.L2: -((rows - queries[:, None]) ** 2).sum(axis=2) / 2,
     }[metric]
     index = ExactIndex.of_vectors(rows, metric)
     best, finished = index.search_codes(queries, 25, SearchThreads())

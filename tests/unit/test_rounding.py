@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from weproxy.index.exact import ExactIndex
+from weproxy.index.rounding import rounding
 from weproxy.index.threads import SearchThreads
 from weproxy.kernels.scores import normalize
-from weproxy.operators.rounding import rounding
 
 
 def cosine_in_sequence(x, y):

@@ -5,13 +5,13 @@ from itertools import chain
 from typing import Annotated
 
 import typer
-from rich.filesize import decimal
 
 from weproxy.cli.data import DatabaseOption, DespitePublication
 from weproxy.errors import UserError
 from weproxy.postgres.upstream import connect
 from weproxy.schema import attaching, publications
 from weproxy.schema.attaching import Attachment
+from weproxy.settings import Settings
 from weproxy.sql.lexer import quoted
 
 _NAMING = "As in SQL, with or without a schema."
@@ -26,11 +26,15 @@ def attach(
         typer.Option(metavar="COLUMN", help="Each column of the key that names a row.", show_default="the primary key"),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the SQL and the memory needed instead.")] = False,
+    elsewhere: Annotated[
+        bool, typer.Option("--elsewhere", help="Do not check that this machine has the memory and disk for a proxy.")
+    ] = False,
     despite_publication: DespitePublication = False,
 ) -> None:
     """Speed up the searches of a pgvector column. Adds triggers that log which rows change."""
     if every == bool(column) or (every and key):
         raise UserError("name one column, with --key if need be, or give --all")
+    cache = None if elsewhere else Settings().cache
     done, refusals = list[Attachment](), list[str]()
     with connect(database) as connection:
         publications.accept(connection, despite_publication)
@@ -38,7 +42,7 @@ def attach(
             raise UserError(f"{connection.info.user} owns no table with a vector or halfvec column in this database")
         for each in columns:
             try:
-                done.append(attaching.attach(connection, each, key or (), is_dry_run=dry_run))
+                done.append(attaching.attach(connection, each, key or (), is_dry_run=dry_run, cache=cache))
             except UserError as refusal:
                 refusals.append(str(refusal))
         if every and done and not dry_run:
@@ -76,12 +80,16 @@ def _rehearsal(done: Sequence[Attachment], refusals: Sequence[str]) -> list[str]
 
 
 def _described(verb: str, done: Attachment) -> list[str]:
-    width = f"{done.width:,} dimensions" if done.width else "no width yet"
-    return [
-        f"{verb} {done.name}: {done.rows:,} rows, {width}, keyed by {', '.join(map(quoted, done.key))}",
+    findings = [
         *(f"  {finding}" for finding in done.findings),
         *["  It comes with the schema weproxy."] * bool(done.installation),
+    ]
+    if not done.footprint:
+        return [f"{verb} {done.name}, whose table has foreign partitions", *findings]
+    width = f"{done.width:,} dimensions" if done.width else "no width yet"
+    return [
+        f"{verb} {done.name}: {done.footprint.rows:,} rows, {width}, keyed by {', '.join(map(quoted, done.key))}",
+        *findings,
         "  Triggers on the table log the keys of changed rows in weproxy.changes.",
-        f"  A proxy needs about {decimal(done.shared_bytes)} of memory and of disk for it,"
-        f" and {decimal(done.bytes_per_worker)} more memory in each worker.",
+        f"  A proxy needs {done.footprint} for it.",
     ]

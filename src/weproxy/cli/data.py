@@ -17,7 +17,7 @@ from weproxy.context import adaptations
 from weproxy.errors import UserError
 from weproxy.formats import VectorFile, open_vectors
 from weproxy.postgres.upstream import Connection, connect
-from weproxy.schema import indexes, installation, publications, release, spaces
+from weproxy.schema import indexes, installation, publications, release, sharding, spaces
 from weproxy.schema.locks import with_lock_retries
 from weproxy.schema.source_table import SourceTable, open_table
 
@@ -120,6 +120,8 @@ def status(database: DatabaseOption = "", despite_publication: DespitePublicatio
                 for s in spaces.statuses(connection)
             ],
         )
+        if sharded := sharding.listed(connection):
+            print_table(["column with foreign partitions"], [(name,) for name in sharded])
         _print_indexes(indexes.statuses(connection))
         contexts = connection.execute("""
             SELECT c.name, s.name, array_to_string(match, ', '),

@@ -10,8 +10,10 @@ from rich.progress import Progress
 from weproxy.cli.data import DatabaseOption, described
 from weproxy.errors import UserError
 from weproxy.index.kinds import KINDS
+from weproxy.machine import keep_temporary_files_in
 from weproxy.postgres.upstream import connect
 from weproxy.schema import indexes
+from weproxy.settings import Settings
 
 IndexKind = StrEnum("IndexKind", list(KINDS))  # type: ignore[misc]
 
@@ -47,6 +49,7 @@ def index(
         with connect(database) as connection:
             indexes.drop(connection, space, drop)
         return typer.echo(f'Dropped index "{drop}" of space "{space}"')
+    keep_temporary_files_in(Settings().cache)
     with connect(database) as connection, Progress(console=Console(stderr=True), transient=True) as progress:
         built = indexes.build(
             connection,

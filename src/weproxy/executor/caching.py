@@ -52,7 +52,7 @@ async def plan_to_cache(
     scope = next((scope for scope in Scope if scope in scopes), Scope.STATEMENT)
     if described and scope is not Scope.EXECUTION and _is_special(described):
         scope = Scope.SESSION
-    if not stand_in and (outcome.hints or outcome.delivered or not reading.measuring):
+    if not stand_in and (outcome.hints or outcome.rewrite or outcome.delivered or not reading.measuring):
         return None, scope
     return CachedPlan(summary, stand_in, [(follower, follower.condition) for follower in outcome.followers]), scope
 

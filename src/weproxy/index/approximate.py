@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Self
 
-from weproxy.index.arrays import Arrays, slices
+from weproxy.index.arrays import Allocate, Arrays, Vectors, aligned, slices
 from weproxy.index.best import Best
-from weproxy.index.exact import ExactIndex
+from weproxy.index.exact import NO_MASK, ExactIndex
 from weproxy.index.threads import SearchThreads
 from weproxy.kernels.jit import Floats, Rows
+from weproxy.kernels.rows import COSINE, Mask
+from weproxy.kernels.scores import normalize
 from weproxy.kernels.shortlists import verify
 
 Parameters = Mapping[str, int]
@@ -18,7 +20,7 @@ Track = Callable[[Sequence[Any], str], Iterable[Any]]
 """Yields the steps of some work, and may show its progress under the description."""
 
 MOST_BATCHED = 1024  # queries
-ROWS_PER_STEP = 8192  # of encoding
+_ROWS_LEARNT = 20_000
 _MOST_HELD = 1 << 21  # candidates of one task, which bounds its memory
 _QUERIES_WORTH_A_THREAD = 16
 
@@ -50,25 +52,31 @@ class ApproximateIndex(ABC):
         """`given`, with defaults that suit the data. ValueError if they cannot work."""
 
     @classmethod
-    @abstractmethod
-    def train(cls, units: Floats, usable: Rows, parameters: Parameters, track: Track) -> Arrays:
-        """A model, learnt from a sample of units[usable]. `usable` is in random order."""
+    def sample_size(cls, parameters: Parameters) -> int:
+        """The most rows that `train` has a use for."""
+        return _ROWS_LEARNT
 
     @classmethod
     @abstractmethod
-    def encode(cls, model: Arrays, units: Floats, track: Track) -> Self: ...
+    def train(cls, sample: Vectors, parameters: Parameters, track: Track) -> Arrays:
+        """A model, learnt from some rows in random order."""
+
+    @classmethod
+    @abstractmethod
+    def encode(cls, model: Arrays, vectors: Vectors, track: Track) -> Self: ...
+
+    @classmethod
+    @abstractmethod
+    def gather(cls, pieces: Sequence[tuple[Self, Rows]], allocate: Allocate) -> Self:
+        """An index of some rows of each of several, which have one model, without encoding those again."""
 
     @abstractmethod
-    def candidates(self, queries: Floats, count: int, effort: Effort) -> Best:
+    def candidates(self, queries: Floats, count: int, effort: Effort, masked: Mask = NO_MASK) -> Best:
         """The rows with the best estimates, in no order."""
 
-    @abstractmethod
-    def subset(self, rows: Rows) -> Self:
+    def subset(self, rows: Rows, allocate: Allocate = aligned) -> Self:
         """An index whose row i is rows[i] of this one."""
-
-    @abstractmethod
-    def without(self, rows: Rows) -> Self:
-        """The same index with `rows` masked."""
+        return self.gather([(self, rows)], allocate)
 
     @property
     def most_probes(self) -> int:
@@ -85,7 +93,7 @@ class ApproximateIndex(ABC):
         return 1 / self.most_probes
 
     def search(self, exact: ExactIndex, queries: Floats, k: int, effort: Effort, threads: SearchThreads) -> Best:
-        """The best k candidates by their true cosines. `exact` has the same rows."""
+        """The best k candidates by their true scores. `exact` has the same rows, and says which are masked."""
         count = max(k, min(effort.verify, len(exact)))
         if len(queries) == 1:
             return self._verified(exact, queries, k, count, effort)
@@ -104,6 +112,10 @@ class ApproximateIndex(ABC):
     def _most_batched(self) -> int:
         return MOST_BATCHED
 
+    def candidates_among(self, exact: ExactIndex, queries: Floats, count: int, effort: Effort) -> Best:
+        """Rows of one length are ranked by the angle, whatever the metric."""
+        is_ready = self.scores_by_metric or exact.coded.metric == COSINE
+        return self.candidates(queries if is_ready else normalize(queries)[0], count, effort, exact.coded.masked)
+
     def _verified(self, exact: ExactIndex, queries: Floats, k: int, count: int, effort: Effort) -> Best:
-        candidates = self.candidates(queries, count, effort).rows
-        return Best(*verify(exact.coded.units, exact.coded.sources, queries, candidates, k))
+        return Best(*verify(exact.coded, queries, self.candidates_among(exact, queries, count, effort).rows, k))

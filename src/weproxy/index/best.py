@@ -25,13 +25,10 @@ class Best:
         return cls(np.full((queries, k), -np.inf, np.float32), np.full((queries, k), -1, np.int64))
 
     @classmethod
-    def merge(cls, parts: Sequence[Self]) -> Self:
-        """The best of results over disjoint rows, sorted best first."""
+    def merge(cls, parts: Sequence[Self], firsts: Sequence[int] = ()) -> Self:
+        """The best of results over disjoint rows, sorted best first. Each part's rows may be numbered from a first."""
         merged = cls.empty(*parts[0].rows.shape)
-        for part in parts:
-            offer_listed(part.scores, part.rows, merged.scores, merged.rows)
+        for part, first in zip(parts, firsts or [0] * len(parts), strict=True):
+            offer_listed(part.scores, part.rows, first, merged.scores, merged.rows)
         sort_heaps(merged.scores, merged.rows)
         return merged
-
-    def shifted(self, by: int) -> Self:
-        return type(self)(self.scores, np.where(self.rows < 0, -1, self.rows + by))

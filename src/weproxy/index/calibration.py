@@ -1,4 +1,4 @@
-"""Measure an index's recall against its settings, with words that its training has not seen.
+"""Train an index, and measure its recall against its settings, with words that its training has not seen.
 
 Recall depends on what is asked: common and rare words differ, a blend of words is harder than either, and a set on
 one topic is harder than a scattered one. Each curve is the worst of the kinds that it stands for.
@@ -11,11 +11,12 @@ from typing import Self
 
 import numpy as np
 
-from weproxy.index.approximate import ApproximateIndex, Effort, Track
-from weproxy.index.arrays import slices
-from weproxy.index.exact import ExactIndex
+from weproxy.index.approximate import ApproximateIndex, Effort, Parameters, Track
+from weproxy.index.arrays import Arrays, scratch, slices, steps
+from weproxy.index.keyed import KeyedIndex, Part
 from weproxy.index.threads import SearchThreads
 from weproxy.kernels.jit import Doubles, Floats, Rows
+from weproxy.kernels.rows import COSINE
 from weproxy.kernels.scores import normalize
 from weproxy.kernels.shortlists import ranks_among
 from weproxy.planner.curves import Curves
@@ -35,19 +36,20 @@ _STANDARD_ERRORS = 2
 
 @dataclass(frozen=True)
 class Split:
-    """A space's rows, in random order."""
+    """Some of a space's rows, in random order."""
 
     training: Rows
     any_words: Rows
     common_words: Rows
 
     @classmethod
-    def of(cls, rows: int) -> Self:
-        random, count = np.random.default_rng(0), min(_QUERIES, rows // 8)
-        common = random.permutation(max(int(rows * _COMMON_SHARE), 2 * count))[:count]
-        order = random.permutation(rows)
+    def of(cls, rows: KeyedIndex, learnt: int) -> Self:
+        """At most so many are `learnt` from."""
+        random, count = np.random.default_rng(0), _held_out(rows.size)
+        common = random.choice(max(int(rows.size * _COMMON_SHARE), 2 * count), count, replace=False)
+        order = rows.sample(learnt + 2 * count, random)
         others = order[count:]
-        return cls(others[~np.isin(others, common)], order[:count], common)
+        return cls(others[~np.isin(others, common)][:learnt], order[:count], common)
 
 
 @dataclass(frozen=True)
@@ -56,45 +58,63 @@ class _Queries:
     own_rows: Rows  # (queries, any): those that went into each, and may not answer it
 
 
+def parameters_for(kind: type[ApproximateIndex], rows: KeyedIndex, options: Parameters) -> Parameters:
+    """ValueError if the options cannot work."""
+    return kind.parameters(rows.size - 2 * _held_out(rows.size), rows.parts[0].exact.width, options)
+
+
+def train(kind: type[ApproximateIndex], rows: KeyedIndex, parameters: Parameters, track: Track) -> tuple[Arrays, Split]:
+    split, width = Split.of(rows, kind.sample_size(parameters)), rows.parts[0].exact.width
+    sample = scratch((len(split.training), width), np.float32)
+    for some in steps(*sample.shape):
+        sample[some] = rows.vectors(split.training[some])
+    return kind.train(sample, parameters, track), split
+
+
 def calibrate(
-    index: ApproximateIndex,
-    exact: ExactIndex,
+    indexes: Sequence[ApproximateIndex | None],
+    rows: KeyedIndex,
     split: Split,
     threads: SearchThreads,
     track: Track,
-    lengths: Floats | None = None,
     for_words: bool = True,
 ) -> Curves:
-    """The `lengths` are for a metric in which they count. An index that is not `for_words` gets no phrases or sets."""
+    """Each part has its index, or is searched exactly. Only one `for_words` gets phrases and sets, and has one part."""
+    index, exact = next(filter(None, indexes)), rows.parts[0].exact
     probes = sorted({min(2**power, index.most_probes) for power in range(index.most_probes.bit_length() + 1)})
-    words, blends = _queries(exact.coded.units, lengths, split)
+    words, blends = _queries(rows, split)
     ks = _KS if for_words else _FILTERED_KS
     if not for_words:
         words, blends = words[:1], blends[:2]
     trials: list[tuple[str | float, Rows | None, _Queries]] = [("words", None, some) for some in words]
     trials += [("blends", None, some) for some in blends]
     for share in (_SET_SHARES if index.most_probes == 1 else (LARGE_SHARE,)) * for_words:
-        trials += [(share, rows, some) for rows in _sets(exact, split, share) for some in (words[0], blends[0])]
+        trials += [(share, members, some) for members in _sets(rows, split, share) for some in (words[0], blends[0])]
     tables: dict[str | float, Doubles] = {}
     for name, members, queries in track(trials, "Measuring recall"):
         if members is None:
-            recalls = _recalls(index, exact, queries, ks, probes, threads)
+            recalls = _recalls(indexes, rows, queries, ks, probes, threads)
         else:
-            places = np.full(len(exact), -1)
-            places[members] = np.arange(len(members))
-            within = _Queries(queries.targets, places[queries.own_rows])
-            recalls = _recalls(index.subset(members), exact.subset(members), within, ks, probes, threads)
+            places = np.minimum(members.searchsorted(queries.own_rows), len(members) - 1)
+            within = _Queries(queries.targets, np.where(members[places] == queries.own_rows, places, -1))
+            part = KeyedIndex([Part(exact.subset(members, scratch))])
+            recalls = _recalls([index.subset(members, scratch)], part, within, ks, probes, threads)
         tables[name] = np.minimum(tables.get(name, recalls), recalls)
     sets = {share: tables[share] for share in _SET_SHARES if share in tables}
     return Curves(ks, probes, _VERIFY, tables["words"], tables["blends"], sets)
 
 
-def _queries(units: Floats, lengths: Floats | None, split: Split) -> tuple[list[_Queries], list[_Queries]]:
+def _held_out(rows: int) -> int:
+    return min(_QUERIES, rows // 8)
+
+
+def _queries(index: KeyedIndex, split: Split) -> tuple[list[_Queries], list[_Queries]]:
     def blend(rows: Rows, *signs: int) -> _Queries:
         parts = np.stack([np.roll(rows, place) for place in range(len(signs))], axis=1)
-        weights = np.array(signs, np.float32) / sum(signs) * (1 if lengths is None else lengths[parts])
-        targets = (units[parts] * weights[..., None]).sum(axis=1)
-        return _Queries(normalize(targets)[0] if lengths is None else targets, parts)
+        targets = np.zeros((len(rows), index.parts[0].exact.width), np.float32)
+        for sign, some in zip(signs, parts.T, strict=True):
+            targets += np.float32(sign / sum(signs)) * index.vectors(some)
+        return _Queries(normalize(targets)[0] if index.parts[0].exact.coded.metric == COSINE else targets, parts)
 
     words = [blend(split.any_words, 1), blend(split.common_words, 1)]
     return words, [
@@ -104,17 +124,17 @@ def _queries(units: Floats, lengths: Floats | None, split: Split) -> tuple[list[
     ]
 
 
-def _sets(exact: ExactIndex, split: Split, share: float) -> Iterator[Rows]:
+def _sets(rows: KeyedIndex, split: Split, share: float) -> Iterator[Rows]:
     """One of scattered words, and one of those nearest to a single word."""
-    if (size := int(share * len(exact))) >= _FEWEST_MEMBERS:
-        units = exact.coded.units
-        yield np.sort(np.random.default_rng(1).permutation(len(units))[:size])
+    if (size := int(share * rows.size)) >= _FEWEST_MEMBERS:
+        units = rows.parts[0].exact.coded.units
+        yield np.sort(rows.sample(size, np.random.default_rng(1)))
         yield np.sort(np.argpartition(-(units @ units[split.training[0]]), size)[:size])
 
 
 def _recalls(
-    index: ApproximateIndex,
-    exact: ExactIndex,
+    indexes: Sequence[ApproximateIndex | None],
+    rows: KeyedIndex,
     queries: _Queries,
     ks: Sequence[int],
     probes: list[int],
@@ -122,15 +142,18 @@ def _recalls(
 ) -> Doubles:
     """(ks, probes, verify). One search with the most candidates tells how each smaller number would fare."""
     count, most_own = queries.own_rows.shape
-    best = exact.search(queries.targets, ks[-1] + most_own, threads).rows
+    best = rows.search(queries.targets, ks[-1] + most_own, threads).rows
     is_own = (best[:, :, None] == queries.own_rows[:, None, :]).any(axis=2)
     truth = np.take_along_axis(best, np.argsort(is_own, axis=1, kind="stable")[:, : ks[-1]], axis=1)
     beyond_k = 1 + np.count_nonzero(queries.own_rows >= 0, axis=1)  # a search fetches at least so many more
-    ranks = np.empty((len(probes), count, ks[-1]), np.int64)
+    ranks = np.zeros((len(probes), count, ks[-1]), np.int32)
 
     def rank(step: int, some: slice) -> None:
-        found = index.candidates(queries.targets[some], _VERIFY[-1], Effort(probes[step]))
-        ranks[step, some] = ranks_among(found.scores, found.rows, truth[some])
+        for index, (exact, *_), first in zip(indexes, rows.parts, rows.firsts, strict=True):
+            if index:
+                found = index.candidates_among(exact, queries.targets[some], _VERIFY[-1], Effort(probes[step]))
+                wanted = np.where(truth[some] < first + len(exact), truth[some] - first, -1)
+                ranks[step, some] += ranks_among(found.scores, found.rows, wanted)
 
     threads.run(partial(rank, step, some) for step in range(len(probes)) for some in slices(count, _QUERIES_PER_TASK))
     recalls = np.empty((len(ks), len(probes), len(_VERIFY)))

@@ -1,21 +1,23 @@
 """Exact search: a scan of compressed codes where their bound prunes well, else a plain float scan."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from weproxy.index.arrays import aligned_bytes, frozen, slices
+from weproxy.index.arrays import Allocate, aligned, frozen, slices
 from weproxy.index.best import Best
+from weproxy.index.rounding import rounding
 from weproxy.index.threads import Job, SearchThreads
-from weproxy.kernels.codes import GAIN, OFFSET, encode_rows, gather_lanes
+from weproxy.kernels.codes import encode_rows, gather_lanes
 from weproxy.kernels.dots import GROUP
 from weproxy.kernels.jit import Bytes, Floats, Rows, Shorts
-from weproxy.kernels.scan import Coded, scan
+from weproxy.kernels.rows import COSINE, Coded, Mask, set_bits, take_units
+from weproxy.kernels.scan import improve, scan
 from weproxy.kernels.scores import normalize, offer_all, products
 from weproxy.kernels.simd import BLOCK
 from weproxy.metric import Metric
@@ -28,6 +30,8 @@ _BYTES_WORTH_A_THREAD = 8 << 20
 # Re-scoring fetches rows at random. Past one row in this many, scoring them all in order costs less.
 _BREAK_EVEN_ALONE, _BREAK_EVEN_IN_BATCH = 4, 12
 
+NO_ROWS, NO_MASK = frozen(np.empty(0, np.int64)), frozen(np.empty(0, np.uint32))
+
 Scorer = Callable[[slice, Floats], Floats]
 """Given some of the queries and unit vectors (rows, d), returns the scores (queries, rows)."""
 
@@ -37,67 +41,102 @@ class ExactIndex:
     """An immutable table of vectors that finds the true best rows for a query."""
 
     coded: Coded
+    masked: int = 0  # rows
     is_subset: bool = False
 
     @classmethod
     def of_vectors(cls, vectors: Floats, metric: Metric = Metric.COSINE) -> Self:
-        return cls.of_units(*normalize(vectors), metric)
+        units, lengths = normalize(vectors)
+        index = cls.of_units(units, lengths).under(metric)
+        return index.without(np.flatnonzero(lengths == 0)) if metric is Metric.COSINE else index
 
     @classmethod
-    def of_units(cls, units: Floats, lengths: Floats, metric: Metric = Metric.COSINE) -> Self:
-        count, width = units.shape
-        sample = units[:: count // 10_000 + 1]  # any centre is right; one near the mean makes the codes finer
-        mean = sample.sum(axis=0) / np.float32(max(len(sample), 1))
-        codes, code_terms, masked = _blank_blocks(count, width)
-        reach = encode_rows(frozen(units), mean, codes, code_terms)
-        return cls(Coded(codes, code_terms, masked, False, mean, reach, units, np.arange(count))).under(metric, lengths)
+    def of_units(cls, units: Floats, lengths: Floats, mean: Floats | None = None, allocate: Allocate = aligned) -> Self:
+        """Any centre is right, and one near the `mean` makes the codes finer."""
+        if mean is None:
+            sample = units[:: len(units) // 10_000 + 1]
+            mean = sample.sum(axis=0) / np.float32(max(len(sample), 1))
+        codes, code_terms, padded = _blank_blocks(len(units), units.shape[1], allocate)
+        padded[: len(units)] = lengths
+        reach = encode_rows(frozen(units), 0, frozen(mean), codes, code_terms)
+        return cls.of_arrays(reach, False, units=units, codes=codes, code_terms=code_terms, mean=mean, lengths=padded)
 
     @classmethod
-    def of_coded(cls, coded: Coded, is_subset: bool = False) -> Self:
-        return cls(Coded._make(frozen(part) if isinstance(part, np.ndarray) else part for part in coded), is_subset)
+    def of_arrays(cls, reach: float, is_on_disk: bool, **arrays: NDArray[Any]) -> Self:
+        """As `arrays` has them."""
+        count, width = arrays["units"].shape
+        parts = {name: frozen(array) for name, array in arrays.items()}
+        return cls(
+            Coded(
+                count,
+                reach=reach,
+                sources=NO_ROWS,
+                masked=NO_MASK,
+                metric=COSINE,
+                rounding=rounding(width),
+                is_on_disk=is_on_disk,
+                **parts,
+            )
+        )
 
     def __len__(self) -> int:
-        return len(self.coded.sources)
+        """With the masked rows."""
+        return self.coded.size
 
-    def under(self, metric: Metric, lengths: Floats) -> Self:
-        """The same rows, none of them masked, scored another way. `lengths` are those of their vectors."""
-        terms = self.coded.metric_terms.copy()
-        blocks, lanes = np.divmod(np.arange(len(self)), BLOCK)
-        terms[blocks, GAIN, lanes], terms[blocks, OFFSET, lanes] = metric.gain_and_offset(lengths)
-        return self.of_coded(self.coded._replace(metric_terms=terms, is_plain=metric is Metric.COSINE), self.is_subset)
+    @property
+    def width(self) -> int:
+        return int(self.coded.units.shape[1])
 
-    def rescored(self, products: Best) -> Best:
-        """From the products of queries and unit vectors to the metric's scores."""
-        blocks, lanes = np.divmod(np.maximum(products.rows, 0), BLOCK)
-        gain, offset = (self.coded.metric_terms[blocks, term, lanes] for term in (GAIN, OFFSET))
-        return Best.merge([Best(products.scores * gain + offset, products.rows)])
+    @property
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        return {name: getattr(self.coded, name) for name in ("units", "codes", "code_terms", "mean", "lengths")}
 
-    def subset(self, rows: Rows) -> Self:
-        """An index whose row i is rows[i] of this one. It shares the float vectors."""
-        whole = self.coded
-        codes, code_terms, metric_terms = _blank_blocks(len(rows), whole.units.shape[1])
-        gather_lanes(whole.codes.view(np.uint32)[..., 0], rows, codes.view(np.uint32)[..., 0])
-        gather_lanes(whole.code_terms, rows, code_terms)
-        gather_lanes(whole.metric_terms, rows, metric_terms)
-        part = whole._replace(
-            codes=codes, code_terms=code_terms, metric_terms=metric_terms, sources=whole.sources[rows]
-        )
-        return self.of_coded(part, is_subset=True)
+    def units(self, rows: Rows) -> Floats:
+        return take_units(self.coded, rows)
+
+    def vectors(self, rows: Rows) -> Floats:
+        """At their own lengths, if those count."""
+        units = self.units(rows)
+        return units if self.coded.metric == COSINE else units * self.coded.lengths[rows, None]
+
+    def under(self, metric: Metric) -> Self:
+        return replace(self, coded=self.coded._replace(metric=metric.for_kernels))
+
+    def subset(self, rows: Rows, allocate: Allocate = aligned) -> Self:
+        """An index whose row i is rows[i] of this one, and not masked. It shares the float vectors."""
+        whole, (codes, code_terms, lengths) = self.coded, self._gathered(rows, len(rows), allocate)
+        sources = frozen(whole.sources[rows] if self.is_subset else rows)
+        arrays: dict[str, Any] = {"codes": frozen(codes), "code_terms": frozen(code_terms), "lengths": frozen(lengths)}
+        return type(self)(whole._replace(size=len(rows), sources=sources, masked=NO_MASK, **arrays), is_subset=True)
+
+    def extended(self, kept: Rows, units: Floats, lengths: Floats) -> Self:
+        """An index of some of these rows, and then of others. Only those are encoded."""
+        units, mean = np.concatenate([self.units(kept), units]), self.coded.mean
+        codes, code_terms, padded = self._gathered(kept, len(units), aligned)
+        padded[len(kept) : len(units)] = lengths
+        reach = max(self.coded.reach, encode_rows(frozen(units), len(kept), mean, codes, code_terms))
+        return self.of_arrays(reach, False, units=units, codes=codes, code_terms=code_terms, mean=mean, lengths=padded)
 
     def without(self, rows: Rows) -> Self:
-        """The same index with `rows` masked."""
+        """The same index with `rows` masked too."""
         if not len(rows):
             return self
-        metric_terms = self.coded.metric_terms.copy()
-        metric_terms[rows // BLOCK, OFFSET, rows % BLOCK] = -np.inf
-        return self.of_coded(self.coded._replace(metric_terms=metric_terms), self.is_subset)
+        mask, count = with_bits(self.coded.masked, len(self), rows)
+        return self.with_mask(mask, self.masked + count)
+
+    def with_mask(self, mask: Mask, count: int) -> Self:
+        return replace(self, coded=self.coded._replace(masked=mask if count else NO_MASK), masked=count)
+
+    def improve(self, best: Best, first: int, queries: Floats) -> None:
+        """Put its best rows, numbered from `first`, into other rows' result. That is quicker for a small table."""
+        improve(self.coded, first, queries, best.scores, best.rows)
 
     def search(self, queries: Floats, k: int, threads: SearchThreads) -> Best:
         """The k >= 1 best rows for each of the (count, d) queries."""
         best, finished = self.search_codes(queries, k, threads)
         if not finished.all():
             rest = queries[~finished]
-            plain = self.search_floats(len(rest), lambda some, units: dot_products(rest[some], units), k, threads)
+            plain = self.search_floats(len(rest), lambda some, units: dot_products(rest[some], units), k, threads, rest)
             best.scores[~finished], best.rows[~finished] = plain.scores, plain.rows
         return best
 
@@ -114,15 +153,18 @@ class ExactIndex:
             nonlocal hopeless
             if not hopeless:
                 best = parts[part]
-                done = scan(self.coded, *spans[part], queries[group], budget, best.scores[group], best.rows[group])
+                done = scan(self.coded, 0, *spans[part], queries[group], budget, best.scores[group], best.rows[group])
                 finished[part, group] = done
                 hopeless |= 2 * int(np.count_nonzero(done)) < len(done)  # later groups will fare no better
 
         threads.run(partial(scan_group, part, group) for group in groups for part in range(len(spans)))
         return Best.merge(parts), np.logical_and.reduce(finished)
 
-    def search_floats(self, queries: int, scorer: Scorer, k: int, threads: SearchThreads) -> Best:
-        """Score every row with `scorer`. Gains, offsets and masks apply on top."""
+    def search_floats(
+        self, queries: int, scorer: Scorer, k: int, threads: SearchThreads, vectors: Floats | None = None
+    ) -> Best:
+        """Score every row with `scorer`. A metric other than the cosine needs the queries' `vectors` too."""
+        asked = np.empty((0, self.width), np.float32) if vectors is None else vectors
         groups = list(slices(queries, _QUERIES_PER_PRODUCT))
         spans = self._block_spans(len(groups), threads)
         parts = [Best.empty(queries, k) for _ in spans]
@@ -132,8 +174,8 @@ class ExactIndex:
                 if threads.cancelled.is_set():
                     return
                 rows = slice(first, min(first + _ROWS_PER_PRODUCT, stop * BLOCK, len(self)))
-                table = scorer(group, self.coded.units[self.coded.sources[rows] if self.is_subset else rows])
-                offer_all(table, self.coded.metric_terms, first, best.scores[group], best.rows[group])
+                table = scorer(group, self.units(np.r_[rows]) if self.is_subset else self.coded.units[rows])
+                offer_all(table, self.coded, first, asked[group], best.scores[group], best.rows[group])
 
         tasks: list[Job] = [
             partial(score_group, best, *span, group)
@@ -142,6 +184,13 @@ class ExactIndex:
         ]
         threads.run(tasks)
         return Best.merge(parts)
+
+    def _gathered(self, rows: Rows, room: int, allocate: Allocate) -> tuple[Bytes, Shorts, Floats]:
+        whole, (codes, code_terms, lengths) = self.coded, _blank_blocks(room, self.width, allocate)
+        gather_lanes(whole.codes.view(np.uint32)[..., 0], rows, codes.view(np.uint32)[..., 0])
+        gather_lanes(whole.code_terms, rows, code_terms)
+        lengths[: len(rows)] = whole.lengths[rows]
+        return codes, code_terms, lengths
 
     def _block_spans(self, groups: int, threads: SearchThreads) -> list[tuple[int, int]]:
         """Divide the rows among threads that the groups of queries would leave idle."""
@@ -153,10 +202,14 @@ def dot_products(queries: Floats, units: Floats) -> Floats:
     return products(queries, frozen(units)) if len(queries) <= _FEW_QUERIES else queries @ units.T
 
 
-def _blank_blocks(count: int, width: int) -> tuple[Bytes, Shorts, Floats]:
-    """Zeroed codes and code terms, and metric terms in which every row is masked."""
+def with_bits(mask: Mask, size: int, rows: Rows) -> tuple[Mask, int]:
+    """A copy of the mask of so many rows, with these set too, and how many of them were not."""
+    copy = mask.copy() if len(mask) else np.zeros(-(-size // BLOCK), np.uint32)
+    return frozen(copy), set_bits(copy, rows)
+
+
+def _blank_blocks(count: int, width: int, allocate: Allocate) -> tuple[Bytes, Shorts, Floats]:
+    """For the codes, their terms and the lengths."""
     blocks, groups = -(-count // BLOCK), -(-width // GROUP)
-    metric_terms = np.zeros((blocks, 2, BLOCK), np.float32)
-    metric_terms[:, OFFSET] = -np.inf
-    codes = aligned_bytes(blocks, groups, BLOCK, 4)
-    return codes, np.zeros((blocks, 2, BLOCK), np.uint16), metric_terms
+    codes = allocate((blocks, groups, BLOCK, 4), np.uint8)
+    return codes, allocate((blocks, 2, BLOCK), np.uint16), allocate((blocks * BLOCK,), np.float32)

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from weproxy.index.approximate import Effort, quietly
+from weproxy.index.arrays import Allocate, aligned
 from weproxy.index.best import Best
 from weproxy.index.exact import ExactIndex
 from weproxy.index.signed import BitsIndex
@@ -18,22 +19,18 @@ class HammingIndex(ExactIndex):
     """Of n axes, h that differ score 1 - 2h / n."""
 
     bits: BitsIndex
-    count: int
 
-    @classmethod
-    def of(cls, exact: ExactIndex) -> Self:
-        units = exact.coded.units
-        bits = BitsIndex.encode({"centre": np.zeros(units.shape[1], np.float32)}, units, quietly)
-        return cls(exact.coded, bits=bits, count=len(units))
+    @staticmethod
+    def signs_of(exact: ExactIndex) -> BitsIndex:
+        return BitsIndex.encode({"centre": np.zeros(exact.width, np.float32)}, exact.coded.units, quietly)
 
-    def __len__(self) -> int:
-        return self.count
-
-    def subset(self, rows: Rows) -> Self:
-        return replace(self, bits=self.bits.subset(rows), count=len(rows))
-
-    def without(self, rows: Rows) -> Self:
-        return replace(self, bits=self.bits.without(rows)) if len(rows) else self
+    def subset(self, rows: Rows, allocate: Allocate = aligned) -> Self:
+        part = ExactIndex(self.coded, is_subset=self.is_subset).subset(rows, allocate)
+        return replace(self, coded=part.coded, masked=0, is_subset=True, bits=self.bits.subset(rows, allocate))
 
     def search(self, queries: Floats, k: int, threads: SearchThreads) -> Best:
-        return Best.merge([self.bits.candidates(queries, k, Effort())])
+        return Best.merge([self.bits.candidates(queries, k, Effort(), self.coded.masked)])
+
+    def improve(self, best: Best, first: int, queries: Floats) -> None:
+        merged = Best.merge([best, self.search(queries, best.rows.shape[1], SearchThreads())], [0, first])
+        best.scores[:], best.rows[:] = merged.scores, merged.rows

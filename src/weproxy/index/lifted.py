@@ -6,26 +6,25 @@ queries, and so long that their part of the sphere is nearly flat. Candidates ar
 """
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from weproxy.index.approximate import Effort, Parameters, Track
-from weproxy.index.arrays import Arrays
+from weproxy.index.arrays import Arrays, Vectors, steps
 from weproxy.index.best import Best
-from weproxy.index.exact import ExactIndex
+from weproxy.index.exact import NO_MASK
 from weproxy.index.quantized import IvfadcIndex
-from weproxy.kernels.jit import Floats, Rows
+from weproxy.kernels.jit import Floats
+from weproxy.kernels.rows import Mask
 from weproxy.kernels.scores import normalize
-from weproxy.kernels.shortlists import verify
-from weproxy.metric import Metric
 
 _FLATNESS = 4  # the sphere's radius, in typical distances from the centre
-_SAMPLE = 10_000
+_SAMPLE = 1000
 
 
-class LiftedIndex(IvfadcIndex):
-    """The model also has `radius`, and for L2 a `centre`. Its rows come as `Vectors`."""
+class ProductIndex(IvfadcIndex):
+    """The model also has a `radius`. It takes its rows at their own lengths."""
 
     scores_by_metric = True
 
@@ -34,40 +33,32 @@ class LiftedIndex(IvfadcIndex):
         return super().parameters(rows, width + 1, given)
 
     @classmethod
-    def train(cls, vectors: Any, usable: Rows, parameters: Parameters, track: Track) -> Arrays:
-        lift: Arrays = {"radius": vectors.lengths.max(keepdims=True)}
-        if vectors.metric is Metric.L2:
-            centre = (sample := vectors[usable[:_SAMPLE]]).mean(axis=0)
-            spread = np.linalg.norm(sample - centre, axis=1).mean(keepdims=True)
-            lift = {"centre": centre, "radius": np.maximum(_FLATNESS * spread, np.float32(1e-12))}
-        return {**super().train(_OnSphere(vectors, lift), usable, parameters, track), **lift}  # type: ignore[arg-type]
+    def train(cls, sample: Vectors, parameters: Parameters, track: Track) -> Arrays:
+        lift = cls._lift_for(sample)
+        return {**super().train(_OnSphere(sample, lift), parameters, track), **lift}
 
     @classmethod
-    def encode(cls, model: Arrays, vectors: Any, track: Track) -> Self:
-        return super().encode(model, _OnSphere(vectors, model), track)  # type: ignore[arg-type]
+    def encode(cls, model: Arrays, vectors: Vectors, track: Track) -> Self:
+        return super().encode(model, _OnSphere(vectors, model), track)
 
-    def candidates(self, queries: Floats, count: int, effort: Effort) -> Best:
-        return super().candidates(_lifted(queries, self.model, are_queries=True), count, effort)
+    def candidates(self, queries: Floats, count: int, effort: Effort, masked: Mask = NO_MASK) -> Best:
+        return super().candidates(_lifted(queries, self.model, are_queries=True), count, effort, masked)
 
-    def _verified(self, exact: ExactIndex, queries: Floats, k: int, count: int, effort: Effort) -> Best:
-        candidates = self.candidates(queries, count, effort).rows
-        best = exact.rescored(Best(*verify(exact.coded.units, exact.coded.sources, queries, candidates, count)))
-        return Best(best.scores[:, :k].copy(), best.rows[:, :k].copy())
+    @staticmethod
+    def _lift_for(sample: Vectors) -> Arrays:
+        longest = max(normalize(sample[some])[1].max() for some in steps(len(sample), sample[:1].size))
+        return {"radius": np.array([longest])}
 
 
-@dataclass(frozen=True)
-class Vectors:
-    """Stands for the array of rows at their own lengths, without the memory that a copy takes."""
+class L2Index(ProductIndex):
+    """The model also has a `centre`."""
 
-    units: Floats
-    lengths: Floats
-    metric: Metric
-
-    def __len__(self) -> int:
-        return len(self.units)
-
-    def __getitem__(self, rows: Rows | slice) -> Floats:
-        return self.units[rows] * self.lengths[rows][..., None]
+    @staticmethod
+    def _lift_for(sample: Vectors) -> Arrays:
+        """By medians, which a few very long vectors do not move."""
+        centre = np.median(some := sample[:_SAMPLE], axis=0)
+        spread = np.median(np.linalg.norm(some - centre, axis=1), keepdims=True)
+        return {"centre": centre, "radius": np.maximum(_FLATNESS * spread, np.float32(1e-12))}
 
 
 @dataclass(frozen=True)
@@ -78,7 +69,7 @@ class _OnSphere:
     def __len__(self) -> int:
         return len(self.vectors)
 
-    def __getitem__(self, rows: Rows | slice) -> Floats:
+    def __getitem__(self, rows: slice) -> Floats:
         return _lifted(self.vectors[rows], self.lift, are_queries=False)
 
 

@@ -1,27 +1,35 @@
 """Product quantization: of residuals in the nearest lists (IVFADC), or of all rows in a single list (PQ)."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import copy
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from weproxy.index.approximate import (
     MOST_BATCHED,
-    ROWS_PER_STEP,
     ApproximateIndex,
     Effort,
     Parameters,
     Track,
 )
-from weproxy.index.arrays import Arrays, aligned_bytes, frozen, slices
+from weproxy.index.arrays import Allocate, Arrays, Vectors, aligned, frozen, scratch, slices, steps
 from weproxy.index.best import Best
-from weproxy.index.exact import ExactIndex
+from weproxy.index.exact import NO_MASK, ExactIndex
 from weproxy.kernels.codes import rotate_rows
 from weproxy.kernels.jit import Floats, Rows, Shorts
 from weproxy.kernels.lookups import NIBBLE_CODES, SUBVECTORS_PER_TURN
 from weproxy.kernels.products import Lists, search_lists
-from weproxy.kernels.quantizing import get_nibbles, move_code_words, nearest_codes, put_nibbles, sums_by_label
+from weproxy.kernels.quantizing import (
+    add_by_label,
+    assign_slots,
+    get_nibbles,
+    move_code_words,
+    nearest_codes,
+    put_nibbles,
+)
+from weproxy.kernels.rows import Mask
 from weproxy.kernels.scores import normalize
 from weproxy.kernels.simd import BLOCK
 
@@ -29,6 +37,7 @@ _MOST_LISTS_BY_DEFAULT = 2048  # filling them takes rows * lists steps, which wo
 _ROUNDS = 10  # of k-means
 _ROWS_PER_LIST_LEARNT = 128
 _ROWS_PER_CODE_LEARNT, _FEWEST_ROWS_LEARNT = 64, 8192
+_ROWS_GATHERED = 8192  # at once
 _TABLE_BYTES = 8 << 20  # of a batch
 
 
@@ -40,7 +49,8 @@ class IvfadcIndex(ApproximateIndex):
     def __init__(self, model: Arrays, codes: Arrays) -> None:
         super().__init__(model, codes)
         radii = np.linalg.norm(model["book"], axis=0).max(axis=1)
-        centroids = ExactIndex.of_vectors(model["centroids"].copy()).coded
+        directions = normalize(model["centroids"].copy())[0]
+        centroids = ExactIndex.of_units(directions, np.ones(len(directions), np.float32)).coded
         learnt = frozen(model["lengths"]), frozen(model["book"]), frozen(radii)
         self._lists = Lists(centroids, *learnt, **_of_rows(codes))
 
@@ -58,45 +68,48 @@ class IvfadcIndex(ApproximateIndex):
         return chosen
 
     @classmethod
-    def train(cls, units: Floats, usable: Rows, parameters: Parameters, track: Track) -> Arrays:
-        lists, size = parameters.get("lists", 1), parameters["centroids"]
-        sample = units[usable[: max(lists * _ROWS_PER_LIST_LEARNT, _FEWEST_ROWS_LEARNT)]]
-        model = _train_lists(sample, lists, track)
-        sample = units[usable[-max(size * _ROWS_PER_CODE_LEARNT, _FEWEST_ROWS_LEARNT) :]]
-        directions, _ = _residuals(model, sample, _nearest(sample, model["centroids"]))
-        return {**model, "book": _train_book(directions, parameters["subvectors"], size, track)}
+    def sample_size(cls, parameters: Parameters) -> int:
+        return max(parameters.get("lists", 1) * _ROWS_PER_LIST_LEARNT, _rows_for_book(parameters))
 
     @classmethod
-    def encode(cls, model: Arrays, units: Floats, track: Track) -> Self:
-        labels, steps = np.zeros(len(units), np.int64), slices(len(units), ROWS_PER_STEP)
-        for some in track(steps, "Filling the lists") if len(model["lengths"]) > 1 else ():
-            labels[some] = _nearest(units[some], model["centroids"])
-        layout = _Layout(model, labels)
-        for some in track(steps, "Encoding"):
-            directions, lengths = _residuals(model, units[some], labels[some])
+    def train(cls, sample: Vectors, parameters: Parameters, track: Track) -> Arrays:
+        model = _train_lists(sample, parameters.get("lists", 1), track)
+        count, width = min(len(sample), _rows_for_book(parameters)), model["centroids"].shape[1]
+        directions = scratch((count, width), np.float32)
+        for some in steps(count, width):
+            directions[some] = _residuals(model, units := sample[some], _nearest(units, model["centroids"]))[0]
+        return {**model, "book": _train_book(directions, parameters["subvectors"], parameters["centroids"], track)}
+
+    @classmethod
+    def encode(cls, model: Arrays, vectors: Vectors, track: Track) -> Self:
+        labels, parts = scratch((len(vectors),), np.int32), steps(len(vectors), model["centroids"].shape[1])
+        for some in track(parts, "Filling the lists") if len(model["lengths"]) > 1 else ():
+            labels[some] = _nearest(vectors[some], model["centroids"])
+        layout = _Layout(model, labels, scratch)
+        for some in track(parts, "Encoding"):
+            directions, lengths = _residuals(model, vectors[some], labels[some])
             codes, agreement = nearest_codes(directions, frozen(model["book"]))
             unbiased_scales = np.divide(lengths, np.maximum(agreement, 0.05), dtype=np.float32)
             layout.put(some, codes, unbiased_scales)
         return cls(model, layout.codes(layout.sizes))
 
-    def candidates(self, queries: Floats, count: int, effort: Effort) -> Best:
+    @classmethod
+    def gather(cls, pieces: Sequence[tuple[Self, Rows]], allocate: Allocate) -> Self:
+        layout = _Layout.gathered(pieces, allocate)
+        return pieces[0][0]._with(layout.codes(layout.sizes))
+
+    def subset(self, rows: Rows, allocate: Allocate = aligned) -> Self:
+        return self._with(_Layout.gathered([(self, rows)], allocate).codes(self.codes["sizes"]))
+
+    def candidates(self, queries: Floats, count: int, effort: Effort, masked: Mask = NO_MASK) -> Best:
         is_batched = effort.is_batched and len(queries) > 1
-        return Best(*search_lists(self._lists, queries, effort.probes, count, is_batched))
+        return Best(*search_lists(self._lists, masked, queries, effort.probes, count, is_batched))
 
-    def subset(self, rows: Rows) -> Self:
-        lists, slots = self._lists, self.codes["slots"][rows]
-        layout = _Layout(self.model, np.searchsorted(lists.starts, slots // BLOCK, "right") - 1)
-        in_order, subvectors = np.argsort(slots), len(lists.radii)
-        for step in slices(len(rows), ROWS_PER_STEP):
-            some = slots[in_order[step]]
-            codes = get_nibbles(lists.nibbles, some, subvectors) if len(lists.nibbles) else lists.numbers[some]
-            layout.put(in_order[step], codes, lists.scales.ravel()[some])
-        return self._with(layout.codes(self.codes["sizes"]))
-
-    def without(self, rows: Rows) -> Self:
-        scales = self.codes["scales"].copy()
-        scales.ravel()[self.codes["slots"][rows]] = np.nan
-        return self._with({**self.codes, "scales": scales})
+    @property
+    def mean_residual(self) -> float:
+        """About how far the rows are from their lists' centroids. It grows where the model fits them less."""
+        scales, count = self.codes["scales"], len(self.codes["slots"])
+        return sum(float(np.nansum(scales[some])) for some in steps(*scales.shape)) / max(count, 1)
 
     def _with(self, codes: Arrays) -> Self:
         """It shares what was derived from the model."""
@@ -121,21 +134,39 @@ class PqIndex(IvfadcIndex):
 class _Layout:
     """Gives each row a slot in its list, and collects the codes."""
 
-    def __init__(self, model: Arrays, labels: Rows) -> None:
+    def __init__(self, model: Arrays, labels: NDArray[np.int32], allocate: Allocate) -> None:
         _, subvectors, size = model["book"].shape
-        self.sizes = np.bincount(labels, minlength=len(model["lengths"]))
+        self.sizes = np.zeros(len(model["lengths"]), np.int64)
+        np.add.at(self.sizes, labels, 1)
         self._starts = np.cumsum([0, *-(-self.sizes // BLOCK)])
-        blocks, members = int(self._starts[-1]), np.argsort(labels, kind="stable")
-        padding_before = self._starts[:-1] * BLOCK - (np.cumsum(self.sizes) - self.sizes)
-        self._slots = np.empty(len(labels), np.int64)
-        self._slots[members] = np.arange(len(labels)) + np.repeat(padding_before, self.sizes)
-        self._is_small = size == NIBBLE_CODES
+        blocks, self._is_small = int(self._starts[-1]), size == NIBBLE_CODES
+        self._slots, self._members = allocate((len(labels),), np.int32), allocate((blocks * BLOCK,), np.int32)
+        assign_slots(labels, self._starts[:-1] * BLOCK, self._slots, self._members)
         padded = -(-subvectors // SUBVECTORS_PER_TURN) * SUBVECTORS_PER_TURN
-        self._nibbles = aligned_bytes(blocks * self._is_small, padded, NIBBLE_CODES)
-        self._numbers = np.zeros((0 if self._is_small else blocks * BLOCK, subvectors), np.uint16)
-        self._scales = np.full((blocks, BLOCK), np.nan, np.float32)
+        self._nibbles = allocate((blocks * self._is_small, padded, NIBBLE_CODES), np.uint8)
+        self._numbers = allocate((0 if self._is_small else blocks * BLOCK, subvectors), np.uint16)
+        self._scales = allocate((blocks, BLOCK), np.float32)
+        self._scales[:] = np.nan
 
-    def put(self, rows: Rows | slice, codes: Shorts, scales: Floats) -> None:
+    @classmethod
+    def gathered(cls, pieces: Sequence[tuple[IvfadcIndex, Rows]], allocate: Allocate) -> Self:
+        """With the codes of some rows of each index."""
+        model, count, parts = pieces[0][0].model, 0, []
+        for index, rows in pieces:
+            for some in slices(len(rows), _ROWS_GATHERED):
+                parts.append((index.codes, rows[some], slice(count + some.start, count + some.stop)))
+            count += len(rows)
+        labels = allocate((count,), np.int32)
+        for codes, rows, places in parts:
+            labels[places] = np.searchsorted(codes["starts"], codes["slots"][rows] // BLOCK, "right") - 1
+        layout, subvectors = cls(model, labels, allocate), model["book"].shape[1]
+        for codes, rows, places in parts:
+            slots, nibbles = codes["slots"][rows], frozen(codes["nibbles"])
+            numbers = get_nibbles(nibbles, slots, subvectors) if layout._is_small else codes["numbers"][slots]
+            layout.put(places, numbers, codes["scales"].ravel()[slots])
+        return layout
+
+    def put(self, rows: slice, codes: Shorts, scales: Floats) -> None:
         slots = self._slots[rows]
         self._scales.ravel()[slots] = scales
         if self._is_small:
@@ -145,8 +176,6 @@ class _Layout:
 
     def codes(self, full_sizes: Rows) -> Arrays:
         """`full_sizes` are those of the lists when they hold the whole space."""
-        members = np.full(self._scales.size, -1)
-        members[self._slots] = np.arange(len(self._slots))
         return {
             "sizes": full_sizes,
             "shares": (self.sizes / np.maximum(full_sizes, 1)).astype(np.float32),
@@ -154,7 +183,7 @@ class _Layout:
             "nibbles": self._nibbles,
             "numbers": self._numbers,
             "scales": self._scales,
-            "members": members,
+            "members": self._members,
             "slots": self._slots,
         }
 
@@ -163,14 +192,21 @@ def _of_rows(codes: Arrays) -> dict[str, Any]:
     return {name: frozen(codes[name]) for name in ("shares", "starts", "nibbles", "numbers", "scales", "members")}
 
 
-def _train_lists(sample: Floats, count: int, track: Track) -> Arrays:
+def _rows_for_book(parameters: Parameters) -> int:
+    return max(parameters["centroids"] * _ROWS_PER_CODE_LEARNT, _FEWEST_ROWS_LEARNT)
+
+
+def _train_lists(sample: Vectors, count: int, track: Track) -> Arrays:
     """k-means on the sphere. A centroid's length is that of its rows' mean."""
     centroids, lengths = sample[:count].copy(), np.ones(count, np.float32)
     for _ in track(range(_ROUNDS), "Learning the lists") if count > 1 else range(1):
-        labels = _nearest(sample, centroids)
-        moved, totals = normalize(sums_by_label(sample, labels, count))
+        sums, sizes = np.zeros_like(centroids), np.zeros(count, np.int64)
+        for some in steps(len(sample), centroids.shape[1]):
+            add_by_label(units := sample[some], labels := _nearest(units, centroids), sums)
+            sizes += np.bincount(labels, minlength=count)
+        moved, totals = normalize(sums)
         centroids[totals > 0] = moved[totals > 0]
-        lengths = (totals / np.maximum(np.bincount(labels, minlength=count), 1)).astype(np.float32)
+        lengths = (totals / np.maximum(sizes, 1)).astype(np.float32)
     return {"centroids": centroids, "lengths": lengths}
 
 
@@ -188,7 +224,7 @@ def _nearest(units: Floats, centroids: Floats) -> Rows:
     return np.concatenate([(units[some] @ centroids.T).argmax(axis=1) for some in slices(len(units), 512)])
 
 
-def _residuals(model: Arrays, units: Floats, labels: Rows) -> tuple[Floats, Floats]:
+def _residuals(model: Arrays, units: Floats, labels: NDArray[Any]) -> tuple[Floats, Floats]:
     """Their rotated directions, and their lengths."""
     residuals = units - model["lengths"][labels, None] * model["centroids"][labels]
     rotate_rows(residuals)

@@ -7,14 +7,16 @@ from typing import ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from weproxy.index.approximate import ROWS_PER_STEP, ApproximateIndex, Effort, Parameters, Track
-from weproxy.index.arrays import Arrays, frozen, slices
+from weproxy.index.approximate import ApproximateIndex, Effort, Parameters, Track
+from weproxy.index.arrays import Allocate, Arrays, Vectors, frozen, scratch, slices, steps
 from weproxy.index.best import Best
+from weproxy.index.exact import NO_MASK
 from weproxy.kernels.jit import Floats, Rows
+from weproxy.kernels.rows import Mask
 from weproxy.kernels.signs import Words, probe_buckets, scan_signs
 from weproxy.kernels.simd import BLOCK
 
-_ROWS_LEARNT = 20_000
+_ROWS_GATHERED = 1 << 16  # at once
 _ROWS_PER_BUCKET = 32
 _MOST_PROBES = 128
 
@@ -35,36 +37,37 @@ class BitsIndex(ApproximateIndex):
         return {}
 
     @classmethod
-    def train(cls, units: Floats, usable: Rows, parameters: Parameters, track: Track) -> Arrays:
-        sample = units[usable[:_ROWS_LEARNT]]
-        return {"centre": np.zeros_like(sample[0]) if are_two_valued(sample).all() else sample.mean(axis=0)}
+    def train(cls, sample: Vectors, parameters: Parameters, track: Track) -> Arrays:
+        is_two_valued = all(are_two_valued(sample[some]).all() for some in steps(len(sample), sample[:1].size))
+        return {"centre": sample[:].mean(axis=0) * np.float32(not is_two_valued)}
 
     @classmethod
-    def encode(cls, model: Arrays, units: Floats, track: Track) -> Self:
-        signs, is_exact = [_packed(units[:0])], not model["centre"].any()
-        for some in track(slices(len(units), ROWS_PER_STEP), "Encoding"):
-            signs.append(_packed(units[some] - model["centre"]))
-            is_exact = is_exact and bool(are_two_valued(units[some]).all())
-        return cls._of_signs(model, np.concatenate(signs), is_exact)
+    def encode(cls, model: Arrays, vectors: Vectors, track: Track) -> Self:
+        centre = model["centre"]
+        signs, is_exact = _blank_signs(len(vectors), len(centre), scratch), not centre.any()
+        for some in track(steps(len(vectors), len(centre)), "Encoding"):
+            rows = np.r_[some]
+            signs[rows // BLOCK, :, rows % BLOCK] = _packed(vectors[some] - centre)
+            is_exact = is_exact and bool(are_two_valued(vectors[some]).all())
+        return cls._of_signs(model, signs, len(vectors), is_exact)
 
     @classmethod
-    def _of_signs(cls, model: Arrays, signs: Words, is_exact: bool) -> Self:
-        padding = (0, -len(signs) % BLOCK)
-        blocks = np.pad(signs, [padding, (0, 0)]).reshape(-1, BLOCK, signs.shape[1]).transpose(0, 2, 1)
-        scales = np.pad(np.ones(len(signs), np.float32), padding, constant_values=np.nan).reshape(-1, BLOCK)
-        return cls(model, {"signs": frozen(blocks), "scales": frozen(scales), "is_exact": np.array([is_exact])})
+    def gather(cls, pieces: Sequence[tuple[Self, Rows]], allocate: Allocate) -> Self:
+        model, count = pieces[0][0].model, 0
+        signs = _blank_signs(sum(len(rows) for _, rows in pieces), len(model["centre"]), allocate)
+        parts = ((index, whole[some]) for index, whole in pieces for some in slices(len(whole), _ROWS_GATHERED))
+        for index, rows in parts:
+            places, count = np.arange(count, count + len(rows)), count + len(rows)
+            signs[places // BLOCK, :, places % BLOCK] = index.codes["signs"][rows // BLOCK, :, rows % BLOCK]
+        return cls._of_signs(model, signs, count, all(index.is_exact for index, _ in pieces))
 
-    def candidates(self, queries: Floats, count: int, effort: Effort) -> Best:
-        asked = _packed(queries - self.model["centre"])
-        return Best(*scan_signs(self.codes["signs"], self.codes["scales"], queries.shape[1], asked, count))
+    @classmethod
+    def _of_signs(cls, model: Arrays, signs: Words, rows: int, is_exact: bool) -> Self:
+        return cls(model, {"signs": frozen(signs), "rows": np.array([rows]), "is_exact": np.array([is_exact])})
 
-    def subset(self, rows: Rows) -> Self:
-        return self._of_signs(self.model, self.codes["signs"][rows // BLOCK, :, rows % BLOCK], self.is_exact)
-
-    def without(self, rows: Rows) -> Self:
-        scales = self.codes["scales"].copy()
-        scales.ravel()[rows] = np.nan
-        return type(self)(self.model, {**self.codes, "scales": frozen(scales)})
+    def candidates(self, queries: Floats, count: int, effort: Effort, masked: Mask = NO_MASK) -> Best:
+        asked, rows = _packed(queries - self.model["centre"]), int(self.codes["rows"][0])
+        return Best(*scan_signs(self.codes["signs"], rows, masked, queries.shape[1], asked, count))
 
     @property
     def is_exact(self) -> bool:
@@ -83,47 +86,50 @@ class LshIndex(ApproximateIndex):
         return {"tables": 32, "bits": bits, **given}
 
     @classmethod
-    def train(cls, units: Floats, usable: Rows, parameters: Parameters, track: Track) -> Arrays:
-        random, width = np.random.default_rng(0), units.shape[1]
+    def train(cls, sample: Vectors, parameters: Parameters, track: Track) -> Arrays:
+        random, width = np.random.default_rng(0), sample[:1].size
         count = parameters["tables"] * parameters["bits"]
         # Planes at right angles repeat less of each other than independent ones.
         shapes = [(width, min(width, count - start)) for start in range(0, count, width)]
         planes = np.concatenate([np.linalg.qr(random.standard_normal(shape))[0].T for shape in shapes])
         return {
-            "centre": units[usable[:_ROWS_LEARNT]].mean(axis=0),
+            "centre": sample[:].mean(axis=0),
             "planes": planes.reshape(parameters["tables"], parameters["bits"], width).astype(np.float32, order="C"),
         }
 
     @classmethod
-    def encode(cls, model: Arrays, units: Floats, track: Track) -> Self:
-        steps = track(slices(max(len(units), 1), ROWS_PER_STEP), "Encoding")
-        return cls._of_signs(model, np.concatenate([_packed(_margins(model, units[some])) for some in steps]))
+    def encode(cls, model: Arrays, vectors: Vectors, track: Track) -> Self:
+        tables, bits, width = model["planes"].shape
+        signs = scratch((len(vectors), -(-tables * bits // 64)), np.uint64)
+        for some in track(steps(len(vectors), max(width, tables * bits)), "Encoding"):
+            signs[some] = _packed(_margins(model, vectors[some]))
+        return cls._of_signs(model, signs, scratch)
 
     @classmethod
-    def _of_signs(cls, model: Arrays, signs: Words) -> Self:
+    def gather(cls, pieces: Sequence[tuple[Self, Rows]], allocate: Allocate) -> Self:
+        first, count = pieces[0][0], 0
+        signs = allocate((sum(len(rows) for _, rows in pieces), first.codes["signs"].shape[1]), np.uint64)
+        for index, rows in pieces:
+            np.take(index.codes["signs"], rows, axis=0, out=signs[count : (count := count + len(rows))], mode="clip")
+        return cls._of_signs(first.model, signs, allocate)
+
+    @classmethod
+    def _of_signs(cls, model: Arrays, signs: Words, allocate: Allocate) -> Self:
         tables, bits, _ = model["planes"].shape
-        starts, members = np.zeros((tables, 2**bits + 1), np.int32), np.empty((tables, len(signs)), np.int32)
+        starts, members = np.zeros((tables, 2**bits + 1), np.int32), allocate((tables, len(signs)), np.int32)
         for table in range(tables):
             buckets = _bit_field(signs, table * bits, bits)
             members[table] = np.argsort(buckets, kind="stable")
             starts[table, 1:] = np.cumsum(np.bincount(buckets, minlength=2**bits))
-        codes = {"signs": signs, "starts": starts, "members": members, "hidden": np.zeros(len(signs), np.bool_)}
+        codes = {"signs": signs, "starts": starts, "members": members}
         return cls(model, {name: frozen(array) for name, array in codes.items()})
 
-    def candidates(self, queries: Floats, count: int, effort: Effort) -> Best:
+    def candidates(self, queries: Floats, count: int, effort: Effort, masked: Mask = NO_MASK) -> Best:
         tables, bits, _ = self.model["planes"].shape
         margins = _margins(self.model, queries)
-        signs, starts, members, hidden = (self.codes[name] for name in ("signs", "starts", "members", "hidden"))
+        signs, starts, members = (self.codes[name] for name in ("signs", "starts", "members"))
         asked = margins.reshape(-1, tables, bits), _packed(margins), _flips(bits)[: effort.probes]
-        return Best(*probe_buckets(signs, starts, members, hidden, *asked, count))
-
-    def subset(self, rows: Rows) -> Self:
-        return self._of_signs(self.model, self.codes["signs"][rows])
-
-    def without(self, rows: Rows) -> Self:
-        hidden = self.codes["hidden"].copy()
-        hidden[rows] = True
-        return type(self)(self.model, {**self.codes, "hidden": frozen(hidden)})
+        return Best(*probe_buckets(signs, starts, members, masked, *asked, count))
 
     @property
     def most_probes(self) -> int:
@@ -133,6 +139,10 @@ class LshIndex(ApproximateIndex):
     def share_per_probe(self) -> float:
         tables, bits, _ = self.model["planes"].shape
         return float(tables / 2**bits)  # a row counts in each table that it is met in
+
+
+def _blank_signs(rows: int, width: int, allocate: Allocate) -> Words:
+    return allocate((-(-rows // BLOCK), -(-width // 64), BLOCK), np.uint64)
 
 
 def _margins(model: Arrays, units: Floats) -> Floats:

@@ -18,6 +18,7 @@ _ROUNDS = 5
 _SHALLOW, _DEEP = 8, 100  # k
 _FEW, _MANY = 1, 48  # queries
 _SET_SHARES = (1 / 100, 1 / 10)
+_MOST_SAMPLED = 400_000  # rows that those are shares of
 _MOST_COMPARISONS = 20_000_000  # of one trial, so that a large space is not timed for longer
 
 _Trial = tuple[Cost, Callable[[Floats], object]]
@@ -57,8 +58,8 @@ def _approximate_costs(whole_index: ApproximateIndex, whole: ExactIndex) -> Cost
 
 
 def _sets(whole: ExactIndex) -> list[Rows]:
-    order = np.random.default_rng(0).permutation(len(whole))
-    return [np.sort(order[: int(share * len(whole)) + 1]) for share in _SET_SHARES]
+    sizes = (int(share * min(len(whole), _MOST_SAMPLED)) + 1 for share in _SET_SHARES)
+    return [np.sort(np.random.default_rng(0).choice(len(whole), size, replace=False)) for size in sizes]
 
 
 def _fitted(trials: list[_Trial], whole: ExactIndex) -> Cost:
@@ -66,7 +67,7 @@ def _fitted(trials: list[_Trial], whole: ExactIndex) -> Cost:
     random, seconds = np.random.default_rng(0), np.empty((_ROUNDS, len(trials)))
     for turn, (number, (cost, search)) in ((a, b) for a in range(_ROUNDS) for b in enumerate(trials)):
         for _ in range(3 if cost.queries == _FEW else 1):  # the last finds the caches as a stream of searches would
-            queries = whole.coded.units[random.integers(len(whole), size=int(cost.queries))]
+            queries = whole.vectors(random.integers(len(whole), size=int(cost.queries)))
             started = time.thread_time()
             search(queries)
             seconds[turn, number] = time.thread_time() - started

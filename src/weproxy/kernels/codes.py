@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 
 from weproxy.kernels.dots import GROUP
 from weproxy.kernels.jit import Bytes, Doubles, Floats, Rows, Shorts, kernel, leaf
+from weproxy.kernels.rows import Coded, metric_terms
 from weproxy.kernels.simd import BLOCK
 
 SCALE, ERROR = range(2)  # a row's code terms: 16-bit fixed point, as a scan's time is that of reading memory
-GAIN, OFFSET = range(2)  # a row's metric terms
-STEP, CENTRE, BASE, SLACK = range(4)  # a query's terms
+STEP, CENTRE, BASE, SLACK, CURVE, SHIFT, LIFT = range(QUERY_TERMS := 7)  # the last three are `rows.metric_terms`
 ERROR_UNIT = 2.0**-14
 ROUNDING = 1e-4  # covers float32 arithmetic in the bound and in re-scoring, at every supported width
 
@@ -77,8 +77,8 @@ def rotate_rows(rows: Floats) -> None:
 
 
 @kernel
-def encode_rows(units: Floats, mean: Floats, codes: Bytes, code_terms: Shorts) -> float:
-    """Fill zeroed `codes` and `code_terms` from unit vectors. Return their REACH.
+def encode_rows(units: Floats, first: int, mean: Floats, codes: Bytes, code_terms: Shorts) -> float:
+    """Fill `codes` and `code_terms` from the unit vectors, from row `first` on. Return their REACH.
 
     units: (n, d). mean: (d,). codes: (blocks, groups, BLOCK, 4). code_terms: (blocks, 2, BLOCK).
     """
@@ -86,7 +86,7 @@ def encode_rows(units: Floats, mean: Floats, codes: Bytes, code_terms: Shorts) -
     signs, x, scratch = rotation_signs(width), np.empty(width), np.empty(width)
     levels = np.zeros(codes.shape[1] * GROUP, np.uint8)
     reach = 0.0
-    for row in range(len(units)):
+    for row in range(first, len(units)):
         for j in range(width):
             x[j] = np.float64(units[row, j]) - mean[j]
         rotate(x, signs, scratch)
@@ -110,9 +110,11 @@ def encode_rows(units: Floats, mean: Floats, codes: Bytes, code_terms: Shorts) -
 
 
 @kernel
-def encode_queries(queries: Floats, mean: Floats, reach: float, weights: NDArray[np.int8], terms: Floats) -> None:
-    """Fill zeroed `weights` (queries, GROUP * groups) and `terms` (queries, 4) for `dots.rows_reaching`."""
-    width = queries.shape[1]
+def encode_queries(coded: Coded, queries: Floats, padded: int) -> tuple[NDArray[np.int8], Floats]:
+    """The weights of so many queries, for `dots.dot_block`, and their terms, for `dots.rows_reaching`."""
+    width, mean = queries.shape[1], coded.mean
+    weights = np.zeros((padded, coded.codes.shape[1] * GROUP), np.int8)
+    terms = np.empty((len(queries), QUERY_TERMS), np.float32)
     signs, x, scratch = rotation_signs(width), np.empty(width), np.empty(width)
     for i in range(len(queries)):
         base = 0.0
@@ -129,8 +131,10 @@ def encode_queries(queries: Floats, mean: Floats, reach: float, weights: NDArray
             total += weight
         terms[i, STEP] = step * _scale_unit(width)
         terms[i, CENTRE] = -7.5 * total * step * _scale_unit(width)
-        terms[i, BASE] = base + np.sqrt(missed) * reach
+        terms[i, LIFT], terms[i, CURVE], terms[i, SHIFT] = metric_terms(coded, queries[i])
+        terms[i, BASE] = base + np.sqrt(missed) * coded.reach + terms[i, LIFT]
         terms[i, SLACK] = _length(x) * ERROR_UNIT
+    return weights, terms
 
 
 @kernel

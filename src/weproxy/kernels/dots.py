@@ -60,25 +60,27 @@ def _emit_pass(simd: Simd, rows: range, queries: range) -> None:
 
 @intrinsic
 def rows_reaching(
-    typing: Any, sums: Value, code_terms: Value, metric_terms: Value, query_terms: Value, floor: Value, out: Value
+    typing: Any, sums: Value, code_terms: Value, lengths: Value, query_terms: Value, floor: Value, out: Value
 ) -> Any:
     """Set out[r] to an upper bound on the score of a block's row r. Return a bit mask of those >= floor.
 
-    With (scale, error) = code_terms[:, r], (gain, offset) = metric_terms[:, r], (step, centre, base, slack) =
-    query_terms:   out[r] = ((sums[r] * step + centre) * scale + base + slack * error) * gain + offset
+    With (scale, error) = code_terms[:, r], n = lengths[r], and (step, centre, base, slack, curve, shift) = query_terms:
+    out[r] = ((sums[r] * step + centre) * scale + base + slack * error - curve * n) * n + shift
     """
 
     def emit(*call: Any) -> Value:
         simd = Simd.of_call(*call)
         b, floats = simd.ir, Vector(F32, BLOCK)
-        sums, code_terms, metric_terms, query_terms, floor, out = simd.arguments
+        sums, code_terms, lengths, query_terms, floor, out = simd.arguments
         scale, error = (b.uitofp(simd.load(code_terms, I64(at), Vector(I16, BLOCK)), floats) for at in (0, BLOCK))
-        gain, offset = (simd.load(metric_terms, I64(at), floats) for at in (0, BLOCK))
-        step, centre, base, slack = (simd.splat(simd.load(query_terms, I64(i), F32), BLOCK) for i in range(4))
+        length = simd.load(lengths, I64(0), floats)
+        terms = (simd.splat(simd.load(query_terms, I64(i), F32), BLOCK) for i in range(6))
+        step, centre, base, slack, curve, shift = terms
+        rest = b.fsub(b.fadd(base, b.fmul(slack, error)), b.fmul(curve, length))
         bound = b.sitofp(simd.load(sums, I64(0), Vector(I32, BLOCK)), floats)
-        for factor, addend in ((step, centre), (scale, b.fadd(base, b.fmul(slack, error))), (gain, offset)):
+        for factor, addend in ((step, centre), (scale, rest), (length, shift)):
             bound = simd.call(f"llvm.fmuladd.v{BLOCK}f32", floats, bound, factor, addend)
         simd.store(bound, out, 0)
         return simd.mask_of(">=", bound, floor)
 
-    return types.int64(sums, code_terms, metric_terms, query_terms, types.float32, out), emit
+    return types.int64(sums, code_terms, lengths, query_terms, types.float32, out), emit

@@ -11,13 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weproxy.kernels.codes import SLACK, encode_queries, query_step
-from weproxy.kernels.dots import GROUP, dot_block, rows_reaching
+from weproxy.kernels.dots import dot_block, rows_reaching
 from weproxy.kernels.jit import Bytes, Floats, Rows, Shorts, kernel, leaf
 from weproxy.kernels.lookups import NIBBLE_CODES, TABLE_ZERO, look_up_block, scale_block
-from weproxy.kernels.scan import Coded
-from weproxy.kernels.scores import dot, fetch_row
+from weproxy.kernels.rows import Coded, Mask, dot, fetch_row, is_masked
 from weproxy.kernels.shortlists import Shortlists, add_block, finished, new_shortlists
-from weproxy.kernels.simd import BLOCK, prefetch
+from weproxy.kernels.simd import BLOCK, lowest_bit, prefetch
 
 _BLOCKS_AHEAD = 3
 _STRETCH = 64  # blocks that stay in the cache while a batch's queries take turns on them
@@ -35,8 +34,8 @@ class Lists(NamedTuple):
     starts: Rows  # (lists + 1,), in blocks
     nibbles: Bytes  # see `lookups`
     numbers: Shorts  # (slots, m)
-    scales: Floats  # (blocks, BLOCK); NaN where a slot is empty or masked
-    members: Rows  # (slots,)
+    scales: Floats  # (blocks, BLOCK); NaN where a slot is empty
+    members: NDArray[np.int32]  # (slots,)
 
 
 class _Tables(NamedTuple):
@@ -45,16 +44,18 @@ class _Tables(NamedTuple):
     small: Bytes
     full: Floats
     steps: Floats
+    masked: Mask  # by row
 
 
 @kernel
-def search_lists(lists: Lists, queries: Floats, probes: int, length: int, is_batched: bool) -> tuple[Floats, Rows]:
+def search_lists(
+    lists: Lists, masked: Mask, queries: Floats, probes: int, length: int, is_batched: bool
+) -> tuple[Floats, Rows]:
     """The `length` best estimates and their rows, in each unit query's nearest lists. See `shortlists.finished`."""
-    count, coarse = len(queries), lists.centroids
-    weights, terms = np.zeros((count, coarse.codes.shape[1] * GROUP), np.int8), np.empty((count, 4), np.float32)
-    encode_queries(queries, coarse.mean, coarse.reach, weights, terms)
+    count = len(queries)
+    weights, terms = encode_queries(lists.centroids, queries, count)
     terms[:, SLACK] = 0  # for estimates, and not bounds
-    tables, found = _new_tables(lists, count if is_batched else 1), new_shortlists(count, length)
+    tables, found = _new_tables(lists, masked, count if is_batched else 1), new_shortlists(count, length)
     visitors = np.empty((len(lists.lengths), count * is_batched), np.int32)
     visits = np.zeros(len(lists.lengths), np.int64)
     for q in range(count):
@@ -110,15 +111,17 @@ def _estimate_centroids(
 ) -> None:
     for block in range(len(coarse.codes)):
         dot_block(coarse.codes, block, weights, q, 1, sums)
-        rows_reaching(sums[0], coarse.code_terms[block], coarse.metric_terms[block], terms[q], 0, out[block * BLOCK :])
+        rows_reaching(
+            sums[0], coarse.code_terms[block], coarse.lengths[block * BLOCK :], terms[q], 0, out[block * BLOCK :]
+        )
 
 
 @kernel
-def _new_tables(lists: Lists, count: int) -> _Tables:
+def _new_tables(lists: Lists, masked: Mask, count: int) -> _Tables:
     _, subvectors, codes = lists.book.shape
     small = np.full((count, lists.nibbles.shape[1], NIBBLE_CODES), TABLE_ZERO, np.uint8)
     full = np.empty((1 if codes == NIBBLE_CODES else count, subvectors, codes), np.float32)
-    return _Tables(small, full, np.empty(count, np.float32))
+    return _Tables(small, full, np.empty(count, np.float32), masked)
 
 
 @leaf
@@ -227,8 +230,20 @@ def _scan_block(
     else:
         _look_up_rows(lists.numbers[block * BLOCK :], tables.full[table], sums)
     mask = scale_block(sums, lists.scales[block], tables.steps[table], base, found.floors[q])
+    if mask and len(tables.masked):
+        mask = _unmasked_lanes(lists.members[block * BLOCK :], tables.masked, mask)
     if mask:
         add_block(found, q, block, sums, mask)
+
+
+@leaf
+def _unmasked_lanes(members: NDArray[np.int32], masked: Mask, lanes: int) -> int:
+    kept = 0
+    while lanes:
+        lane = lowest_bit(lanes)
+        lanes &= lanes - 1
+        kept |= (not is_masked(masked, members[lane])) << lane
+    return kept
 
 
 @leaf

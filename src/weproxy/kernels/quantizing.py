@@ -66,16 +66,22 @@ def move_code_words(rows: Floats, codes: Shorts, book: Floats) -> None:
 
 
 @kernel
-def sums_by_label(rows: Floats, labels: Rows, count: int) -> Floats:
-    sums = np.zeros((count, rows.shape[1]), np.float32)
+def add_by_label(rows: Floats, labels: Rows, sums: Floats) -> None:
     for i in range(len(rows)):
         for j in range(rows.shape[1]):
             sums[labels[i], j] += rows[i, j]
-    return sums
 
 
 @kernel
-def put_nibbles(codes: Shorts, slots: Rows, nibbles: Bytes) -> None:
+def assign_slots(labels: NDArray[np.int32], free: Rows, slots: NDArray[np.int32], members: NDArray[np.int32]) -> None:
+    """Give each row the next slot of its list. free[l] is the first of list l."""
+    for row in range(len(labels)):
+        slots[row], members[free[labels[row]]] = free[labels[row]], row
+        free[labels[row]] += 1
+
+
+@kernel
+def put_nibbles(codes: Shorts, slots: NDArray[np.int32], nibbles: Bytes) -> None:
     """Store codes[i] in the empty slot slots[i]."""
     for i in range(len(slots)):
         block, lane, shift = slots[i] // BLOCK, slots[i] % _HALF, slots[i] % BLOCK // _HALF * 4
@@ -84,7 +90,7 @@ def put_nibbles(codes: Shorts, slots: Rows, nibbles: Bytes) -> None:
 
 
 @kernel
-def get_nibbles(nibbles: Bytes, slots: Rows, subvectors: int) -> Shorts:
+def get_nibbles(nibbles: Bytes, slots: NDArray[np.int32], subvectors: int) -> Shorts:
     codes = np.empty((len(slots), subvectors), np.uint16)
     for i in range(len(slots)):
         block, lane, shift = slots[i] // BLOCK, slots[i] % _HALF, slots[i] % BLOCK // _HALF * 4

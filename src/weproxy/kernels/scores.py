@@ -6,27 +6,9 @@ Empty slots hold -inf and -1.
 
 import numpy as np
 
-from weproxy.kernels.codes import GAIN, OFFSET
 from weproxy.kernels.jit import Floats, Rows, kernel, leaf
+from weproxy.kernels.rows import COSINE, Coded, dot, is_masked, metric_terms, score_row
 from weproxy.kernels.simd import BLOCK, FLOATS_PER_CACHE_LINE, PREFETCH_BYTES, prefetch
-
-
-@leaf
-def dot(x: Floats, y: Floats) -> np.float32:
-    """x . y, summed in any order."""
-    total = np.float32(0)
-    for j in range(len(y)):
-        total += x[j] * y[j]
-    return total
-
-
-@leaf
-def fetch_row(units: Floats, row: int) -> None:
-    """Start bringing a row into the cache."""
-    width = units.shape[1]
-    for j in range(0, width, FLOATS_PER_CACHE_LINE):
-        prefetch(units, row * width + j)
-    prefetch(units, row * width + width - 1)  # rows are not aligned with cache lines
 
 
 @leaf
@@ -67,11 +49,11 @@ def products(queries: Floats, units: Floats) -> Floats:
 
 
 @kernel
-def offer_listed(listed_scores: Floats, listed_rows: Rows, scores: Floats, rows: Rows) -> None:
-    """Offer the rows of list i, in any order, to heap i."""
+def offer_listed(listed_scores: Floats, listed_rows: Rows, first: int, scores: Floats, rows: Rows) -> None:
+    """Offer the rows of list i, in any order, to heap i. There they are numbered from `first`."""
     for i in range(len(scores)):
         for j in range(listed_rows.shape[1]):
-            offer(scores[i], rows[i], listed_scores[i, j], listed_rows[i, j])
+            offer(scores[i], rows[i], listed_scores[i, j], first + listed_rows[i, j])
 
 
 @kernel
@@ -85,30 +67,39 @@ def sort_heaps(scores: Floats, rows: Rows) -> None:
 
 
 @kernel
-def offer_all(table: Floats, metric_terms: Floats, first_row: int, scores: Floats, rows: Rows) -> None:
-    """Offer row first_row + j to heap i, with the score table[i, j] * gain + offset. NaN never enters.
+def offer_all(table: Floats, coded: Coded, first: int, queries: Floats, scores: Floats, rows: Rows) -> None:
+    """Offer row first + j to heap i, unless it is masked. NaN never enters.
 
-    first_row is a multiple of BLOCK.
+    For the cosine, table[i, j] is its score. Otherwise that is queries[i] . unit, which tells the rows worth scoring.
     """
     for i in range(len(table)):
-        for start in range(0, table.shape[1], BLOCK):
-            block = (first_row + start) // BLOCK
-            _offer_block(table, i, start, metric_terms, block, scores, rows)
+        if coded.metric == COSINE:
+            for start in range(0, table.shape[1], BLOCK):
+                _offer_block(table[i, start : start + BLOCK], coded, first + start, scores[i], rows[i])
+        else:
+            _offer_by_metric(table[i], coded, first, queries[i], scores[i], rows[i])
 
 
 @leaf
-def _offer_block(
-    table: Floats, i: int, start: int, metric_terms: Floats, block: int, scores: Floats, rows: Rows
-) -> None:
-    run, gain, offset = table[i, start : start + BLOCK], metric_terms[block, GAIN], metric_terms[block, OFFSET]
+def _offer_block(run: Floats, coded: Coded, first: int, scores: Floats, rows: Rows) -> None:
     if len(run) == BLOCK:  # a loop of fixed length vectorizes, and most blocks hold no winner
-        floor, has_winner = scores[i, 0], False
+        floor, has_winner = scores[0], False
         for j in range(BLOCK):
-            has_winner |= run[j] * gain[j] + offset[j] > floor
+            has_winner |= run[j] > floor
         if not has_winner:
             return
     for j in range(len(run)):
-        offer(scores[i], rows[i], run[j] * gain[j] + offset[j], block * BLOCK + j)
+        if not is_masked(coded.masked, first + j):
+            offer(scores, rows, run[j], first + j)
+
+
+@leaf
+def _offer_by_metric(run: Floats, coded: Coded, first: int, query: Floats, scores: Floats, rows: Rows) -> None:
+    lift, curve, shift = metric_terms(coded, query)
+    for row in range(first, first + len(run)):
+        length = coded.lengths[row]
+        if (run[row - first] + lift - curve * length) * length + shift > scores[0] and not is_masked(coded.masked, row):
+            offer(scores, rows, score_row(coded, row, query, lift), row)
 
 
 @kernel

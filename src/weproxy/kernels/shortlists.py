@@ -7,9 +7,11 @@ less than a heap, as a cut needs only counting, which vectorizes.
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from weproxy.kernels.jit import Floats, Rows, kernel, leaf
-from weproxy.kernels.scores import dot, fetch_row, offer, sort_heaps
+from weproxy.kernels.rows import Coded, fetch_row, metric_terms, request_row, score_row, source_of
+from weproxy.kernels.scores import offer, sort_heaps
 from weproxy.kernels.simd import BLOCK, lowest_bit
 
 _FETCHED_AHEAD = 4  # rows
@@ -108,47 +110,51 @@ def _value_range(values: Floats) -> tuple[np.float32, np.float32]:
 
 
 @kernel
-def verify(units: Floats, sources: Rows, queries: Floats, candidates: Rows, k: int) -> tuple[Floats, Rows]:
-    """The k best of each query's candidates by query . units[sources[row]], best first. Row -1 is no candidate."""
+def verify(coded: Coded, queries: Floats, candidates: Rows, k: int) -> tuple[Floats, Rows]:
+    """The k best of each query's candidates by their true scores, best first. Row -1 is no candidate."""
     scores, rows = np.full((len(queries), k), -np.inf, np.float32), np.full((len(queries), k), -1, np.int64)
-    places = np.empty(candidates.shape[1], np.int64)
     for q in range(len(queries)):
-        _verify(units, sources, queries[q], candidates[q], places, scores[q], rows[q])
+        _verify(coded, queries[q], candidates[q], scores[q], rows[q])
     sort_heaps(scores, rows)
     return scores, rows
 
 
 @leaf
-def _verify(
-    units: Floats, sources: Rows, query: Floats, candidates: Rows, places: Rows, scores: Floats, rows: Rows
-) -> None:
-    count = 0
+def _verify(coded: Coded, query: Floats, candidates: Rows, scores: Floats, rows: Rows) -> None:
+    count, lift = 0, metric_terms(coded, query)[0]
     while count < len(candidates) and candidates[count] >= 0:
-        places[count] = sources[candidates[count]]
+        request_row(coded, candidates[count])
         count += 1
     for i in range(-_FETCHED_AHEAD, count):
         if i + _FETCHED_AHEAD < count:
-            fetch_row(units, places[i + _FETCHED_AHEAD])
+            fetch_row(coded.units, source_of(coded, candidates[i + _FETCHED_AHEAD]))
         if i >= 0:
-            offer(scores, rows, dot(units[places[i]], query), candidates[i])
+            offer(scores, rows, score_row(coded, candidates[i], query, lift), candidates[i])
 
 
 @kernel
-def ranks_among(estimates: Floats, rows: Rows, wanted: Rows) -> Rows:
+def ranks_among(estimates: Floats, rows: Rows, wanted: Rows) -> NDArray[np.int32]:
     """How many other candidates of query q have at least the estimate of row wanted[q, i].
 
-    A row that is no candidate ranks beyond any number of them, and row -1, which nobody could find, ranks first.
+    A row that is no candidate ranks beyond any number of them. A negative one, which nobody could find, ranks first.
     """
-    ranks = np.zeros(wanted.shape, np.int64)
-    for q, i in np.ndindex(wanted.shape):
-        row, place, ahead = wanted[q, i], 0, np.int32(0)
-        for j in range(rows.shape[1]):
-            place += (j + 1) * (rows[q, j] == row)
-        if row >= 0 and place:
-            own = estimates[q, place - 1]
-            for j in range(rows.shape[1]):
-                ahead = np.int32(ahead + (estimates[q, j] >= own))
-            ranks[q, i] = ahead - 1
-        elif row >= 0:
-            ranks[q, i] = np.iinfo(np.int64).max
+    ranks, candidates = np.zeros(wanted.shape, np.int32), np.empty(rows.shape[1], np.int32)
+    for q in range(len(wanted)):
+        candidates[:] = rows[q]
+        for i in range(wanted.shape[1]):
+            if wanted[q, i] >= 0:
+                ranks[q, i] = _rank(estimates[q], candidates, np.int32(wanted[q, i]))
     return ranks
+
+
+@leaf
+def _rank(estimates: Floats, rows: NDArray[np.int32], row: np.int32) -> np.int32:
+    place, ahead = np.int32(0), np.int32(0)
+    for j in range(len(rows)):
+        place = np.int32(place + np.int32(j + 1) * (rows[j] == row))
+    if not place:
+        return np.int32(2**31 - 1)
+    own = estimates[place - 1]
+    for j in range(len(rows)):
+        ahead = np.int32(ahead + (estimates[j] >= own))
+    return np.int32(ahead - 1)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from weproxy.kernels.jit import Floats, Rows, kernel, leaf
 from weproxy.kernels.lookups import scale_block
+from weproxy.kernels.rows import Mask, is_masked, masked_in
 from weproxy.kernels.shortlists import Shortlists, add_block, add_row, finished, new_shortlists
 from weproxy.kernels.simd import (
     BLOCK,
@@ -49,19 +50,21 @@ def _count_differences(typing: Any, signs: Value, block: Value, query: Value, ou
 
 
 @kernel
-def scan_signs(signs: Words, scales: Floats, count: int, queries: Words, length: int) -> tuple[Floats, Rows]:
+def scan_signs(signs: Words, rows: int, masked: Mask, count: int, queries: Words, length: int) -> tuple[Floats, Rows]:
     """The `length` best estimates and their rows, of all. See `shortlists.finished`.
 
-    signs: (blocks, words, BLOCK), `count` of them a row. scales: (blocks, BLOCK), 1 or NaN for no row.
+    signs: (blocks, words, BLOCK), `count` of them a row.
     """
     found = new_shortlists(len(queries), length)
-    _scan_signs(signs, scales, np.float32(-2 / count), queries, found, np.empty(BLOCK, np.float32))
+    _scan_signs(signs, rows, masked, np.float32(-2 / count), queries, found, np.ones((2, BLOCK), np.float32))
     return finished(found)
 
 
 @leaf
-def _scan_signs(signs: Words, scales: Floats, step: np.float32, queries: Words, found: Shortlists, out: Floats) -> None:
-    words = signs.shape[1]
+def _scan_signs(
+    signs: Words, rows: int, masked: Mask, step: np.float32, queries: Words, found: Shortlists, work: Floats
+) -> None:
+    words, out, ones = signs.shape[1], work[0], work[1]
     for first in range(0, len(signs), _STRETCH):
         for q in range(len(queries)):
             for block in range(first, min(first + _STRETCH, len(signs))):
@@ -69,8 +72,9 @@ def _scan_signs(signs: Words, scales: Floats, step: np.float32, queries: Words, 
                     for item in range(block * words * BLOCK, (block + 1) * words * BLOCK, 8):
                         prefetch(signs, item + PREFETCH_BYTES // 8)
                 _count_differences(signs, block, queries[q], out)
-                mask = scale_block(out, scales[block], step, 1, found.floors[q])
+                mask = scale_block(out, ones, step, 1, found.floors[q])
                 if mask:
+                    mask &= ~masked_in(masked, block) & (1 << min(rows - block * BLOCK, BLOCK)) - 1
                     add_block(found, q, block, out, mask)
 
 
@@ -79,7 +83,7 @@ def probe_buckets(
     signs: Words,
     starts: NDArray[np.int32],
     members: NDArray[np.int32],
-    hidden: NDArray[np.bool_],
+    masked: Mask,
     margins: Floats,
     queries: Words,
     flips: Rows,
@@ -93,9 +97,9 @@ def probe_buckets(
     """
     _, tables, bits = margins.shape
     found, step = new_shortlists(len(queries), length), np.float32(-2 / (tables * bits))
-    met = np.empty(len(hidden) + 1, np.int64)
+    met = np.empty(len(signs) + 1, np.int64)
     for q in range(len(queries)):
-        is_met, count = hidden.copy(), 0
+        is_met, count = np.zeros(len(signs), np.bool_), 0
         for table in range(tables):
             own, doubtful = 0, np.argsort(np.abs(margins[q, table]))
             for bit in range(bits):
@@ -106,7 +110,7 @@ def probe_buckets(
                     bucket ^= (flip >> i & 1) << doubtful[i]
                 for place in range(starts[table, bucket], starts[table, bucket + 1]):
                     row = met[count] = members[table, place]
-                    count += not is_met[row]
+                    count += not (is_met[row] | is_masked(masked, row))
                     is_met[row] = True
         _estimate_rows(signs, met[:count], queries[q], step, found, q)
     return finished(found)

@@ -3,6 +3,7 @@
 Only `Simd.multiply_add` and `Simd.look_up` depend on the instruction set.
 """
 
+import mmap
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
@@ -133,6 +134,22 @@ def prefetch(typing: Any, array: Value, item: Value) -> Any:
         simd.prefetch(*simd.arguments)
 
     return types.void(array, types.int64), emit
+
+
+@intrinsic
+def page_in(typing: Any, array: Value, item: Value, size: Value) -> Any:
+    """Have the system start reading `size` bytes of a mapped file, from array.flat[item] on."""
+
+    def emit(*call: Any) -> None:
+        simd = Simd.of_call(*call)
+        b, (array, item, size) = simd.ir, simd.arguments
+        start = b.ptrtoint(simd.address(array, item, I8), I64)
+        page = b.and_(start, I64(-mmap.PAGESIZE))
+        simd.call(
+            "madvise", I32, b.inttoptr(page, I8.as_pointer()), b.add(size, b.sub(start, page)), I32(mmap.MADV_WILLNEED)
+        )
+
+    return types.void(array, types.int64, types.int64), emit
 
 
 @intrinsic

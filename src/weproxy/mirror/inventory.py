@@ -33,12 +33,19 @@ _SPACES = """
     FROM weproxy.spaces s, CAST($1::text AS pg_snapshot) last, coalesce(ARRAY(SELECT pg_snapshot_xip(last))) running
 """
 _ATTACHED = """
-    SELECT s.id, s.name, c.relname, weproxy.key_columns(s)::text[], key_types, vector_column, vector_type = 'halfvec',
+    WITH attached (id, name, relation, key_columns, key_types, vector_column, vector_type) AS (
+      SELECT id, name, relation, weproxy.key_columns(s), key_types, vector_column, vector_type
+      FROM weproxy.spaces s, weproxy.layout(s) WHERE is_attached
+      UNION ALL  -- shards need no key, so the vector stands in for one
+      SELECT 0, weproxy.column_name(relation, vector_column), relation, ARRAY[vector_column], ARRAY[''], vector_column,
+             weproxy.vector_type(relation, vector_column)
+      FROM weproxy.sharded_columns)
+    SELECT id, name, c.relname, key_columns::text[], key_types, vector_column, vector_type = 'halfvec',
            extnamespace::regnamespace::text,
            (SELECT oid FROM pg_type WHERE typnamespace = extnamespace AND typname = 'vector'),
            (SELECT oid FROM pg_type WHERE typnamespace = extnamespace AND typname = 'halfvec')
-    FROM weproxy.spaces s JOIN pg_class c ON c.oid = relation, weproxy.layout(s), pg_extension
-    WHERE is_attached AND extname = 'vector' AND key_types IS NOT NULL AND vector_type IS NOT NULL
+    FROM attached JOIN pg_class c ON c.oid = relation, pg_extension
+    WHERE extname = 'vector' AND key_types IS NOT NULL AND vector_type IS NOT NULL ORDER BY 1, 2
 """
 _RULES_AND_ROLES = """
     SELECT version, (SELECT sum(hashtext(m::text)) FROM pg_auth_members m),
@@ -76,6 +83,7 @@ class Inventory:
     snapshot: str = ""
     server: str = ""
     allows_advisory_locks: bool = False
+    is_asleep: bool = False  # no poll follows until a client is active
     rules: str = ""  # the version of the rules
     roles: object = None  # it differs when a role has gained or lost the rights of another
 
@@ -83,12 +91,13 @@ class Inventory:
     def planning_facts(self) -> object:
         """While these stay the same, a statement would be planned as before."""
         spaces = {space: (state.condition, state.table) for space, state in self.spaces.items()}
-        return self.installed, self.server, self.rules, self.roles, self.attached, self.definitions, spaces
+        server = self.installed, self.server, self.is_asleep
+        return server, self.rules, self.roles, self.attached, self.definitions, spaces
 
     @cached_property
     def columns(self) -> Mapping[int, AttachedColumn]:
         """By their space."""
-        return {column.space: column for columns in self.attached.values() for column in columns}
+        return {column.space: column for columns in self.attached.values() for column in columns if column.space}
 
     def columns_behind(self, name: str) -> Sequence[AttachedColumn]:
         """Those that a table or view of this name may have."""
@@ -114,7 +123,7 @@ async def read_inventory(transaction: Transaction, before: Inventory) -> Invento
     if before.fault or server != before.server:
         before = replace(before, snapshot="")
     if snapshot == before.snapshot:
-        return before
+        return replace(before, is_asleep=False) if before.is_asleep else before
     if not await transaction.value(release.IS_INSTALLED):
         return Inventory(is_installed=False, snapshot=snapshot, server=server)
     installed = InstalledSchema(*(await transaction.fetch(release.installed_query()))[0])

@@ -4,18 +4,19 @@ A set holds every row that passes at its version. A row that has changed since, 
 Postgres is asked about it again. So a set may have too many rows, and never has too few.
 """
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from cachetools import Cache, LRUCache
 
-from weproxy.index.exact import ExactIndex
-from weproxy.index.keyed import KeyedIndex, SomeKeys
+from weproxy.index.keyed import KeyedIndex, Part
+from weproxy.index.keys import Packed
 from weproxy.kernels.jit import Rows
 from weproxy.metric import Metric
-from weproxy.mirror.mirror import Mirror
+from weproxy.mirror.mirror import Mirror, Unscored
+from weproxy.mirror.segment import Segment
 from weproxy.postgres.vectors import Anomaly
 
 _FEWEST_BYTES = 16 << 10  # for a set's Python objects
@@ -28,7 +29,7 @@ class Searched:
     """The rows among which a search looks."""
 
     index: KeyedIndex
-    unscored: Mapping[Anomaly, frozenset[str]]
+    unscored: Mapping[Anomaly, Unscored]
     unsure: frozenset[str] = frozenset()  # they may not pass the filter that the others do
     described: object = None  # the mirror, for weproxy.unseen, if changes to any column matter
 
@@ -37,38 +38,58 @@ class Searched:
         return cls(mirror.searchable(metric), mirror.unscored)
 
 
+class _Members(NamedTuple):
+    """Those in one segment. A merge may have replaced that since, but its rows hold until they change."""
+
+    segment: Segment
+    rows: Rows  # in order
+    part: Part
+
+    def without(self, keys: Packed) -> Part:
+        outdated = np.intersect1d(self.rows, self.segment.rows_of(keys), assume_unique=True, return_indices=True)[1]
+        return self.part._replace(exact=self.part.exact.without(outdated))
+
+
 @dataclass(frozen=True, eq=False)
 class KeptRows:
     metric: Metric
-    lineage: object  # of the mirror's `touched`
+    lineage: object  # of the history's `touched`
     number: int  # of the version
-    part: ExactIndex  # the members in the mirror's base
-    rows: Rows  # their places there, in order
-    loose: frozenset[str]  # the members that are not in `part`
+    members: Sequence[_Members]  # in the segments of the mirror's base
+    loose: frozenset[str]  # the other members
     unsure: frozenset[str]  # they had changed again when Postgres was asked
-    masked: frozenset[str] = frozenset()  # `part` may have these, and is wrong about them
+    masked: frozenset[str] = frozenset()  # `members` may have these, and are wrong about them
     _latest: dict[str, Searched] = field(default_factory=dict, init=False)  # by the mirror's token
 
     @classmethod
     def of(cls, mirror: Mirror, metric: Metric, token: str, keys: Collection[str], unsure: Collection[str]) -> Self:
         """`keys` pass in a snapshot that has the version `token`, and differs from it in the rows `unsure`."""
-        members = set(keys)
-        loose = members.intersection(mirror.changes).union(*(members & some for some in mirror.unscored.values()))
-        rows = np.sort(mirror.base.rows_of(members - loose))
-        part, number = mirror.base.under(metric).subset(rows), mirror.versions[token]
-        return cls(metric, mirror.touched.lineage, number, part, rows, frozenset(loose), frozenset(unsure))
+        unique, history = set(keys), mirror.history
+        loose = unique.intersection(mirror.pending).union(*(one.keys for one in mirror.unscored_among(unique).values()))
+        packed = Packed.of(unique - loose)
+        found = ((segment, np.sort(segment.scored_rows_of(packed))) for segment in mirror.base.segments)
+        members = [_Members(segment, rows, segment.part(metric, rows)) for segment, rows in found]
+        members = [some for some in members if len(some.rows)] or members[:1]
+        return cls(
+            metric, history.touched.lineage, history.versions[token], members, frozenset(loose), frozenset(unsure)
+        )
+
+    @property
+    def size(self) -> int:
+        return sum(len(some.rows) for some in self.members)
 
     @property
     def bytes(self) -> int:
-        rows = len(self.rows) * _bytes_per_row(self.part.coded.units.shape[1])
+        rows = self.size * _bytes_per_row(self.members[0].segment.index.width)
         return _FEWEST_BYTES + rows + _BYTES_PER_KEY * (len(self.loose) + len(self.masked))
 
     def fits(self, mirror: Mirror) -> bool:
-        return self.lineage is mirror.touched.lineage
+        touched = mirror.history.touched
+        return self.lineage is touched.lineage and self.number >= touched.first
 
     def is_due_for_review(self, mirror: Mirror) -> bool:
         """Whether Postgres should be asked about the rows that have changed."""
-        return len(self.within(mirror).unsure) > min(8 + len(self.rows) // 8, _MOST_UNSURE)
+        return len(self.within(mirror).unsure) > min(8 + self.size // 8, _MOST_UNSURE)
 
     @property
     def is_worn(self) -> bool:
@@ -78,7 +99,7 @@ class KeptRows:
     def reviewed(self, mirror: Mirror, token: str, passing: Collection[str], unsure: Collection[str]) -> Self:
         """`passing` are those of the unsure rows that pass. The other arguments are as for `of`."""
         asked = self.within(mirror).unsure
-        loose, number = (self.loose - asked).union(passing), mirror.versions[token]
+        loose, number = (self.loose - asked).union(passing), mirror.history.versions[token]
         return replace(self, number=number, loose=loose, unsure=frozenset(unsure), masked=self.masked | asked)
 
     def within(self, mirror: Mirror) -> Searched:
@@ -88,13 +109,10 @@ class KeptRows:
         return searched
 
     def _searched(self, mirror: Mirror) -> Searched:
-        unsure = self.unsure.union(mirror.touched.since(self.number))
-        loose, outdated = self.loose | unsure, mirror.base.rows_of(self.masked | unsure)
-        masked = np.intersect1d(self.rows, outdated, assume_unique=True, return_indices=True)[1]
-        unscored = {anomaly: keys & loose for anomaly, keys in mirror.unscored.items()}
-        others = mirror.parts_with(loose.difference(*unscored.values()), self.metric)
-        index = KeyedIndex([(self.part.without(masked), SomeKeys(mirror.base.keys, self.rows)), *others], masked)
-        return Searched(index, unscored, unsure, mirror.described_since(self.number))
+        unsure = self.unsure.union(mirror.history.touched.since(self.number))
+        loose, outdated = self.loose | unsure, Packed.of(self.masked | unsure)
+        index = KeyedIndex([*(some.without(outdated) for some in self.members), *mirror.parts_with(loose, self.metric)])
+        return Searched(index, mirror.unscored_among(loose), unsure, mirror.described_since(self.number))
 
 
 class KeptSets(LRUCache[Hashable, KeptRows]):

@@ -83,7 +83,7 @@ class Mirrors:
             has_changed = inventory.planning_facts != self.inventory.planning_facts
             self.generation += has_changed
             mirrors = [] if has_changed else [follower.mirror for follower in self.followers]  # rights may be gone
-            self.kept_sets.keep_only({mirror.touched.lineage for mirror in mirrors if mirror})
+            self.kept_sets.keep_only({mirror.history.touched.lineage for mirror in mirrors if mirror})
             self.inventory = inventory
             if not inventory.can_be_followed:
                 for follower in self.followers:

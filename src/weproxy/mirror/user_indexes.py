@@ -102,7 +102,8 @@ def _timed(search: str) -> str:
 
 def _queries_and_truth(mirror: Mirror, metric: Metric) -> tuple[Floats, list[set[str]]]:
     """Each query lies between two rows, as those do by which the proxy's own index is calibrated."""
-    rows = mirror.vectors(mirror.sample(_QUERIES))
+    at_their_lengths = mirror.searchable(Metric.L2)
+    rows = at_their_lengths.vectors(at_their_lengths.sample(_QUERIES, np.random.default_rng()))
     queries = (rows + np.random.default_rng(0).permutation(rows)) / 2
     queries = queries[np.any(queries, axis=1)]
     index = mirror.searchable(metric)

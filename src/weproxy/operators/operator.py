@@ -38,7 +38,7 @@ class Mirrored(NamedTuple):
 
     @classmethod
     def of(cls, snapshot: MirrorSnapshot) -> "Mirrored":
-        return cls(snapshot.mirror.space, snapshot.mirror.base.version.signature)
+        return cls(snapshot.mirror.space, snapshot.mirror.base.signature)
 
 
 class Repeatable(Protocol):

@@ -1,7 +1,7 @@
 """The freshness check: how a client's transaction sees a space, and where that differs from its mirror."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Self
 
 import orjson
@@ -14,7 +14,12 @@ from weproxy.operators.execution import ExecutionContext
 from weproxy.planner import plans
 from weproxy.protocol.messages import Row
 
-_CATCH_UP_SECONDS, _RECOVERY_SECONDS = 2, 0.05  # the latter while the mirror has a fault
+_RECOVERY_SECONDS = 0.05  # the longest wait for a mirror that has a fault
+_FORCED_SECONDS = 10  # and under always_accelerate, which is not about speed
+_KEEPING_SECONDS = 0.02  # and before a filter's rows are fetched, which takes longer
+
+WithoutWaiting = Callable[[int, int, int | None], float]
+"""The seconds that Postgres would need, given the table's rows, their width, and the changed rows if they are known."""
 
 
 class MirrorSnapshot(NamedTuple):
@@ -41,7 +46,9 @@ class UnderPolicy(Exception):
 
 
 def unready(follower: SpaceFollower) -> NotAccelerated:
-    return NotAccelerated(follower.fault or "the mirror of its space is being built", Scope.STATEMENT)
+    return NotAccelerated(
+        follower.fault or "the mirror of its space is being built, or is catching up", Scope.STATEMENT
+    )
 
 
 class Inspection:
@@ -54,17 +61,17 @@ class Inspection:
         self.snapshot: MirrorSnapshot | None = None
         self._follower, self._execution, self._naming = follower, execution, naming or {}
 
-    async def take(self, queries: int, beside: Request | None = None) -> tuple[MirrorSnapshot, Row]:
-        """`beside` runs in the same Postgres snapshot, and gives the row. Each changed key costs every query."""
+    async def take(self, without_waiting: WithoutWaiting, beside: Request | None = None) -> tuple[MirrorSnapshot, Row]:
+        """`beside` runs in the same Postgres snapshot, and gives the row."""
         mirror = self.snapshot.mirror if self.snapshot else self._follower.mirror
         reply, row = await self._ask(mirror, beside)
-        if not self.snapshot and await self._has_caught_up(mirror, reply["keys"], queries):
+        if not self.snapshot and await self._has_caught_up(mirror, reply["keys"], without_waiting):
             reply, row = await self._ask(mirror := self._follower.mirror, beside)
         if mirror is None or (self._follower.fault and reply["keys"] is None):
             raise unready(self._follower)
         if (token := reply["token"]) is None:
             raise NotAccelerated("the transaction's snapshot is older than the mirror of its space")
-        known = self.snapshot.changed if self.snapshot else mirror.changed_since(token)
+        known = self.snapshot.changed if self.snapshot else mirror.history.changed_since(token)
         changed = {*known, *(reply["keys"] or ())}
         if reply["keys"] is None or len(changed) > plans.MOST_CHANGED_ROWS:
             raise NotAccelerated(f"the transaction and the mirror differ in more than {plans.MOST_CHANGED_ROWS:,} rows")
@@ -75,16 +82,25 @@ class Inspection:
     async def take_following_all_columns(self) -> MirrorSnapshot:
         """Anew, once the mirror has a version from which it follows the changes to other columns too."""
         self._follower.kept_sets_used_at, self.snapshot = time.monotonic(), None
-        await self._execution.wait(self._follower.catch_up(), _CATCH_UP_SECONDS)
-        return (await self.take(queries=1))[0]
+        is_forced = self._execution.settings.always_accelerate
+        await self._execution.wait(self._follower.catch_up(), _FORCED_SECONDS if is_forced else _KEEPING_SECONDS)
+        return (await self.take(lambda *_: 0))[0]
 
-    async def _has_caught_up(self, mirror: Mirror | None, unseen: Collection[str] | None, queries: int) -> bool:
-        follower = self._follower
-        if unseen is None or plans.waits_for_changes(queries, len(unseen)):
-            await self._execution.wait(follower.catch_up(), _RECOVERY_SECONDS if follower.fault else _CATCH_UP_SECONDS)
-            if not self._naming and plans.waits_for_mirror(queries, follower.estimated_rows):
-                await self._execution.wait(follower.built())  # Postgres scans a table far faster than it ranks words
-        elif len(unseen) > plans.WORTH_AN_UPDATE:
+    async def _has_caught_up(
+        self, mirror: Mirror | None, unseen: Collection[str] | None, without_waiting: WithoutWaiting
+    ) -> bool:
+        follower, changed = self._follower, None if unseen is None else len(unseen)
+        if changed == 0:
+            return False
+        rows, width = (mirror.everything.size, mirror.base.width) if mirror else follower.estimated_shape
+        seconds = plans.patience_for_mirror(without_waiting(rows, width, changed))
+        if self._execution.settings.always_accelerate and (changed is None or changed > plans.WORTH_AN_UPDATE):
+            seconds = max(seconds, _FORCED_SECONDS)
+        if seconds:
+            await self._execution.wait(
+                follower.current(), min(seconds, _RECOVERY_SECONDS) if follower.fault else seconds
+            )
+        elif changed is None or changed > plans.WORTH_AN_UPDATE:
             follower.start_catching_up()
         return follower.mirror is not mirror
 

@@ -103,7 +103,12 @@ class Decision:
 
 def is_small(rows: int, width: int, vector_bytes: int) -> bool:
     """Whether Postgres scans it in less time than the proxy needs for anything."""
-    return MARGIN * rows * (FETCH_SECONDS / 4 + _distance_seconds(width, vector_bytes)) < LEAST_SECONDS
+    return MARGIN * scan_seconds(rows, width, vector_bytes) < LEAST_SECONDS
+
+
+def scan_seconds(rows: int, width: int, vector_bytes: int) -> float:
+    """Of Postgres's own search."""
+    return rows * (FETCH_SECONDS / 4 + _distance_seconds(width, vector_bytes))
 
 
 def decide(request: SearchRequest, rule: Tuning | None, facts: Facts) -> Decision:

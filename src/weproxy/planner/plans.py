@@ -13,9 +13,9 @@ WORTH_AN_UPDATE = 16  # changed rows, before the next poll; weproxy.checked_in_f
 LEAST_WORTH_A_HINT = 200  # values in a set that is searched once
 
 _MOST_LEFT_TO_POSTGRES = 200_000_000  # comparisons, of a call past those limits; they take minutes
-_SCORINGS_WORTH_A_WAIT = 200
-_BUILD_COST_IN_SCANS = 30  # a mirror takes about as long to build as this many searches by Postgres
-_ROWS_BUILT_IN_A_BLINK = 50_000
+_SCORING_SECONDS, _MATCHING_SECONDS = 0.5e-6, 10e-6  # of the SQL functions, for one row
+_SHARE_WAITED = 0.2
+_SHORTEST_UPDATE_SECONDS = 0.004
 
 
 @dataclass(frozen=True)
@@ -90,14 +90,15 @@ def spare_rows(queries: int, changed_words: int) -> int:
     return 1 + (queries <= 256) + min(changed_words, 32)
 
 
-def waits_for_changes(queries: int, changed_rows: int) -> bool:
-    """Whether to wait for a mirror to catch up, rather than have Postgres score the changed rows for each query."""
-    return queries * changed_rows > _SCORINGS_WORTH_A_WAIT
+def seconds_in_sql(queries: int, rows: int, matched: int) -> float:
+    """For a word operation to match so many values, and to score so many rows for each query."""
+    return matched * _MATCHING_SECONDS + queries * rows * _SCORING_SECONDS
 
 
-def waits_for_mirror(queries: int, rows: int) -> bool:
-    """Whether to wait for a mirror that is being built, rather than have Postgres search."""
-    return rows <= _ROWS_BUILT_IN_A_BLINK or queries >= _BUILD_COST_IN_SCANS
+def patience_for_mirror(seconds_without_waiting: float) -> float:
+    """How long a search may wait for a mirror to catch up. 0 if no update would be done by then."""
+    seconds = _SHARE_WAITED * seconds_without_waiting
+    return seconds if seconds >= _SHORTEST_UPDATE_SECONDS else 0
 
 
 def wide_probe_budget(narrow_rows: int, is_filter: bool) -> int:

@@ -11,6 +11,7 @@ from weproxy.planner.rules import RULES, is_lossless
 from weproxy.planner.tuning import Tuning
 
 _BRIEF_SECONDS = 0.0008
+_FEW_ROWS = 1000
 _PINNED_AIM = 0.95  # of the most that it could reach, for a plan that is named without a recall
 
 
@@ -29,9 +30,13 @@ class AccessPath:
     def kind(self) -> str:
         return self.index.kind if self.index else "exact"
 
-    def is_brief(self, rows: int, k: int, width: int) -> bool:
-        """Whether one query is best searched for on the event loop, as a thread would add much of that time again."""
-        return (self.seconds or typical_exact_seconds(1, rows, k, width)) < _BRIEF_SECONDS
+    def is_brief(self, scanned: int, k: int, width: int) -> bool:
+        """Whether one query is best searched for on the event loop, as a thread would add much of that time again.
+
+        So many rows are `scanned` exactly, which may be more than were planned for.
+        """
+        in_index = (self.seconds or 0) if self.index else 0
+        return in_index + (typical_exact_seconds(1, scanned, k, width) if scanned > _FEW_ROWS else 0) < _BRIEF_SECONDS
 
     def __str__(self) -> str:
         settings = []

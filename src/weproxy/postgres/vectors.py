@@ -9,7 +9,8 @@ import numpy as np
 
 from weproxy.kernels.jit import Doubles, Floats
 
-SentRow = tuple[str, bytes | None]
+SentRow = tuple[str, bytes | None, int]
+"""A key, its vector, and the OID of its table."""
 
 MOST_DIMENSIONS = 4096
 
@@ -30,6 +31,7 @@ class DecodedRows:
     keys: list[str]
     vectors: Floats
     anomalies: list[tuple[str, Anomaly]]
+    partitions: Sequence[int] = ()  # of the `keys`, and then of the `anomalies`
 
 
 def decode_vectors(sent: bytes, width: int, is_half: bool = False) -> Floats:
@@ -57,17 +59,14 @@ def has_direction(length: float) -> bool:
 
 def decode_rows(rows: Sequence[SentRow], width: int, is_half: bool) -> DecodedRows:
     size = sent_size(width, is_half)
-    fitting = [(key, sent) for key, sent in rows if sent and len(sent) == size]
-    anomalies = [
-        (key, Anomaly.IRREGULAR if sent else Anomaly.NULL) for key, sent in rows if not sent or len(sent) != size
-    ]
-    keys, vectors = [key for key, _ in fitting], decode_vectors(b"".join(sent for _, sent in fitting), width, is_half)
-    lengths = lengths_of(vectors).tolist()
-    if all(is_regular := list(map(has_direction, lengths))):
-        return DecodedRows(keys, vectors, anomalies)
-    anomalies += [
-        (key, Anomaly.IRREGULAR if length else Anomaly.ZERO)
-        for key, length in zip(keys, lengths, strict=True)
-        if not has_direction(length)
-    ]
-    return DecodedRows(list(compress(keys, is_regular)), vectors[is_regular], anomalies)
+    fitting = [row for row in rows if row[1] and len(row[1]) == size]
+    others = [(row, Anomaly.IRREGULAR if row[1] else Anomaly.NULL) for row in rows if len(row[1] or b"") != size]
+    vectors = decode_vectors(b"".join([sent or b"" for _, sent, _ in fitting]), width, is_half)
+    lengths = lengths_of(vectors)
+    if not (is_regular := (lengths >= _SHORTEST) & (lengths <= _LONGEST)).all():
+        others += [
+            (fitting[at], Anomaly.IRREGULAR if lengths[at] else Anomaly.ZERO) for at in np.flatnonzero(~is_regular)
+        ]
+        fitting, vectors = [*compress(fitting, is_regular)], vectors[is_regular]
+    partitions = [row[2] for row in fitting] + [row[2] for row, _ in others]
+    return DecodedRows([row[0] for row in fitting], vectors, [(row[0], anomaly) for row, anomaly in others], partitions)

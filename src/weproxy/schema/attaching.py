@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 import psycopg
@@ -11,14 +12,13 @@ from psycopg import sql
 from psycopg.rows import namedtuple_row
 
 from weproxy.errors import UserError
+from weproxy.planner.footprint import Footprint
 from weproxy.postgres.upstream import Connection
 from weproxy.postgres.vectors import MOST_DIMENSIONS
-from weproxy.schema import installation
+from weproxy.schema import installation, sharding
 from weproxy.schema.findings import findings_on
 from weproxy.schema.installation import scalar
 from weproxy.schema.locks import with_lock_retries
-
-_BYTES_PER_NUMBER, _SHARED_BYTES_PER_ROW, _OWN_BYTES_PER_ROW = 4.5, 30, 190
 
 _TABLE = """
     SELECT c.oid, format('%%I.%%I', nspname, relname) AS name, relkind, relowner::regrole::text AS owner,
@@ -27,7 +27,7 @@ _TABLE = """
            (SELECT min(inhparent::regclass::text) FROM pg_inherits WHERE inhrelid = c.oid) AS parent,
            (SELECT min(oid::regclass::text) FROM pg_class
             WHERE (oid = c.oid OR oid IN (SELECT relid FROM pg_partition_tree(c.oid)))
-              AND (relpersistence <> 'p' OR relkind = 'f')) AS unlogged,
+              AND relpersistence <> 'p') AS unlogged,
            (SELECT format_type(atttypid, atttypmod) FROM pg_attribute
             WHERE attrelid = c.oid AND attname = %s AND NOT attisdropped) AS column_type
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = to_regclass(%s)
@@ -50,6 +50,7 @@ _ATTACHED = """
         OR weproxy.key_types(s) IS NULL THEN 'untracked'
       WHEN name <> weproxy.column_name(relation, vector_column) THEN 'renamed' ELSE 'tracked' END
     FROM weproxy.spaces s WHERE is_attached
+    UNION ALL SELECT relation::oid, vector_column, 'tracked' FROM weproxy.sharded_columns
 """
 # The columns of each B-tree index, the primary key's first, with whether each can be part of a key.
 _INDEXED = """
@@ -68,22 +69,13 @@ _INDEXED = """
 class Attachment:
     name: str
     key: Sequence[str]
-    rows: int
+    footprint: Footprint | None  # None: its table has foreign partitions, and it has no key, triggers or mirror
     width: int | None  # None: the column has no declared width, and no vector yet
     was_attached: bool
     installation: str  # the SQL that makes the schema weproxy, unless that was there
     table_script: str  # what it adds to the user's table
     schema_script: str  # which must run first
     findings: Sequence[str]  # what will be served, and what will not
-
-    @property
-    def shared_bytes(self) -> int:
-        """The size of the mirror's files, which a proxy maps."""
-        return int(self.rows * (_BYTES_PER_NUMBER * (self.width or 0) + _SHARED_BYTES_PER_ROW))
-
-    @property
-    def bytes_per_worker(self) -> int:
-        return self.rows * _OWN_BYTES_PER_ROW
 
 
 @dataclass(frozen=True)
@@ -93,8 +85,13 @@ class Detachment:
     removed_schema: bool
 
 
-def attach(connection: Connection, column: str, key: Sequence[str] = (), *, is_dry_run: bool = False) -> Attachment:
-    """Attach a column, all or nothing, or mend one whose triggers were turned off or whose table was made anew."""
+def attach(
+    connection: Connection, column: str, key: Sequence[str] = (), *, is_dry_run: bool = False, cache: Path | None = None
+) -> Attachment:
+    """Attach a column, all or nothing, or mend one whose triggers were turned off or whose table was made anew.
+
+    With a `cache`, the proxy is to run on this machine, so a new column must fit here.
+    """
     table_name, vector = split_column(connection, column)
     if (installed := installation.installed_version(connection)) and not installation.is_current(installed):
         if is_dry_run:
@@ -107,15 +104,22 @@ def attach(connection: Connection, column: str, key: Sequence[str] = (), *, is_d
         _require_right_to_attach(connection)
         if not scalar(connection, "SELECT weproxy.vector_type(%s::oid, %s)", oid, vector):
             raise UserError(f"cannot attach {column}: its type is not pgvector's vector or halfvec")
+        name = scalar(connection, "SELECT weproxy.column_name(%s::oid, %s)", oid, vector)
+        if sharding.is_sharded(connection, oid):
+            return _attach_sharded(connection, name, table, oid, vector, script)
+        if sharding.is_listed(connection, table, vector):
+            sharding.set_listed(connection, table, vector, False)
         width = scalar(connection, "SELECT weproxy.width(%s::oid, %s)", oid, vector)
         if width and width > MOST_DIMENSIONS:
             raise UserError(f"cannot attach {column}: it has {width:,} dimensions, and {MOST_DIMENSIONS:,} is the most")
-        name = scalar(connection, "SELECT weproxy.column_name(%s::oid, %s)", oid, vector)
         tracked = """SELECT weproxy.key_columns(s)::text[] FROM weproxy.spaces s WHERE name = %s AND relation = %s::oid
                        AND weproxy.signature(s) IS NOT NULL AND weproxy.key_types(s) IS NOT NULL"""
         tracked_key = scalar(connection, tracked, name, oid)
         chosen = _suitable_key(connection, table, oid, [*key] or tracked_key)
-        rows = scalar(connection, sql.SQL("SELECT count(*) FROM {}").format(sql.SQL(table)))
+        footprint = _footprint(connection, table, chosen, vector, width or 0)
+        if cache and not (tracked_key or is_dry_run) and (shortage := footprint.shortage(cache)):
+            remedy = "if the proxy runs on another machine, or has its cache on another disk, add --elsewhere"
+            raise UserError(f"cannot attach {column}: a proxy would need {shortage}; {remedy}")
         register = sql.SQL("SELECT weproxy.register({}, {}, {}, {});").format(table, chosen, vector, width or 1)
         connection.execute(register)
         query = """SELECT weproxy.triggers(s), pg_get_functiondef(to_regproc('weproxy.' || weproxy.logger(name)))
@@ -123,10 +127,10 @@ def attach(connection: Connection, column: str, key: Sequence[str] = (), *, is_d
         triggers, logger = connection.execute(query, (name,)).fetchall()[0]
         made = "".join(f"--   {line}\n" for line in logger.splitlines())
         listing = f"-- This lists the column in weproxy.spaces, and makes:\n{made}{register.as_string()}"
-        findings = findings_on(connection, oid, rows, width)
+        findings = findings_on(connection, oid, footprint.rows, width)
         if not is_dry_run and tracked_key != chosen:
             connection.execute(triggers.encode())  # last, as writers wait from here to the commit
-        return Attachment(name, chosen, rows, width, tracked_key == chosen, script, triggers, listing, findings)
+        return Attachment(name, chosen, footprint, width, tracked_key == chosen, script, triggers, listing, findings)
 
     return with_lock_retries(connection, attempt, is_dry_run=is_dry_run)
 
@@ -163,6 +167,9 @@ def detach(connection: Connection, column: str) -> Detachment:
     if installation.installed_version(connection) is None:
         raise UserError(f"{column} is not attached, nor is anything else")
     installation.install(connection)
+    if sharding.is_listed(connection, table_name, vector):
+        sharding.set_listed(connection, table_name, vector, False)
+        return Detachment(column, (), _remove_unused_schema(connection))
     query = """SELECT name FROM weproxy.spaces WHERE is_attached AND vector_column = %s
                  AND (relation = to_regclass(%s) OR parse_ident(name) = array_remove(parse_ident(%s), 'public'))"""
     if (name := scalar(connection, query, vector, table_name, column)) is None:
@@ -181,6 +188,24 @@ def split_column(connection: Connection, column: str) -> tuple[str, str]:
         if len(table) in (1, 2):
             return sql.Identifier(*table).as_string(), name
     raise UserError(f"write {column!r} as table.column or schema.table.column, quoted as in SQL")
+
+
+def _attach_sharded(connection: Connection, name: str, table: str, oid: int, vector: str, script: str) -> Attachment:
+    """It may have been attached before it got its first foreign partition."""
+    if scalar(connection, "SELECT true FROM weproxy.spaces WHERE name = %s AND is_attached", name):
+        raise UserError(f"{name} has got a foreign partition since it was attached; detach it first")
+    was_attached, listing = (
+        sharding.is_listed(connection, table, vector),
+        sharding.set_listed(connection, table, vector, True),
+    )
+    return Attachment(name, (), None, None, was_attached, script, "", listing, [*sharding.findings_on(connection, oid)])
+
+
+def _footprint(connection: Connection, table: str, key: Sequence[str], vector: str, width: int) -> Footprint:
+    query = sql.SQL("SELECT count(*), count({}), coalesce(avg(octet_length(concat(ROW({})))), 0)::float8 FROM {}")
+    names = sql.Identifier(vector), sql.SQL(", ").join(map(sql.Identifier, key)), sql.SQL(table)
+    ((rows, vectors, key_bytes),) = connection.execute(query.format(*names)).fetchall()
+    return Footprint(rows, vectors, width, key_bytes)
 
 
 def _require_right_to_attach(connection: Connection) -> None:
@@ -204,7 +229,7 @@ def _suitable_table(connection: Connection, name: str, vector: str) -> tuple[str
         (not table.is_own, f"only its owner can do that; run this as {table.owner}"),
         (table.parent, f"it is a partition or child of {table.parent}; only a partitioned table as a whole will do"),
         (table.has_children, "other tables inherit from it; if none does any more, run ANALYZE on it"),
-        (table.unlogged, f"{table.unlogged} is unlogged, temporary or foreign, so rows can change unseen"),
+        (table.unlogged, f"{table.unlogged} is unlogged or temporary, so rows can change unseen"),
         (table.hides_rows, "row-level security is forced on its owner; attach and serve as a role with BYPASSRLS"),
     )
     if reason := next((reason for applies, reason in objections if applies), None):
@@ -240,10 +265,11 @@ def _suitable_key(connection: Connection, table: str, oid: int, wanted: list[str
 
 def _remove_unused_schema(connection: Connection) -> bool:
     is_unused = """SELECT NOT EXISTS (SELECT FROM weproxy.spaces) AND pg_has_role(nspowner, 'USAGE')
+                     AND NOT EXISTS (SELECT FROM weproxy.sharded_columns JOIN pg_class c ON c.oid = relation)
                    FROM pg_namespace WHERE nspname = 'weproxy'"""
 
     def attempt() -> bool:
-        connection.execute("LOCK weproxy.spaces IN EXCLUSIVE MODE")
+        connection.execute("LOCK weproxy.spaces, weproxy.sharded_columns IN EXCLUSIVE MODE")
         if is_still_unused := bool(scalar(connection, is_unused)):
             installation.uninstall(connection)
         return is_still_unused

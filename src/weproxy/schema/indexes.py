@@ -11,10 +11,11 @@ from psycopg.types.json import Jsonb
 from threadpoolctl import threadpool_limits
 
 from weproxy.errors import UserError
+from weproxy.index import calibration
 from weproxy.index.approximate import Parameters, Track
-from weproxy.index.arrays import Arrays, slices
-from weproxy.index.calibration import Split, calibrate
+from weproxy.index.arrays import Arrays, scratch, slices
 from weproxy.index.exact import ExactIndex
+from weproxy.index.keyed import KeyedIndex, Part
 from weproxy.index.kinds import KINDS
 from weproxy.index.threads import CORES, SearchThreads
 from weproxy.kernels.jit import Floats
@@ -85,18 +86,17 @@ def build(
     space_id = _own_space(connection, space)
     rows = _read_rows(connection, space_id, track)
     count, width = rows.units.shape
+    whole = KeyedIndex([Part(ExactIndex.of_units(rows.units, np.broadcast_to(np.float32(1), count), None, scratch))])
     try:
         if count < _FEWEST_WORDS:
             raise ValueError(f"it has fewer than {_FEWEST_WORDS} vectors, and its exact search takes no time")
-        split = Split.of(count)
-        parameters = index_type.parameters(len(split.training), width, options)
+        parameters = calibration.parameters_for(index_type, whole, options)
     except ValueError as error:
         raise UserError(f'cannot index space "{space}": {error}') from error
-    exact = ExactIndex.of_units(rows.units, np.ones(count, np.float32))
-    model = index_type.train(rows.units, split.training, parameters, track)
+    model, split = calibration.train(index_type, whole, parameters, track)
     index = index_type.encode(model, rows.units, track)
     with threadpool_limits(1):  # our own threads divide the work
-        curves = calibrate(index, exact, split, SearchThreads(lambda: CORES), track)
+        curves = calibration.calibrate([index], whole, split, SearchThreads(lambda: CORES), track)
     with connection.transaction():
         # The lock waits for a load, which may be changing the width.
         connection.execute("SELECT pg_advisory_xact_lock(hashtext('weproxy.load'), hashtext(%s))", (space,))
@@ -174,9 +174,9 @@ def _read_rows(connection: Connection, space: int, track: Track) -> _SpaceRows:
         witnesses = scalar(
             connection, "SELECT weproxy.witnesses(s, %s) FROM weproxy.spaces s WHERE id = %s", total, space
         )
-        units, count, size = np.empty((total, width), np.float32), 0, _BATCH_BYTES // (4 * width + 100)
+        units, count, size = scratch((total, width), np.float32), 0, _BATCH_BYTES // (4 * width + 100)
         with connection.cursor("vectors", binary=True) as cursor:
-            cursor.execute(sql.SQL("SELECT ''::text, {sent} FROM {table}").format(**names))
+            cursor.execute(sql.SQL("SELECT ''::text, {sent}, 0 FROM {table}").format(**names))
             for _ in track(slices(total, size), "Reading the vectors"):
                 batch = normalize(decode_rows(cursor.fetchmany(size), width, is_half).vectors)[0]
                 units[count : count + len(batch)], count = batch, count + len(batch)

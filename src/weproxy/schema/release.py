@@ -11,7 +11,7 @@ SEARCH_FUNCTIONS = (
     *("decoded", "encoded", "describe", "session_state", "resolution", "inspect", "probe", "literal", "compare"),
     *("syntax_fault", "analysis_fault", "may_read_columns", "may_read_all", "logger", "partitions", "log_files"),
     *("key_columns", "key_type", "key_types", "index_settings", "vector_indexes", "describe_routines", "schemas_of"),
-    *("of_type", "unseen_by_pass", "named_rows", "narrowed", "require_secrecy"),
+    *("of_type", "unseen_by_pass", "named_rows", "narrowed", "require_secrecy", "shards"),
     *("signature", "unseen", "takes_hints", "void_by_session", "leave_hint", "left_hint", "hint", "checked_in_full"),
     *("void", "report_miss", "sent", "shortlist", "miss", "guard", "short_digest", "refuse_stand_in"),
     *("owns_lexicons", "strays", "suspects", "resemble", "column_names", "cluster_id"),
@@ -21,6 +21,7 @@ SEARCH_RELATIONS = (
     *("contexts", "context_columns", "contexts_with_lexicon", "derived_spaces", "rules_seen", "rules_version"),
     *(
         "column_pins",
+        "sharded_columns",
         "live_columns",
         "renamed_columns",
         "ruled_columns",

@@ -34,10 +34,11 @@ class AutoAttacher:
         self._pool, self._configuration = pool, configuration
         self._refusals: dict[str, str] = {}  # by column, so that each is logged once
 
-    async def keep_attaching(self) -> None:
+    async def keep_attaching(self, awake: asyncio.Event) -> None:
         seen, retries_at = None, 0.0
         while True:
             await asyncio.sleep(_PAUSE_SECONDS)
+            await awake.wait()
             if not self._configuration().settings.auto_attach:
                 continue
             try:
@@ -55,7 +56,9 @@ class AutoAttacher:
         with connect(configuration.database.own_conninfo) as connection:
             for column in attaching.due_columns(connection, patterns):
                 try:
-                    log.info("attached", column=attaching.attach(connection, column).name)
+                    log.info(
+                        "attached", column=attaching.attach(connection, column, cache=configuration.settings.cache).name
+                    )
                 except (UserError, psycopg.Error) as refusal:
                     refusals[column] = str(refusal).strip()
                     if self._refusals.get(column) != refusals[column]:

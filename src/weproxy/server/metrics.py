@@ -40,7 +40,7 @@ async def monitoring(worker_pool: WorkerPool, listeners: Sequence[socket.socket]
 async def _status(worker_pool: WorkerPool) -> str:
     if worker_pool.is_draining:
         return "draining"
-    if await in_background(worker_pool.configuration.backend.is_down):
+    if worker_pool.poller.awake.is_set() and await in_background(worker_pool.configuration.backend.is_down):
         return "postgres is down"
     if not worker_pool.is_ready:
         return "starting"
@@ -62,6 +62,11 @@ class _Metrics(Collector):
         yield GaugeMetricFamily("weproxy_workers", "Processes that serve clients", len(self.snapshots))
         yield CounterMetricFamily("weproxy_worker_restarts", "Workers that died", self.worker_pool.restarts)
         yield GaugeMetricFamily("weproxy_clients", "Clients connected now", self.worker_pool.clients)
+        yield GaugeMetricFamily(
+            "weproxy_asleep",
+            "1 while no client is active, and mirrors are not followed",
+            not self.worker_pool.poller.awake.is_set(),
+        )
         for name, description in COUNTERS.items():
             counter = CounterMetricFamily(f"weproxy_{name}", description, labels=["worker"])
             for number, snapshot in self.snapshots.items():

@@ -24,23 +24,30 @@ log = structlog.get_logger(__name__)
 
 
 class DatabasePoller:
-    def __init__(self, pool: Pool, reinstall: Callable[[], Awaitable[None]]) -> None:
-        self._pool, self._reinstall = pool, reinstall
+    def __init__(self, pool: Pool, reinstall: Callable[[], Awaitable[None]], sleep_after: Callable[[], float]) -> None:
+        self.awake = asyncio.Event()
+        self._pool, self._reinstall, self._sleep_after = pool, reinstall, sleep_after
         self._inventory = self._maintained = Inventory()
         self._polling = asyncio.Lock()
         self._polled_at = 0.0
         self._polled = asyncio.Condition()
         self._upkeep_fault = ""
+        self._active_at = time.monotonic()
+        self.awake.set()
+
+    async def note_activity(self) -> None:
+        """A client has come, or has sent something."""
+        self._active_at = time.monotonic()
+        self.awake.set()
 
     async def poll(self) -> Inventory:
         """The inventory shows all that was committed before this call. Concurrent callers share one poll."""
         asked_at = time.monotonic()
+        self.awake.set()
         async with self._polling:
             if self._polled_at < asked_at:
                 self._polled_at = time.monotonic()
-                self._note(await self._read())
-                async with self._polled:
-                    self._polled.notify_all()
+                await self._publish(await self._read())
         return self._inventory
 
     async def next_poll(self) -> Inventory:
@@ -55,10 +62,15 @@ class DatabasePoller:
             is_working = not (await self.poll()).fault
             pause = (time.monotonic() - started) / _SHARE_OF_TIME * is_working
             await asyncio.sleep(min(max(_POLL_SECONDS, pause), _UPKEEP_SECONDS))
+            if 0 < self._sleep_after() < time.monotonic() - self._active_at:
+                await self._sleep()
 
     async def keep_maintaining(self) -> None:
         while True:
             await asyncio.sleep(_UPKEEP_SECONDS)
+            if not self.awake.is_set():  # a build that was under way has kept its connections
+                await self._pool.close_unused(0)
+                continue
             await self._pool.close_unused()
             inventory = self._inventory
             if inventory is self._maintained or not (inventory.installed and inventory.can_be_followed):
@@ -82,8 +94,19 @@ class DatabasePoller:
         except psycopg.Error as error:
             return replace(self._inventory, fault=str(error).strip() or type(error).__name__)
 
-    def _note(self, new: Inventory) -> None:
+    async def _sleep(self) -> None:
+        """So that a serverless Postgres can sleep too. Cached plans end, as no poll would notice a lost right."""
+        log.info("sleeping, as no client is active")
+        self.awake.clear()
+        async with self._polling:
+            await self._publish(replace(self._inventory, is_asleep=True))
+        await self._pool.close_unused(0)
+        await self.awake.wait()
+
+    async def _publish(self, new: Inventory) -> None:
         old, self._inventory = self._inventory, new
+        async with self._polled:
+            self._polled.notify_all()
         if new.fault and not old.fault:
             log.warning("cannot follow the database", reason=new.fault)
         elif new.is_of_another_release and not old.is_of_another_release:

@@ -84,6 +84,9 @@ class Proxy:
                 return True
         return False
 
+    def was_active(self, since: float, but: Relay | None = None) -> bool:
+        return any(relay.active_at > since and relay is not but for relay in tuple(self._relays))
+
     def snapshot(self, with_shapes: bool) -> Snapshot:
         counters = dict(self._counters)
         counters["client_bytes"] += sum(relay.client_bytes for relay in self._relays)
@@ -168,9 +171,7 @@ class Proxy:
 
     def _threads(self, searching: Relay) -> int:
         """How many threads a search gets: all, less one for relaying while other clients are active."""
-        since = time.monotonic() - _QUIET_SECONDS
-        is_shared = any(relay.active_at > since and relay is not searching for relay in tuple(self._relays))
-        return max(1, self.policy.settings.threads - is_shared)
+        return max(1, self.policy.settings.threads - self.was_active(time.monotonic() - _QUIET_SECONDS, but=searching))
 
 
 async def _log_in(login: Login, startup: Startup, deadline: float) -> ServerStream:

@@ -133,7 +133,7 @@ class Supervisor:
             self._worker_pool.poller,
             AutoAttacher(self._worker_pool.pool, lambda: self._worker_pool.configuration),
         )
-        await asyncio.gather(poller.keep_polling(), poller.keep_maintaining(), attacher.keep_attaching())
+        await asyncio.gather(poller.keep_polling(), poller.keep_maintaining(), attacher.keep_attaching(poller.awake))
 
     async def _reload_on_request(self) -> None:
         while True:

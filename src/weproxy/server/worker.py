@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from contextlib import suppress
 from typing import Protocol
 
@@ -14,21 +15,28 @@ import uvloop
 from threadpoolctl import threadpool_limits
 
 from weproxy.index.exact import ExactIndex
-from weproxy.index.keyed import KeyedIndex, keys_array
+from weproxy.index.keyed import KeyedIndex
+from weproxy.index.keys import Packed
 from weproxy.index.threads import SearchThreads
 from weproxy.logs import configure_logs
+from weproxy.machine import keep_temporary_files_in
+from weproxy.metric import Metric
 from weproxy.mirror.mirrors import Mirrors, Poller
+from weproxy.mirror.segment import Segment
 from weproxy.monitoring.statistics import Snapshot
+from weproxy.postgres.vectors import DecodedRows
 from weproxy.server.channel import Channel
 from weproxy.server.configuration import Configuration
 from weproxy.server.leases import LeasedDatabase, LeasesRpc
 from weproxy.server.proxy import Proxy, WorkerPoolRpc
 
-_CLOSING_SECONDS = 2
+_CLOSING_SECONDS, _ACTIVITY_SECONDS = 2, 0.5
 
 
 class SupervisorRpc(WorkerPoolRpc, LeasesRpc, Poller, Protocol):
     """All that a worker can call on the supervisor."""
+
+    async def note_activity(self) -> None: ...
 
 
 class Worker:
@@ -40,6 +48,7 @@ class Worker:
 
     async def start(self, configuration: Configuration) -> None:
         configure_logs(configuration.settings.log_format, configuration.settings.log_level)
+        keep_temporary_files_in(configuration.settings.cache)
         database, settings = LeasedDatabase(self._supervisor), configuration.settings
         self._mirrors = Mirrors(database, self._supervisor, settings.cache, settings.filter_megabytes << 20)
         self._proxy = Proxy(configuration.policy(), self._mirrors, self._supervisor)
@@ -73,7 +82,20 @@ class Worker:
 
     async def _follow(self) -> None:
         with suppress(ConnectionResetError):  # the supervisor has ended
-            await self._mirrors.follow()
+            reporting = self._tasks.create_task(self._report_activity())
+            try:
+                await self._mirrors.follow()
+            finally:
+                reporting.cancel()
+
+    async def _report_activity(self) -> None:
+        with suppress(ConnectionResetError):
+            since = time.monotonic()
+            while True:
+                await asyncio.sleep(_ACTIVITY_SECONDS)
+                if self._proxy.was_active(since):
+                    since = time.monotonic()
+                    await self._supervisor.note_activity()
 
     def _take_connection(self) -> None:
         with suppress(BlockingIOError):
@@ -97,9 +119,13 @@ async def _work(calls: socket.socket, inbox: socket.socket) -> None:
 def _warm_up() -> None:
     """Compile or load every kernel now, and not during a client's first statement."""
     vectors = np.random.default_rng(0).normal(size=(256, 8)).astype(np.float32)
-    index = KeyedIndex([(ExactIndex.of_vectors(vectors).subset(np.arange(256)), keys_array([""] * 256))])
+    keys = [*map(str, range(256))]
+    segment = Segment.of(keys, ExactIndex.of_vectors(vectors), []).without_keys(Packed.of(keys[:1]))
+    tail = segment.extended(DecodedRows([], vectors[:0], []))
+    index = KeyedIndex([segment.part(Metric.COSINE, np.arange(256)), tail.part(Metric.COSINE)])
     for k in (1, 256):
         index.cosines(vectors[:1], index.search(vectors[:1], k, SearchThreads()).rows)
+    index.keys_of(index.sample(1, np.random.default_rng())[None])
 
 
 def main() -> None:

@@ -45,11 +45,13 @@ class WorkerHandle:
         self.clients = 0
         self.cancel, self.gather, self.find_host = worker_pool.cancel, worker_pool.gather, worker_pool.find_host
         self.poll, self.next_poll = worker_pool.poller.poll, worker_pool.poller.next_poll
+        self.note_activity = worker_pool.poller.note_activity
         self.leases = Leases(worker_pool.pool)
         self.step, self.abandon = self.leases.step, self.leases.abandon
         self._worker_pool = worker_pool
 
     async def admit(self) -> None:
+        await self.note_activity()
         await self._worker_pool.check_admission()
         self.clients += 1
 
@@ -63,7 +65,9 @@ class WorkerPool:
         self.configuration = configuration
         self.pool = Pool(configuration.settings.max_own_connections, lambda: self.configuration.database)
         self.initial_setup = InitialSetup(self.pool)
-        self.poller = DatabasePoller(self.pool, lambda: reinstall(self.pool, self.configuration))
+        self.poller = DatabasePoller(
+            self.pool, lambda: reinstall(self.pool, self.configuration), lambda: self.configuration.settings.sleep_after
+        )
         self.may_follow = asyncio.Event()
         self.changed = asyncio.Event()
         self.is_draining = False
@@ -129,6 +133,7 @@ class WorkerPool:
 
     async def reconfigure(self, configuration: Configuration) -> None:
         self.configuration = configuration
+        await self.poller.note_activity()
         await self._ask_all(lambda worker: worker.reconfigure(configuration))
 
     async def drain(self) -> None:

@@ -17,7 +17,7 @@ from weproxy.sql.shape import parse, shape_of
 
 _GIVEN_PARTS = (  # of a Relation, which weproxy.describe has in the same form
     *("is_temporary", "is_materialized", "schema", "is_readable", "has_row_security", "has_invokers_rights"),
-    *("unique_keys", "vector_indexes", "stored_types"),
+    *("unique_keys", "vector_indexes", "stored_types", "sharded"),
 )
 
 
@@ -80,11 +80,12 @@ class Relation:
     unique_keys: Sequence[Sequence[str]] = ()
     vector_indexes: Mapping[str, tuple[str, int]] = field(default_factory=dict)  # each one's method, and any lists
     stored_types: Mapping[str, str] = field(default_factory=dict)  # of the stored columns that have one of Postgres's
+    sharded: Sequence[str] = ()  # the attached columns, if it has foreign partitions
 
 
 @dataclass(frozen=True)
 class AttachedColumn:
-    space: int
+    space: int  # 0 if its table has foreign partitions
     name: str
     table: str  # without its schema
     key: Key

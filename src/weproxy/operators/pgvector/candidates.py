@@ -118,7 +118,7 @@ class CandidateSearch:
 
     async def run(self, inspection: Inspection, rule: Tuning | None, is_cacheable: bool) -> Plan:
         """`is_cacheable`: the statement could run from a cached plan next time."""
-        self.snapshot, _ = await inspection.take(queries=1)
+        self.snapshot, _ = await inspection.take(self._seconds_without_waiting)
         if self.search.order:
             self._is_constant = (counts := row_counts(self.search, self._values)) is not None
             self._needed = rows_needed(*(counts or await self._prober.ask(self._probes.row_counts) or [None]))
@@ -144,11 +144,16 @@ class CandidateSearch:
 
     @property
     def _facts(self) -> Facts:
-        return self.snapshot.follower.indexes.facts(self._mirror.base)
+        return self.snapshot.follower.indexes.facts
 
     @property
     def _probes(self) -> Probes:
         return Probes.of(self.writer)
+
+    def _seconds_without_waiting(self, rows: int, width: int, changed: int | None) -> float:
+        """Postgres may answer at once by a filter's index or a vector index, and it scores changed rows as quickly."""
+        is_scan = not self.search.is_filtered and not self.search.can_use_an_index
+        return nearest.scan_seconds(rows, width, sent_size(width, False)) if is_scan and changed is None else 0
 
     async def _read_queries(self) -> dict[str, bytes]:
         """The query vectors that the mirror can serve, by their digests."""
@@ -217,7 +222,7 @@ class CandidateSearch:
     ) -> SearchRequest:
         """Finds the rows that are kept for these values, and fetches them if that is due."""
         keeper = self._keeper
-        if not keeper.filters.conditions:
+        if not keeper.filters.conditions or not self.snapshot.follower.can_keep_sets:
             return request
 
         def with_set(request: SearchRequest) -> SearchRequest:
@@ -271,7 +276,8 @@ class CandidateSearch:
             return replace(expected, rows=4 * most), None
 
         def index() -> tuple[Searched, str]:
-            selection, searched = Selection(self._mirror), list(set(keys).difference(*self._mirror.unscored.values()))
+            selection, unscored = Selection(self._mirror), self._mirror.unscored_among(keys).values()
+            searched = set(keys).difference(*(some.keys for some in unscored))
             selection.add_keys(searched)
             return Searched(selection.indexed(self.search.traced.metric), {}), self.search.column.key.literal(searched)
 
@@ -291,13 +297,13 @@ class CandidateSearch:
         lister = Shortlister.of(self.search, self.snapshot, self._is_half, searched, self._listed(searched))
         scan = index_scan(option.path, self.snapshot)
         work = partial(lister.shortlists, [*waiting.values()], option.depth, self._proven, execution.threads, scan)
-        is_brief = len(waiting) == 1 and lister.is_brief(option)
+        is_brief = len(waiting) == 1 and lister.is_brief(option, scan)
         for digest, shortlist in zip(
             waiting, await execution.finish_search(execution.start_search(work, is_brief)), strict=True
         ):
             self._lists.pop(digest, None)
             if shortlist:  # scores prove nothing about a pool, which the statement may find changed
-                self._lists[digest] = (shortlist[0], shortlist[1], False, None) if self._pool else shortlist
+                self._lists[digest] = (*shortlist[:2], False, None, shortlist[4]) if self._pool else shortlist
         self._rounds += 1
         self._seconds += time.perf_counter() - started
 

@@ -85,13 +85,17 @@ class RepeatingFilters:
         )
         if (conditions := tuple(sorted({*kept, *seen}))) == kept:
             return ()
-        return () if (self._key(owner, conditions, identities), mirror.touched.lineage) in self._fetched else conditions
+        return (
+            ()
+            if (self._key(owner, conditions, identities), mirror.history.touched.lineage) in self._fetched
+            else conditions
+        )
 
     def note_fetch(
         self, owner: Hashable, conditions: tuple[int, ...], identities: Identities, mirror: Mirror
     ) -> Hashable:
         """Returns the key for their set."""
-        self._fetched[key := self._key(owner, conditions, identities), mirror.touched.lineage] = True
+        self._fetched[key := self._key(owner, conditions, identities), mirror.history.touched.lineage] = True
         return key
 
     def keep(self, kept: Kept) -> None:

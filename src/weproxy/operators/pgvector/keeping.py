@@ -26,7 +26,7 @@ class Keeper:
         """A set that is newer than the transaction's snapshot is of no use to it."""
         mirror = snapshot.mirror
         kept = self.filters.find(self.owner, self._identities, mirror)
-        if not kept or mirror.versions[snapshot.token] < kept.rows.number:
+        if not kept or mirror.history.versions[snapshot.token] < kept.rows.number:
             return None
         snapshot.follower.kept_sets_used_at = time.monotonic()
         if kept.rows.is_due_for_review(mirror):
@@ -55,7 +55,7 @@ class Keeper:
         key = self.filters.note_fetch(self.owner, conditions, self._identities, mirror)
         most = int(MOST_KEPT_SHARE * request.rows) if request.always_listed is not None else MOST_POOLED
         most = min(most, MOST_POOLED, self.filters.sets.most_rows(request.width))
-        if found := await self._passing(writer, snapshot, conditions, mirror.touched.first, None, most):
+        if found := await self._passing(writer, snapshot, conditions, mirror.history.touched.first, None, most):
             rows = await execution.finish_search(execution.start_search(partial(KeptRows.of, mirror, metric, *found)))
             self.kept = Kept(conditions, key, rows)
             self.filters.keep(self.kept)

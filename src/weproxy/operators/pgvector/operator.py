@@ -15,7 +15,7 @@ from weproxy.operators.clearance import require_clearance
 from weproxy.operators.describing import Description, describe
 from weproxy.operators.execution import ExecutionContext
 from weproxy.operators.hint import SETTINGS, left_hint
-from weproxy.operators.operator import Outcome, Plans
+from weproxy.operators.operator import Outcome, Plans, Rewrite
 from weproxy.operators.pgvector.candidates import CandidateSearch, OtherWidth
 from weproxy.operators.pgvector.executing import executed_query
 from weproxy.operators.pgvector.feedback import PlanFeedback, feedback_on
@@ -25,7 +25,8 @@ from weproxy.operators.pgvector.probes import Prober
 from weproxy.operators.pgvector.repeating import PlannedSearch, RepeatedSearches
 from weproxy.operators.pgvector.searches import Search, find_searches
 from weproxy.operators.pgvector.shadow import compare
-from weproxy.operators.pgvector.writing import restricted
+from weproxy.operators.pgvector.shards import ShardedSearch, search_shards
+from weproxy.operators.pgvector.writing import Writer, restricted
 from weproxy.operators.probing import analysis_fault
 from weproxy.operators.snapshot import Inspection, UnderPolicy, unready
 from weproxy.operators.values import Values
@@ -37,8 +38,10 @@ from weproxy.protocol.messages import Parameter
 from weproxy.sql.capacity import TOO_COMPLEX
 from weproxy.sql.catalog import AttachedColumn, table_key
 from weproxy.sql.expansion import Expansion, expand
+from weproxy.sql.lexer import Token, tokenize
 from weproxy.sql.query import LONGEST_CACHED, ParsedQuery, is_parsed, parse_query
 from weproxy.sql.shape import Shape
+from weproxy.sql.splice import Edits
 from weproxy.sql.statement import Statement, Use
 
 Typed = Callable[[], Awaitable[Sequence[Parameter]]]
@@ -70,6 +73,7 @@ class TopKOperator:
         tickets = (SETTINGS + number % (1 << 30) for number in _tickets)
         self._tickets = (ticket for ticket in tickets if ticket % SETTINGS != word_ticket)  # it has that setting
         self._followers: list[SpaceFollower] = []
+        self._sharded: list[ShardedSearch] = []
         self._description: Description | None = None
         self._expansion: Expansion | None = None
         if bound:
@@ -119,13 +123,16 @@ class TopKOperator:
             return Outcome(self._declines(reasons))
         plans, served = await self._search_all(query, described)
         plans = [*plans, *self._declines(reasons)]
-        if not served:
+        if not served and not self._sharded:
             return Outcome(plans)
         if self._expansion and self._expansion.is_exact and len(served) < len(plans):
             raise unsupported("a function has its own settings for indexes, and a search that would need them")
         if not all(search.snapshot.mirror.base.is_intact() for search in served):
             raise NotAccelerated("its mirror was damaged")
-        await self._check_analysis(query, served)
+        rewrite = partial(_rewritten, [search.writer for search in served], self._sharded)
+        await self._check_analysis(query, served, rewrite)
+        if self._sharded:  # which partitions are pruned depends on the values, so no plan is cached
+            return Outcome(plans, {search.ticket: search.hint for search in served}, rewrite)
         if shadow is not None:
             return await self._compare(query, described, plans, served)
         planned = [found for search in served if (found := search.planned)]
@@ -133,7 +140,7 @@ class TopKOperator:
         return Outcome(
             plans,
             {search.ticket: search.hint for search in served},
-            partial(restricted, [search.writer for search in served]),
+            rewrite,
             vector_types=(served[0].search.column.vector_type, served[0].search.column.halfvec_type),
             repeatable=RepeatedSearches(planned, described.session, _later(plans, planned)) if is_repeatable else None,
         )
@@ -175,6 +182,8 @@ class TopKOperator:
             raise unsupported(_NOT_ATTACHED)
         if len(columns) == 1:
             self._label = next(iter(columns)).name
+        if not all(column.space for column in columns):
+            return
         self._followers = [self._mirrors.follower(column.space) for column in columns]
         objections = []
         for column, follower in zip(columns, self._followers, strict=True):
@@ -194,13 +203,16 @@ class TopKOperator:
             table: [known[space] for space, key in relation.keys.items() if space in known and known[space].key == key]
             for table, relation in catalog.relations.items()
         }
+        for table, relation in catalog.relations.items():
+            namesakes = self._mirrors.attached.get(tokenize(table)[-1].name or "", ()) if relation.sharded else ()
+            found[table] += [column for column in namesakes if not column.space and column.vector in relation.sharded]
         columns = [column for some in found.values() for column in some]
         if not columns:
             raise NotAccelerated("it measures no attached column", Scope.SESSION)
         if any(column.schema != catalog.vector_schema for column in columns):
             reason = "the search path has another distance of that name before pgvector's, or pgvector was just moved"
             raise NotAccelerated(reason, Scope.SESSION)
-        self._followers = [self._mirrors.follower(column.space) for column in columns]
+        self._followers = [self._mirrors.follower(column.space) for column in columns if column.space]
         return found
 
     async def _search_all(self, query: ParsedQuery, described: Description) -> tuple[Plans, list[CandidateSearch]]:
@@ -215,8 +227,11 @@ class TopKOperator:
             try:
                 if number >= _MOST_SEARCHES:
                     raise unsupported(f"the statement has more than {_MOST_SEARCHES} searches")
-                candidates, plan = await self._search(search, described, feedback, is_cacheable)
-                served += [candidates] * candidates.is_rewritten
+                if search.column.space:
+                    candidates, plan = await self._search(search, described, feedback, is_cacheable)
+                    served += [candidates] * candidates.is_rewritten
+                else:
+                    plan = await self._search_shards(search, described)
             except NotAccelerated as decline:
                 plan = left_to_postgres(decline)
             except RecursionError:
@@ -249,11 +264,20 @@ class TopKOperator:
                 if width or not await self._mirrors.has_width(search.column.space, width := other.width):
                     raise
 
-    async def _check_analysis(self, query: ParsedQuery, served: Sequence[CandidateSearch]) -> None:
+    async def _search_shards(self, search: Search, described: Description) -> Plan:
+        if self._execution.settings.shadow is not None:
+            raise NotAccelerated("the proxy is in shadow mode")
+        if self._expansion and any(relation.is_view for relation in described.catalog.relations.values()):
+            raise unsupported("a view reaches the shards by its owner's user mapping")
+        self._sharded.append(found := await search_shards(search, Prober(self._values, self._execution, 0)))
+        return found.plan
+
+    async def _check_analysis(self, query: ParsedQuery, served: Sequence[CandidateSearch], rewrite: Rewrite) -> None:
         """The rewritten statement must not fail where the client's would not."""
         writers, types = [search.writer for search in served], [value.type for value in self._values.parameters]
-        if (form := (*writers, *types)) not in (accepted := feedback_on(query).accepted):
-            edits = restricted(writers, [left_hint(search.ticket) for search in served], self._values.tokens)
+        form = *writers, *types, *(search.text for search in self._sharded)
+        if form not in (accepted := feedback_on(query).accepted):
+            edits = rewrite([left_hint(search.ticket) for search in served], self._values.tokens)
             if await analysis_fault(edits.on_text(self._statement.bare_query()).text, types, self._execution):
                 raise NotAccelerated("Postgres finds fault with it, or with its rewritten form")
             accepted[form] = True
@@ -269,6 +293,15 @@ class TopKOperator:
         return Outcome(
             plans, comparison=await compare(self._statement, hinted, self._values, own_seconds, self._execution)
         )
+
+
+def _rewritten(
+    writers: Sequence[Writer], sharded: Sequence[ShardedSearch], hints: Sequence[str], tokens: Sequence[Token]
+) -> Edits:
+    edits = restricted(writers, hints, tokens)
+    for search in sharded:
+        search.apply(edits, tokens)
+    return edits
 
 
 def _rule(search: Search, described: Description) -> Tuning | None:

@@ -32,7 +32,7 @@ class Order:
     groups: tuple[range, ...] = ()  # if any, the LIMIT counts these, each by its nearest row
 
 
-class _SortKey(NamedTuple):
+class SortKey(NamedTuple):
     key: range
     value: range  # empty if in doubt
     is_descending: bool
@@ -41,7 +41,7 @@ class _SortKey(NamedTuple):
 
 def read_order(tracer: Tracer, node: exp.Select, select: Select) -> tuple[Order, Traced] | None:
     """None if it is not ordered by a distance. Raises NotAccelerated if it is, but in a way that no rule takes."""
-    if not (keys := _sort_keys(tracer, node, select)):
+    if not (keys := sort_keys(tracer, node, select)):
         return None
     for rule in (_by_distance, _by_rank, _by_best_of_group, _by_first_of_group):
         if found := rule(tracer, node, select, keys):
@@ -51,7 +51,7 @@ def read_order(tracer: Tracer, node: exp.Select, select: Select) -> tuple[Order,
     return None
 
 
-def _by_distance(tracer: Tracer, node: exp.Select, select: Select, keys: list[_SortKey]) -> tuple[Order, Traced] | None:
+def _by_distance(tracer: Tracer, node: exp.Select, select: Select, keys: list[SortKey]) -> tuple[Order, Traced] | None:
     """ORDER BY embedding <=> q LIMIT k"""
     first = keys[0]
     if not (traced := tracer.trace(first.value, node) if first.value else None):
@@ -63,7 +63,7 @@ def _by_distance(tracer: Tracer, node: exp.Select, select: Select, keys: list[_S
     return replace(order, keeps_ties=order.keeps_ties or bool(windows), window_keys=windows), traced
 
 
-def _by_rank(tracer: Tracer, node: exp.Select, select: Select, keys: list[_SortKey]) -> tuple[Order, Traced] | None:
+def _by_rank(tracer: Tracer, node: exp.Select, select: Select, keys: list[SortKey]) -> tuple[Order, Traced] | None:
     """row_number() OVER (ORDER BY embedding <=> q) AS place ... ORDER BY place LIMIT k"""
     words, rank = tracer.words, keys[0].value
     top = [words[at] for at in top_level(words, rank)]
@@ -72,11 +72,11 @@ def _by_rank(tracer: Tracer, node: exp.Select, select: Select, keys: list[_SortK
     if words[rank[5] : rank[5] + 2] != ("order", "by"):
         return None
     key, *direction = _sort_key(words, split(words, rank[7:-1], ",")[0])
-    return _by_distance(tracer, node, select, [_SortKey(key, key, *direction), *keys[1:]])
+    return _by_distance(tracer, node, select, [SortKey(key, key, *direction), *keys[1:]])
 
 
 def _by_best_of_group(
-    tracer: Tracer, node: exp.Select, select: Select, keys: list[_SortKey]
+    tracer: Tracer, node: exp.Select, select: Select, keys: list[SortKey]
 ) -> tuple[Order, Traced] | None:
     """GROUP BY parent ORDER BY min(embedding <=> q) LIMIT k"""
     words, first, clauses = tracer.words, keys[0], select.clauses
@@ -105,7 +105,7 @@ def _by_best_of_group(
 
 
 def _by_first_of_group(
-    tracer: Tracer, node: exp.Select, select: Select, keys: list[_SortKey]
+    tracer: Tracer, node: exp.Select, select: Select, keys: list[SortKey]
 ) -> tuple[Order, Traced] | None:
     """FROM (SELECT DISTINCT ON (parent) ... ORDER BY parent, d) best ORDER BY d LIMIT k"""
     words, listed = tracer.words, select.clauses["select"]
@@ -115,7 +115,7 @@ def _by_first_of_group(
     outer, outer_select = tracer.sole_reader(node) or (None, None)
     if not (outer and outer_select) or len(keys) <= count or not (nearest := keys[count]).value:
         return None
-    if not (outer_keys := _sort_keys(tracer, outer, outer_select)) or not (traced := tracer.trace(nearest.value, node)):
+    if not (outer_keys := sort_keys(tracer, outer, outer_select)) or not (traced := tracer.trace(nearest.value, node)):
         return None
     reference = (column := tracer.column_at(outer_keys[0].value)) and tracer.scopes.resolve(column)
     shown = reference and reference.output.inputs and tracer.written(reference.output.inputs[0])
@@ -137,11 +137,11 @@ def _of_groups(tracer: Tracer, order: Order, groups: tuple[range, ...]) -> Order
     return replace(order, groups=groups)
 
 
-def _sort_keys(tracer: Tracer, node: exp.Select, select: Select) -> list[_SortKey]:
+def sort_keys(tracer: Tracer, node: exp.Select, select: Select) -> list[SortKey]:
     if not (select.clauses.get("order") and node.args.get("order")):
         return []
     read = (_sort_key(tracer.words, span) for span in split(tracer.words, select.clauses["order"], ","))
-    return [_SortKey(key, _selected(tracer, node, key), descends, nulls) for key, descends, nulls in read]
+    return [SortKey(key, _selected(tracer, node, key), descends, nulls) for key, descends, nulls in read]
 
 
 def _sort_key(words: Shape, span: range) -> tuple[range, bool, bool]:
@@ -176,7 +176,7 @@ def _grouped(tracer: Tracer, node: exp.Select, key: range) -> range:
     return key if reference and any(output is reference.output for output in reference.source.outputs) else key[:0]
 
 
-def _limited(tracer: Tracer, select: Select, keys: Sequence[_SortKey]) -> Order:
+def _limited(tracer: Tracer, select: Select, keys: Sequence[SortKey]) -> Order:
     words, clauses = tracer.words, select.clauses
     count, offset = clauses.get("limit"), clauses.get("offset")
     if fetch := clauses.get("fetch"):
@@ -206,7 +206,7 @@ def _windows(tracer: Tracer, select: Select) -> list[int]:
     return [at for at in outputs if tracer.words[at - 1 : at + 1] == (")", "over")]
 
 
-def _window_key(words: Shape, over: int, first: _SortKey) -> range:
+def _window_key(words: Shape, over: int, first: SortKey) -> range:
     """A rank in the search's own order looks only at the rows before it. Each execution compares the keys."""
     if words[over - 3 : over] in _RANKS and words[over + 1 : over + 4] == ("(", "order", "by"):
         closing = next(at for at in top_level(words, range(over + 4, len(words))) if words[at] == ")")

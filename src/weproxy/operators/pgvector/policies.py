@@ -68,7 +68,7 @@ class PolicySearch(CandidateSearch):
         self._request_index(request, rule)
         self._queries = len(queries)
         later = self._plan(snapshot.mirror.everything.size, len(queries))
-        secret = await snapshot.follower.issue_pass()
+        secret = await snapshot.follower.passes.issue()
         is_plain = (
             search.order and not search.is_filtered and len(queries) == 1 and self._thresholds == search.thresholds
         )

@@ -90,7 +90,7 @@ class PlannedSearch:
             return lister
         searched = kept or Searched.whole(mirror, search.traced.metric)
         listed = unscored_rows(search, self.writer.thresholds, searched)
-        if listed is None or mirror.base.version.signature != self.mirrored.signature:
+        if listed is None or mirror.base.signature != self.mirrored.signature:
             raise NotAccelerated("its table has changed")
         lister = Shortlister.of(search, snapshot, search.traced.is_half, searched, listed)
         lister = lister.for_a_policy(bool(self.writer.thresholds)) if self.policy else lister
@@ -141,7 +141,7 @@ class RepeatedSearches:
             lister, option = planned.shortlister(snapshot, kept), planned.option
             scan = index_scan(option.path, snapshot)
             work = partial(lister.shortlists, vectors, option.depth, planned.proven, execution.threads, scan)
-            is_brief = len(vectors) == 1 and lister.is_brief(option)
+            is_brief = len(vectors) == 1 and lister.is_brief(option, scan)
             found = work() if is_brief else await execution.finish_search(execution.start_search(work))
             lists = {digest_of(sent): shortlist for sent, shortlist in zip(vectors, found, strict=True) if shortlist}
             if None in found:

@@ -19,10 +19,10 @@ import orjson
 from weproxy.index.best import Best
 from weproxy.index.exact import Scorer, dot_products
 from weproxy.index.keyed import IndexScan, KeyedIndex
+from weproxy.index.rounding import rounding
 from weproxy.index.threads import SearchThreads
 from weproxy.kernels.jit import Floats
 from weproxy.kernels.scores import cosines, normalize
-from weproxy.operators.rounding import rounding
 from weproxy.sql.functions import Operation
 
 Answer = list[Any]
@@ -111,7 +111,7 @@ class WordSearch:
                 _cos_mul(a, b, c, error) if self.operation is Operation.COS_MUL else _pair_direction(units, c, slack)
             )
             best = index.search_floats(len(queries), scorer, depth, self.threads)
-        keys = index.keys_of(best.rows).tolist()
+        keys = index.keys_of(best.rows)
         scores = self._polished(best, keys, queries, targets) if is_cosine else best.scores
         found = zip(queries, keys, _for_json(scores), lengths.tolist(), strict=True)
         return [

@@ -5,7 +5,6 @@ time. So this follows 02_matching.sql and 02_marks.sql in the common cases alone
 """
 
 import re
-from collections.abc import Iterable
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -66,7 +65,7 @@ def guess_term(value: str, context: ContextState, mirror: Mirror) -> Term | None
         if step == "words":
             term = _of_words(value, context, mirror)
         else:
-            word = _commonest(_spellings(value, step, "phrase" in context.steps), mirror)
+            word = mirror.first_of(_spellings(value, step, "phrase" in context.steps))
             term = word and Term(value, [word[0]], "", word[1])
         if term:
             return term
@@ -81,18 +80,13 @@ def _spellings(value: str, step: str, joins_phrases: bool) -> list[str]:
     )
 
 
-def _commonest(spellings: Iterable[str], mirror: Mirror) -> tuple[str, Floats] | None:
-    found = [(word, vector) for word in spellings if (vector := mirror.vector(word)) is not None]
-    return min(found, key=lambda pair: mirror.base.rows.get(pair[0], len(mirror.base.rows)), default=None)
-
-
 def _of_words(value: str, context: ContextState, mirror: Mirror) -> Term | None:
     tokens, ignores_case = _WORD.findall(value)[:_MOST_WORDS], "case" in context.steps
     if not (language := _languages.get((context.space, context.language))):
         return None
     entries, others, total = [], [], np.zeros(mirror.base.width)
     for token in tokens:
-        word = _commonest([token], mirror) or _commonest(_spellings(token, "case", False) * ignores_case, mirror)
+        word = mirror.first_of([token]) or mirror.first_of(_spellings(token, "case", False) * ignores_case)
         if word and token.lower() not in language.stop_words:
             entries.append(word[0])
             total += _unit(word[1])

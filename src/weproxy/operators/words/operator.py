@@ -148,7 +148,8 @@ class WordOperator:
         self._records[call].choices[choice] = None
         floor = await least_similarity(batch, self._session, self._execution)
         spare = plans.spare_rows(count, len(snapshot.changed))
-        is_brief = task.has_target and choice.path.is_brief(task.rows, task.depth, snapshot.mirror.base.width)
+        scanned, width = search_set.index.scanned_exactly(scan), snapshot.mirror.base.width
+        is_brief = task.has_target and choice.path.is_brief(scanned, task.depth, width)
         return WordSearch(operation, search_set, batch.k, spare, floor, self._execution.threads, scan), is_brief
 
     def _plan_of(self, call: BoundCall) -> Plan:

@@ -1,7 +1,7 @@
 """Put a search to the planner, and keep a record of its choices for EXPLAIN."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -62,7 +62,7 @@ def task_of(
     snapshot: MirrorSnapshot,
 ) -> SearchTask:
     """`terms` are those of the queries at hand, which may be only a portion of all."""
-    rows, has_only_words = search_set.index.base_size, len(terms) == 1
+    rows, has_only_words = search_set.index.indexable_size, len(terms) == 1
     has_only_words = has_only_words and all(len(term.entries) == 1 for term in terms[0].values())
     may_matter = has_only_words and snapshot.follower.indexes.has("bits")
     sample = next(iter(terms[0].values()), None) if may_matter else None  # the search itself checks each
@@ -70,7 +70,7 @@ def task_of(
         queries,
         batch.k,
         rows,
-        share=None if batch.digest is None else rows / max(snapshot.mirror.everything.base_size, 1),
+        share=None if batch.digest is None else rows / max(snapshot.mirror.everything.indexable_size, 1),
         has_target=has_target(operation),
         has_only_words=has_only_words,
         is_two_valued=sample is not None and bool(are_two_valued(sample.vector[None])[0]),
@@ -78,13 +78,13 @@ def task_of(
 
 
 def choose_path(task: SearchTask, tuning: Tuning, snapshot: MirrorSnapshot) -> tuple[Choice, IndexScan | None]:
-    while True:
-        choice = choose_search(task, tuning, snapshot.follower.indexes.facts(snapshot.mirror.base))
-        if (facts := choice.path.index) is None:
-            return choice, None
-        if scan := index_scan(choice.path, snapshot):  # else it is off the next facts
-            scan.must_be_exact = is_lossless(task, facts)
+    facts = snapshot.follower.indexes.facts
+    while (index := (choice := choose_search(task, tuning, facts)).path.index) is not None:
+        if scan := index_scan(choice.path, snapshot):
+            scan.must_be_exact = is_lossless(task, index)
             return choice, scan
+        facts = replace(facts, indexes=[other for other in facts.indexes if other is not index])
+    return choice, None
 
 
 def has_its_index(function: Function, snapshot: MirrorSnapshot) -> bool:

@@ -21,6 +21,7 @@ from weproxy.operators.snapshot import Inspection, MirrorSnapshot
 from weproxy.operators.words.answers import SearchSet, Term
 from weproxy.operators.words.arguments import Batch
 from weproxy.operators.words.guessing import Guess, guess_term
+from weproxy.planner import plans
 from weproxy.postgres.vectors import decode_vectors
 
 _SLICE_VALUES = 1024
@@ -28,14 +29,14 @@ _TERMS_PER_TURN = 128  # of the event loop, which other clients need too
 _MOST_FETCHED = 256
 _MOST_GUESSES = 8  # Postgres checks each by itself
 _CACHED_SET_BYTES, _CACHED_TERMS = 256 << 20, 10_000
-_QUERIES_IN_A_SET = 1000  # a set is cached only from a current mirror, so it is worth the wait of so many
+_MOST_COUNTED = 100_000  # members of a set
 
 MatchKind = Literal["queries", "vectors", "members", "set"]
 Found = tuple[str, Sequence[str], str | None, Floats | None]  # value, entries, fingerprint, vector
 
 
 def _size(search_set: SearchSet) -> int:
-    indexes = [index for index, _ in search_set.index.parts]
+    indexes = [part.exact for part in search_set.index.parts]
     codes = (1 + NARROWED_PER_CODE_BYTE) * sum(index.coded.codes.nbytes for index in indexes)
     own_vectors = sum(index.coded.units.nbytes for index in indexes if not index.is_subset)
     return 1000 + 100 * len(search_set.index) + 200 * len(search_set.entries) + codes + own_vectors
@@ -53,6 +54,7 @@ class Terms:
         self.snapshot: MirrorSnapshot | None = None  # once it has asked
         self.guesses: list[Guess] = []
         self._follower, self._execution, self._session, self._queries = follower, execution, session, queries
+        self._set_size: int | None = None
         self._last_set: dict[Hashable, SearchSet] = {}
         self._inspection = Inspection(follower, execution)
 
@@ -63,7 +65,7 @@ class Terms:
         """
         is_large = self.snapshot is not None and len(values) > _MOST_FETCHED and not self.snapshot.changed
         kind: MatchKind = "vectors" if batch.is_vector else "members" if is_large else "queries"
-        self._queries = max(self._queries, _QUERIES_IN_A_SET * bool(batch.digest))
+        self._set_size = sum(1 for _ in islice(batch.members, _MOST_COUNTED)) if batch.digest else None
         terms = {}
         async for snapshot, some, _, found in self._match(values, context, kind):
             for count, (value, entries, fingerprint, vector) in enumerate(found, 1):
@@ -90,6 +92,12 @@ class Terms:
             _sets[key] = search_set
         return search_set
 
+    def _seconds_without_waiting(self, rows: int, width: int, changed: int | None) -> float:
+        """Postgres matches each member of a set. The proxy caches that only from a current mirror."""
+        if self._set_size is not None:
+            return plans.seconds_in_sql(self._queries, self._set_size if changed is None else changed, self._set_size)
+        return plans.seconds_in_sql(self._queries, rows if changed is None else changed, 0)
+
     def _key(self, snapshot: MirrorSnapshot, context: str, value: str) -> Hashable:
         return snapshot.mirror.token, self._session.rules, context, value
 
@@ -111,7 +119,7 @@ class Terms:
         while some := list(islice(remaining, _SLICE_VALUES)):
             message = orjson.dumps({"space": self._follower.space, "context": context, "kind": kind, "values": some})
             request = Request.of("SELECT * FROM weproxy.match_values($1)", message)
-            self.snapshot, (answer, sent) = await self._inspection.take(self._queries, request)
+            self.snapshot, (answer, sent) = await self._inspection.take(self._seconds_without_waiting, request)
             if "error" in (reply := orjson.loads(answer or b"")):
                 raise NotAccelerated("its values could not be matched ahead", detail=reply["error"])
             if reply["rules"] != self._session.rules:  # what it found would be cached for roles with other rights

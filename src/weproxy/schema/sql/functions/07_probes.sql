@@ -48,6 +48,7 @@ BEGIN
         'is_temporary', c.relpersistence = 't',
         'spaces', (SELECT json_object_agg(id, json_build_array(weproxy.key_columns(s), weproxy.key_types(s)) ORDER BY id)
                    FROM weproxy.spaces s WHERE relation = c.oid AND is_attached),
+        'sharded', ARRAY(SELECT vector_column FROM weproxy.sharded_columns WHERE relation = c.oid AND c.relkind = 'p' ORDER BY 1),
         'vector_indexes', CASE WHEN c.oid IN (SELECT relation FROM weproxy.spaces) THEN weproxy.vector_indexes(c.oid) END,
         'stored_types', (
           SELECT json_object_agg(attname, typname ORDER BY attnum) FROM pg_catalog.pg_attribute JOIN pg_catalog.pg_type t ON t.oid = atttypid

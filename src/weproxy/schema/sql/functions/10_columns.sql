@@ -120,4 +120,5 @@ BEGIN
   LOOP
     PERFORM weproxy.unregister(dropped);
   END LOOP;
+  DELETE FROM weproxy.sharded_columns WHERE pg_table_is_visible(relation) IS NULL;
 END $$;

@@ -7,6 +7,7 @@ LANGUAGE sql STABLE AS $$ SELECT pg_catalog.substr(pg_catalog.record_send(ROW(va
 -- One query's candidates. `chunks` are arrays of keys, and each one's rows are all nearer than the next one's. Every other
 -- row is further still and at least `bound` away, and there is none if that is infinite. The bound is NULL if the hint has
 -- nothing for this query. The rows of which it says nothing, as they have changed or have no score, are added to `keys`.
+-- So are those that rounding could bring as near as the last chunk's.
 -- If no row has changed, the kernel's scores may prove that the first chunk holds the result: that is then added too,
 -- and `is_final` is true.
 CREATE OR REPLACE FUNCTION weproxy.shortlist(
@@ -15,17 +16,18 @@ CREATE OR REPLACE FUNCTION weproxy.shortlist(
 DECLARE
   entry jsonb := hint #> ARRAY['lists', encode(sha256(sent), 'base64')];
   unscored keys%TYPE := hint ->> 'unscored';
+  ties keys%TYPE := entry ->> 4;
   changed keys%TYPE;
 BEGIN
   is_final := entry -> 2 = 'true' AND NOT hint ? 'changed';
   IF is_final THEN
     keys := entry #>> '{1, 0}';
-    keys := keys || unscored;
+    keys := keys || unscored || ties;
     RETURN;
   ELSIF hint ? 'changed' THEN
     changed := ARRAY(SELECT jsonb_array_elements_text(hint -> 'changed'))::text;
   END IF;
-  keys := unscored || changed || keys;
+  keys := unscored || ties || changed || keys;
   chunks := entry -> 1;
   bound := entry ->> 0;
   on_miss := hint -> 'on_miss';

@@ -133,4 +133,4 @@ END $$;
 
 -- Also where new functions are closed to PUBLIC by default.
 GRANT EXECUTE ON FUNCTION @search_functions@, weproxy.record_version, weproxy.tidy, weproxy.review_dumpers,
-  weproxy.forget_dropped TO PUBLIC;
+  weproxy.forget_dropped, weproxy.list_as_sharded TO PUBLIC;

@@ -9,8 +9,9 @@ n u |x| |y|, up to terms in (n u)**2 (Higham, Accuracy and Stability of Numerica
 - 64 u covers the rest: scaling to unit vectors, the terms in (n u)**2 up to 4,096 numbers, the cast to `real`, and the
   17 u by which `weproxy.options` lets a guessed vector differ.
 
-An inner product has no lengths, so the same bound holds for it relative to |x| |y|, and for a squared distance relative
-to (|x| + |y|)**2.
+An inner product has no lengths, so the same bound holds for it relative to |x| |y|. Both sides compute L2 from the
+differences, so there it holds relative to the distance. To that comes STORING |y|, as a row is stored as a unit vector
+and a length, and UNDERFLOW.
 """
 
 from weproxy.errors import unsupported
@@ -19,14 +20,16 @@ _UNIT, _HALF_UNIT = 2.0**-24, 2.0**-11
 _SMALLEST_HALF, _LARGEST_HALF = 2.0**-24, 65504
 _LARGEST_USEFUL = 0.01
 
+STORING, UNDERFLOW = 4 * _UNIT, 1e-17
+
 
 def rounding(width: int) -> float:
     return (3 * width + 64) * _UNIT
 
 
-def rounding_as_halfvec(width: int, shortest: float, longest: float) -> float:
-    """For rows of these lengths that Postgres casts to halfvec, which moves each by a share of its length."""
-    error = rounding(width) + 3 * (_HALF_UNIT + width**0.5 * _SMALLEST_HALF / shortest)
+def casting_to_halfvec(width: int, shortest: float, longest: float) -> float:
+    """What it adds to that, for rows of these lengths. Postgres's cast moves each by a share of its length."""
+    error = 3 * (_HALF_UNIT + width**0.5 * _SMALLEST_HALF / shortest)
     if longest > _LARGEST_HALF or error > _LARGEST_USEFUL:
         raise unsupported("halfvec cannot hold the vectors of its column well")
     return float(error)
