@@ -7,13 +7,15 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import rabitqlib
 
 from bench import drivers
 from bench.attached import TABLE, connect, new_database
-from bench.measure import duration, recall, report
+from bench.measure import duration, recall, report, seconds, time_at
 from bench.scale import synthetic
 from bench.searches import set_rule
 from tests.support import rig
@@ -30,6 +32,8 @@ def run(sentences):
         with rig.postgres(shared_buffers="2GB", fsync="off", wal_level="minimal", max_wal_senders=0) as cluster:
             truth = fill(url := new_database(cluster, "millions"), sentences, rows, queries)
             results.append(measure(url, rows, queries, truth))
+        if rows < ROWS:
+            graph(sentences, rows, queries[:QUERIES], truth[:QUERIES])
     for work, small, large in zip(GROWING, *results, strict=True):
         report(f"ten times the rows: {work}", "", "", f"{large / small:.1f}x", "10x at most", large <= 10 * small)
 
@@ -94,6 +98,12 @@ def measure(url, rows, queries, truth):
             "3 ms, 0.95",
             median <= 0.003 and reached >= RECALL,
         )
+        set_rule(url, RECALL, 'plan = "ivfadc"\nprobes = 1\nverify = 0')
+        rig.wait_until(lambda: " 1 of " in str(client.execute(explain, [queries[0]]).fetchall()))
+        with drivers.prepared(proxy.url, "items") as search:
+            report(
+                f"{label}: with one probe, which no index could beat", duration(search(queries[:QUERIES])[0]), "", ""
+            )
         with drivers.prepared(url, "items") as search:
             alone, found = search(queries[:3])
         assert recall(found, truth[:3]) == 1
@@ -111,6 +121,23 @@ def measure(url, rows, queries, truth):
         shown = f"{real / 1e6:,.0f} MB", f"attach: {predicted / 1e6:,.0f} MB", f"{real / predicted:.2f}x"
         report(f"{label}: {what}", *shown, "1.05x at most", real <= 1.05 * predicted)
     return took, peaks["memory"], disk - 4 * rows * queries.shape[1]
+
+
+def graph(sentences, rows, queries, truth):
+    """SymphonyQG in this process. All the rows would take it more memory than the machine has."""
+    index = rabitqlib.SymqgIndex(sentences.shape[1], metric="ip", seed=0)
+    built = seconds(lambda: index.add(np.concatenate([*synthetic(sentences, rows)]), num_threads=0))
+
+    def search(breadth):
+        return [index.search(query[None], 10, breadth)[0][0] for query in queries]
+
+    breadths = [16 << power for power in range(8)]
+    recalls = [recall(search(breadth), truth) for breadth in breadths]
+    taken = time_at(RECALL, recalls, [seconds(partial(search, breadth)) / len(queries) for breadth in breadths])
+    with tempfile.TemporaryDirectory() as folder:
+        index.save(f"{folder}/graph")
+        size = f"{_size(Path(folder)) / rows:,.0f} bytes a row"
+    report(f"{rows:,} rows: SymphonyQG without a client", "", duration(taken), f"{size}, built in {built:.0f} s")
 
 
 @contextmanager

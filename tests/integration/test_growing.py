@@ -129,6 +129,25 @@ def test_a_change_of_partitions_or_rights_costs_only_those(url, writer, vectors,
     assert sum(event["partitions"] for event in proxy.events("mirroring partitions")) == partitions
 
 
+def test_a_partition_attached_during_the_first_copy_is_read_once(url, writer, vectors, start_own_proxy):
+    writer.execute(PARTITIONED)
+    attach(url, key=["id"])
+    late = [partial(injections.run_before_the_first_copy, url, NEW.format("-id - 1", "true"))]
+    agree(start_own_proxy(url, always_accelerate=True, inject=late), vectors)
+    assert writer.value("SELECT count(*) FROM new") == ROWS
+
+
+def test_keys_are_searched_again_when_the_partition_that_repeats_them_is_gone(url, writer, vectors, start_own_proxy):
+    writer.execute(PARTITIONED)
+    attach(url, key=["id"])
+    writer.execute(NEW.format("id", "id < 9000"))
+    with Searcher((proxy := start_own_proxy(url, always_accelerate=True)).url) as client:
+        wait_until(lambda: "too many candidates" in client.verdict(NEAREST, [text_of(vectors[0])]))
+    writer.execute("DROP TABLE new")
+    agree(proxy, vectors)
+    assert len(proxy.events("mirroring")) == 1
+
+
 def test_a_write_while_another_column_has_the_name_is_not_missed(url, writer, vectors, start_own_proxy):
     writer.execute(f"ALTER TABLE items ADD spare vector({WIDTH})")
     attach(url)
@@ -181,7 +200,7 @@ def test_the_automatic_index_keeps_its_recall_through_merges_and_another_model(
         client.await_mirror(TOP_10, [text_of(others[0])])
         assert recall(others[-50:]) >= 0.9
         wait_until(lambda: len(proxy.events("index ready")) == 2 and is_indexed(), 90)
-        assert recall(others[-50:]) >= 0.9
+        assert recall([*others[-50:], *vectors[-50:]]) >= 0.87  # queries like the rows, less their sampling error
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ from weproxy.context.rules import read_rules
 from weproxy.errors import UserError
 from weproxy.index.approximate import quietly
 from weproxy.index.calibration import Split
+from weproxy.index.exact import ExactIndex
+from weproxy.index.keyed import KeyedIndex, Part
 from weproxy.postgres.upstream import connect
 from weproxy.schema import indexes, installation
 from weproxy.sql.functions import FUNCTIONS
@@ -75,7 +77,8 @@ def space(real_vectors):
 @pytest.fixture(scope="module")
 def fresh(space):
     """Rows that calibration did not use."""
-    return np.random.default_rng(7).permutation(Split.of(len(space[0])).training)
+    rows = KeyedIndex([Part(ExactIndex.of_vectors(space[1]))])
+    return np.random.default_rng(7).permutation(Split.of(rows, len(space[0])).training)
 
 
 def kinds(client, sql, parameters=None):

@@ -157,7 +157,7 @@ def test_a_cancel_request_spares_a_search_that_waits_its_turn(proxy, direct):
 
 
 def test_a_wait_for_a_mirror_is_stopped_too(small, tmp_path):
-    inject = [injections.never_finish_a_mirror]
-    with rig.proxy(small, tmp_path, is_awaited=False, inject=inject) as running, Client(running.url) as client:
+    options = {"inject": [injections.never_finish_a_mirror], "always_accelerate": True}
+    with rig.proxy(small, tmp_path, is_awaited=False, **options) as running, Client(running.url) as client:
         client.execute("SET statement_timeout = '300ms'")
         assert client.error("SELECT * FROM knn('dog', 1)").sqlstate == "57014"

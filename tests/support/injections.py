@@ -41,6 +41,19 @@ def stall_copies(seconds=600):
     replace("mirror.segment.SegmentWriter.add", lambda *_: time.sleep(seconds))
 
 
+def run_before_the_first_copy(url, sql):
+    """After the copy has taken its snapshot."""
+
+    def run_and_clear(folder):
+        with psycopg.connect(url) as connection:
+            connection.execute(sql)
+        clear(folder)
+
+    import psycopg
+
+    clear = replace("mirror.base.BaseFolder.clear", run_and_clear)
+
+
 def confirm_plans_every(seconds):
     replace("executor.plan_cache._CONFIRMED_SECONDS", seconds)
 

@@ -25,7 +25,9 @@ def test_postgres_is_down_at_the_start_and_restarts_later(load_small, tmp_path):
     with rig.stopped_postgres() as cluster:
         with cluster.running(fsync="off"):
             load_small(cluster.url())
-        with rig.proxy(cluster.url(), tmp_path / "cache", is_awaited=False, rules=rules) as running:
+        with rig.proxy(
+            cluster.url(), tmp_path / "cache", is_awaited=False, rules=rules, always_accelerate=True
+        ) as running:
             assert "weproxy cannot reach Postgres: Connection refused" in refusal(running.url)
             with cluster.running(cluster.port, fsync="off"):
                 client = Client(running.url)
@@ -121,7 +123,7 @@ def test_a_killed_worker_is_replaced_by_one_with_the_same_certificate(small, tmp
         with pytest.raises(psycopg.OperationalError):
             client.execute("SELECT 1")
         wait_until(lambda: running.events("a worker ended, and with it its clients' connections"))
-        assert is_accelerated(running.url, sslmode="require")
+        wait_until(lambda: is_accelerated(running.url, sslmode="require"))
 
 
 def overwrite(path):

@@ -11,6 +11,7 @@ TOP = "SELECT id FROM items {} ORDER BY embedding <=> %(q)s LIMIT 5"
 SERVED = {  # each with the searches that every shard gets
     "plain": (TOP.format(""), [1, 1, 1]),
     "all columns": ("SELECT * FROM items i ORDER BY i.embedding <-> %(q)s LIMIT 3 OFFSET 4", [1, 1, 1]),
+    "a star with a name": ("SELECT i.* AS x FROM items i ORDER BY embedding <=> %(q)s LIMIT 2", [1, 1, 1]),
     "a similarity, and further keys": (
         "SELECT id AS n, 1 - (embedding <=> %(q)s) AS s FROM public.items ORDER BY s DESC, 1 LIMIT %(k)s",
         [1, 1, 1],
@@ -32,6 +33,7 @@ SERVED = {  # each with the searches that every shard gets
 LEFT = {
     "its FROM has more": TOP.format("JOIN generate_series(1, 99) n ON n = id"),
     "whole row": "SELECT to_json(items) -> 'id' FROM items ORDER BY embedding <=> %(q)s LIMIT 5",
+    "or a whole row": "SELECT i.to_jsonb -> 'id' FROM items i ORDER BY embedding <=> %(q)s LIMIT 5",
     "system column": "SELECT tableoid FROM items ORDER BY embedding <=> %(q)s LIMIT 5",
     "ties": "SELECT id FROM items ORDER BY embedding <=> %(q)s FETCH FIRST 5 ROWS WITH TIES",
     "cannot send one of its conditions": TOP.format("WHERE meta ->> 'odd' = '1'"),
@@ -102,6 +104,25 @@ def test_a_local_partition_and_a_transactions_own_writes(client, values):
         client.execute("ALTER TABLE items ATTACH PARTITION near_items DEFAULT")
         client.execute("INSERT INTO items VALUES (-1, 99, NULL, %(q)s), (-2, 1, NULL, %(q)s)", values)
         assert {(-1,), (-2,)} < set(client.same(TOP.format("").replace("LIMIT", ", id LIMIT"), values))
+
+
+def test_an_outer_value_that_only_looks_constant_loses_no_partition(client, values):
+    nearest = TOP.format("WHERE category = coalesce(k, 2)")
+    sql = f"SELECT k, ARRAY({nearest}) FROM (VALUES (1)) v (k) GROUP BY ROLLUP (k) ORDER BY k"
+    assert [len(ids) for _, ids in client.same(sql, values)] == [5, 5]
+
+
+def test_a_join_that_the_shards_could_make_loses_no_partition(client, values):
+    with client.connection.transaction(force_rollback=True):
+        client.execute("CREATE TABLE twin (id bigint, category int) PARTITION BY LIST (category)")
+        for shard in range(3):
+            client.execute(f"""CREATE FOREIGN TABLE twin_{shard} PARTITION OF twin
+                               FOR VALUES IN {(*range(shard, 9, 3),)}
+                               SERVER shard_{shard} OPTIONS (table_name 'items')""")
+        for table in ("items", "twin"):
+            client.execute(f"CREATE TABLE near_{table} PARTITION OF {table} FOR VALUES IN (99)")
+        client.execute("SET LOCAL enable_partitionwise_join = on; SET LOCAL enable_hashagg = off")
+        assert len(client.same(TOP.format("WHERE (category, id) IN (SELECT category, id FROM twin)"), values)) == 5
 
 
 def test_no_role_reads_more_than_through_the_table(layout, client, values):

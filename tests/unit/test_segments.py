@@ -7,17 +7,20 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from tests.support.vectors import normal
+from tests.support.vectors import normal, units
+from weproxy.index.approximate import quietly
 from weproxy.index.keys import Packed
+from weproxy.index.quantized import IvfadcIndex
 from weproxy.index.threads import SearchThreads
 from weproxy.metric import Metric
 from weproxy.mirror import history
 from weproxy.mirror.base import Base, BaseFolder
+from weproxy.mirror.codes import Codes, Model
 from weproxy.mirror.history import History
 from weproxy.mirror.merging import due_for_merging, merge
 from weproxy.mirror.mirror import Mirror
 from weproxy.mirror.segment import SegmentWriter
-from weproxy.postgres.vectors import Anomaly, decode_rows, encode_vector
+from weproxy.postgres.vectors import Anomaly, DecodedRows, decode_rows, encode_vector
 
 WIDTH = 12
 KEYS = ["", "é\U0001f600", 'a "b", {c}', "x" * 3000, *map(str, range(400))]
@@ -72,6 +75,23 @@ def test_changes_are_saved_while_segments_are_merged(tmp_path, seed):
         base = BaseFolder(tmp_path).read()  # as another process would
         table.check(Mirror.of(1, base, History.starting_at("")))
         assert {path.stem for path in tmp_path.glob("*.segment")} == {segment.name for segment in base.segments}
+
+
+def test_a_merge_does_not_hide_rows_that_the_model_does_not_fit(tmp_path):
+    def segment_of(vectors, first):
+        with closing(SegmentWriter(tmp_path, WIDTH)) as writer:
+            writer.add(DecodedRows([*map(str, range(first, first + len(vectors)))], vectors, [], [1] * len(vectors)))
+            return writer.finish()[0]
+
+    usual, others = normal(2000, WIDTH, seed=1) + 1, normal(40, WIDTH, seed=2) - 1
+    sources, merged = [segment_of(usual, 0), segment_of(others, 2000)], segment_of(np.vstack([usual, others]), 0)
+    arrays = IvfadcIndex.train(units(usual), {"lists": 8, "subvectors": 6, "centroids": 16}, quietly)
+    most = 1.05 * IvfadcIndex.encode(arrays, units(usual), quietly).mean_residual
+    assert IvfadcIndex.encode(arrays, merged.index.coded.units, quietly).mean_residual < most
+    codes = Codes(Model("model", IvfadcIndex, arrays, most_residual=most), tmp_path)
+    for segment, made_of in ((sources[0], ()), (sources[1], ()), (merged, sources)):
+        asyncio.run(codes.add(segment, made_of))
+    assert [*codes.serving(Base([*sources, merged], "", "", {}, "", 0, 0))] == [sources[0].file]
 
 
 def test_the_tail_follows_changes(tmp_path):

@@ -41,7 +41,7 @@ class Training:
     changes: int  # as the base had counted them
 
     def is_outdated(self, base: Base) -> bool:
-        is_worn = base.changes - self.changes > _MOST_CHANGED * base.size
+        is_worn = base.changes - self.changes >= _MOST_CHANGED * base.size
         return base.lineage != self.lineage or is_worn or self.codes.misfits(base) > MOST_DRIFT * base.size
 
 
@@ -101,6 +101,6 @@ def _write(path: Path, training: Training) -> None:
     notes = {"identity": model.identity, "most_residual": model.most_residual, "curves": training.curves.as_json()}
     with closing(Draft(path)) as draft:
         draft.seal(model.arrays, notes | {"lineage": training.lineage, "changes": training.changes})
-    for codes in path.parent.glob(f"*.{path.stem}_*.codes"):
-        if model.identity not in codes.name:
+    for codes in path.parent.glob(f"*{path.stem}_*"):  # with their lock files
+        if model.identity not in codes.name and codes.suffix != ".draft":
             remove_unless_in_use(codes)

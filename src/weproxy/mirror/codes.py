@@ -75,7 +75,7 @@ class Codes:
     async def add(self, segment: Segment, sources: Sequence[Segment] = ()) -> None:
         """The processes that share a cache take turns, and only the first encodes. `sources` were merged into it."""
         path = self._folder / f"{segment.name}.{self.model.identity}.codes"
-        async with write_lock(self._folder / self.model.identity.partition("_")[0]):
+        async with write_lock(self._folder / self.model.identity):
             if segment.file and not self.of(segment):
                 self._encoded[segment.file] = await on_encoder_thread(lambda: self._opened(path, segment, sources))
 
@@ -89,10 +89,11 @@ class Codes:
             kind = self.model.kind
             pieces = [(self._index_of(source), source.scored_rows()) for source in sources if source.counts[0]]
             index = kind.gather(pieces, scratch) if pieces else self._index_of(segment)
+            # The mean alone would hide a source that the model does not fit.
+            residuals = [encoded.residual for source in sources if (encoded := self.of(source)) and source.counts[0]]
+            residual = max([index.mean_residual if isinstance(index, IvfadcIndex) else 0, *residuals])
             with closing(Draft(path)) as draft:
-                file = draft.seal(
-                    index.codes, {"residual": index.mean_residual if isinstance(index, IvfadcIndex) else 0}
-                )
+                file = draft.seal(index.codes, {"residual": residual})
         file.prefer_huge_pages()
         return _Encoded(self.model.kind(self.model.arrays, file.arrays()), file, file.notes["residual"])
 

@@ -1,7 +1,7 @@
 """Write a mirror's next base from one snapshot: all rows at first, and later those that differ from the last base."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
@@ -21,6 +21,8 @@ from weproxy.postgres.vectors import Anomaly, DecodedRows, SentRow, decode_rows
 
 log = structlog.get_logger(__name__)
 
+_SEVERAL = 0  # as the partition of a key that several rows have
+
 
 async def follow_log(
     database: Database, space: int, folder: BaseFolder, old: Base, mirror: Mirror | None
@@ -34,8 +36,9 @@ async def follow_log(
             source.check()
             members = await source.members(transaction)
             logged = still_logged(old.members, members)
-            batches = await source.changed_keys(transaction, history, pending, old.width)
             lost, new = ({*map(int, some)} - logged for some in (old.members, members))
+            known = {*pending, *(_repeated_keys(old) if lost else ())}  # one of their rows may be left
+            batches = await source.changed_keys(transaction, history, known, old.width)
             if batches is None or source.oid not in logged or ((lost or new) and not source.tells_partitions):
                 return None
             if lost:
@@ -43,7 +46,7 @@ async def follow_log(
             await renewal.take(_with_rows(batches, source, transaction, logged), source.is_half)
             if new:
                 log.info("mirroring partitions", space=source.name, partitions=len(new))
-                await renewal.take(_unlisted(source.batches(transaction, old.width, new)), source.is_half)
+                await renewal.take(_unlisted(source.batches(transaction, old.width, new), new), source.is_half)
             token = await source.record_version(transaction, None)
         segments = await asyncio.to_thread(renewal.finish)
         renewal.close()  # so that a segment with no rows is swept away
@@ -69,7 +72,7 @@ async def copy_space(database: Database, space: int, folder: BaseFolder, followe
             log.info("mirroring", space=source.name)
             await asyncio.to_thread(folder.clear)
             renewal = stack.enter_context(closing(_Renewal(folder, (), width)))
-            await renewal.take(_unlisted(source.batches(transaction, width)), source.is_half)
+            await renewal.take(_unlisted(source.batches(transaction, width), {*map(int, members)}), source.is_half)
             token = await source.record_version(transaction, None)
         segments = await asyncio.to_thread(renewal.finish)
         irregular = sum(segment.counts[KINDS.index(Anomaly.IRREGULAR)] for segment in segments)
@@ -90,9 +93,16 @@ async def _with_rows(
         yield keys, [row for row in await source.rows(transaction, keys) if row[2] in partitions]
 
 
-async def _unlisted(batches: AsyncIterator[Sequence[SentRow]]) -> AsyncIterator[_Batch]:
+async def _unlisted(batches: AsyncIterator[Sequence[SentRow]], partitions: Collection[int]) -> AsyncIterator[_Batch]:
+    """Postgres also reads a partition that was attached after the snapshot."""
     async for rows in batches:
-        yield None, rows
+        yield None, [row for row in rows if row[2] in partitions]
+
+
+def _repeated_keys(base: Base) -> Iterator[str]:
+    for segment in base.segments:
+        rows = segment.unscored_rows()
+        yield from segment.keys.at(rows[segment.partitions[rows] == _SEVERAL])
 
 
 class _Renewal:
@@ -130,7 +140,7 @@ class _Renewal:
         if keys := self._repeated.union(repeated):  # Postgres scores those rows itself
             self._writers.append(writer := SegmentWriter(self._folder.path, self._width))
             anomalies = [(key, Anomaly.IRREGULAR) for key in keys]
-            writer.add(DecodedRows([], np.empty((0, self._width), np.float32), anomalies, [0] * len(keys)))
+            writer.add(DecodedRows([], np.empty((0, self._width), np.float32), anomalies, [_SEVERAL] * len(keys)))
             segments = [*(segment.without_keys(Packed.of(keys)) for segment in segments), writer.finish()[0]]
         return [segment for segment in segments if segment.size] or [new]
 

@@ -96,10 +96,10 @@ class Inspection:
         seconds = plans.patience_for_mirror(without_waiting(rows, width, changed))
         if self._execution.settings.always_accelerate and (changed is None or changed > plans.WORTH_AN_UPDATE):
             seconds = max(seconds, _FORCED_SECONDS)
-        if seconds:
-            await self._execution.wait(
-                follower.current(), min(seconds, _RECOVERY_SECONDS) if follower.fault else seconds
-            )
+        if seconds and follower.fault:
+            await self._execution.wait(follower.catch_up(), min(seconds, _RECOVERY_SECONDS))
+        if seconds and not follower.fault:
+            await self._execution.wait(follower.current(), seconds)
         elif changed is None or changed > plans.WORTH_AN_UPDATE:
             follower.start_catching_up()
         return follower.mirror is not mirror

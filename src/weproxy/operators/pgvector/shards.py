@@ -4,9 +4,9 @@ The table becomes a UNION ALL of each partition's own nearest rows, to which the
 postgres_fdw sends each arm whole, and asks all shards at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -28,6 +28,7 @@ from weproxy.sql.splice import Edits
 
 _SYSTEM_COLUMNS = frozenset({"tableoid", "ctid", "xmin", "xmax", "cmin", "cmax"})
 _FIXED_IN_A_TRANSACTION = frozenset({"now", "current_setting", "in", "any", "and", "or", "not", "cast"})
+_FALSE_BUT_LIKELY = " OR (SELECT 0) <> 0"  # a shard gets the 0 as a parameter, and plans without this
 
 
 class _Shard(NamedTuple):
@@ -56,11 +57,13 @@ async def search_shards(search: Search, prober: Prober) -> ShardedSearch:
     if (counts := row_counts(search, prober.values)) is None:
         raise unsupported("its LIMIT is no constant or parameter")
     sorted_by, sorting = _sorting(search, first=len(columns) + 1)
-    where = " AND ".join(f"({writer.text(span)})" for span in search.conditions) or "true"
     listed, (shards, total) = ", ".join(map(quoted, columns)), await _shards(writer, prober)
     # An arm with a column that the union lacks, or with a condition from outside, would not be asked in parallel.
-    ending = f"{alias} WHERE {where} ORDER BY {sorting} LIMIT {rows_needed(*counts)}"
-    arms = " UNION ALL ".join(f"(SELECT {listed}, {', '.join(sorted_by)} FROM {shard} {ending})" for shard in shards)
+    arms = " UNION ALL ".join(
+        f"(SELECT {listed}, {', '.join(sorted_by)} FROM {shard.full_name} {alias} WHERE {_conditions(writer, shard)}"
+        f" ORDER BY {sorting} LIMIT {rows_needed(*counts)})"
+        for shard in shards
+    )
     names = ", ".join([listed, *(f"weproxy_key_{place}" for place in range(len(sorted_by)))])
     union = f"(SELECT {listed} FROM ({arms}{' OFFSET 0' * (len(shards) > 1)}) weproxy_shards ({names})) {alias}"
     plan = Plan(True, f"its LIMIT goes to {len(shards):,} of {counted(total, 'partition')}")
@@ -75,11 +78,28 @@ def _alias_and_columns(search: Search) -> tuple[str, list[str]]:
     if search.is_join or search.has_filtering_from or not (is_bare and relation and alias):
         raise unsupported("its FROM has more than the sharded table")
     names = {at: tokenize(words[at])[0].name for at in span if at not in search.items}
-    is_whole_row = any(name == alias and "." not in words[at - 1 : at + 2] for at, name in names.items())
+    # After the alias and a dot, a name that is no column is a function of the whole row.
+    is_whole_row = any(
+        words[at + 1 : at + 2] != (".",) or not (words[at + 2] == "*" or names.get(at + 2) in relation.columns)
+        for at, name in names.items()
+        if name == alias and (words[at - 1] != "." or words[at + 1 : at + 2] == (".",))
+    )
     if is_whole_row or _SYSTEM_COLUMNS.intersection(names.values()):
         raise unsupported("it uses a system column or a whole row of the sharded table")
-    has_star = any(words[at] == "*" and words[at + 1 : at + 2] in ((",",), ("from",), (")",), ("::",)) for at in span)
+    has_star = any(words[at - 1] == "." or words[at + 1] in (",", "from", "into") for at in span if words[at] == "*")
     return quoted(alias), [column for column in relation.columns if has_star or column in names.values()]
+
+
+def _conditions(writer: Writer, shard: _Shard) -> str:
+    """postgres_fdw keeps a LIMIT to itself if it expects few rows, as it does of any filter without statistics."""
+    thresholds = [threshold.span for threshold in writer.thresholds]
+    return (
+        " AND ".join(
+            f"(({writer.text(span)}){_FALSE_BUT_LIKELY * (shard.takes_distances and span not in thresholds)})"
+            for span in writer.search.conditions
+        )
+        or "true"
+    )
 
 
 def _sorting(search: Search, first: int) -> tuple[list[str], str]:
@@ -99,16 +119,14 @@ def _sorting(search: Search, first: int) -> tuple[list[str], str]:
     return [f"({text_of(words, key.value)})" for key in keys], sorting
 
 
-async def _shards(writer: Writer, prober: Prober) -> tuple[list[str], int]:
+async def _shards(writer: Writer, prober: Prober) -> tuple[list[_Shard], int]:
     """The partitions that Postgres does not prune, and the number of all."""
     search = writer.search
     request = Request.of("SELECT weproxy.shards($1)", table_key(search.traced.target.table).encode())
     ((reply,),) = await prober.execution.fetch(request)
     shards = [_Shard(*fields) for fields in orjson.loads(reply or b"")]
     nodes = [*plan_nodes((await prober.ask(Probes.of(writer).estimate))[0]["Plan"])]
-    called = called_names(tokenize(" ".join(map(writer.text, search.conditions)))) - _FIXED_IN_A_TRANSACTION
-    may_be_pruned_otherwise = not called <= search.tracer.scopes.catalog.immutable
-    takes_all = may_be_pruned_otherwise and any(node.get("Subplans Removed") for node in nodes)
+    takes_all = not _shows_partitions(writer, nodes)
     scanned = {node.get("Relation Name") for node in nodes}
     if not (kept := [shard for shard in shards if takes_all or shard.name in scanned]):
         raise NotAccelerated("no partition has rows for it", Scope.EXECUTION)
@@ -121,4 +139,16 @@ async def _shards(writer: Writer, prober: Prober) -> tuple[list[str], int]:
         "Filter" in node for node in nodes if node["Node Type"] == "Foreign Scan" and node.get("Relation Name") in names
     ):
         raise NotAccelerated("postgres_fdw cannot send one of its conditions to the shards", Scope.EXECUTION)
-    return [shard.full_name for shard in kept], len(shards)
+    return kept, len(shards)
+
+
+def _shows_partitions(writer: Writer, nodes: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether a probe's plan names each partition that the statement itself could read."""
+    search, tracer = writer.search, writer.search.tracer
+    if any(node["Node Type"] == "Foreign Scan" and "Relation Name" not in node for node in nodes):  # a remote join
+        return False
+    names = tracer.names_in(*search.conditions)
+    if search.node.parent and not all(tracer.is_column_of(name, search.traced.target.source) for name in names):
+        return False  # an outer query's value may be a constant only in the probe
+    called = called_names(tokenize(" ".join(map(writer.text, search.conditions)))) - _FIXED_IN_A_TRANSACTION
+    return called <= tracer.scopes.catalog.immutable or not any(node.get("Subplans Removed") for node in nodes)
