@@ -17,7 +17,7 @@ from tests.support import rig
 from tests.support.items import attach, copy_rows
 from tests.support.items import statistics as proxy_statistics
 
-CLIENTS, SECONDS, ROUNDS = 12, 10, 3
+CLIENTS, SECONDS, ROUNDS = 12, 5, 3
 SEARCH = "SELECT id FROM items {} ORDER BY embedding <=> %b LIMIT 10"
 FILTER = "WHERE category = 3"
 MILLION, NARROW, WORKERS = 1_000_000, 128, 2
@@ -249,9 +249,9 @@ def _writing(url, table, write, pause, vectors):
 
 
 def _like(vectors, count, random):
-    """Synthetic: a real vector, moved by half the difference of two others."""
+    """Synthetic: a real vector, moved by an eighth of the difference of two others."""
     own, one, other = vectors[random.integers(len(vectors), size=(3, count))]
-    return units_of(own + (one - other) / 2)
+    return units_of(own + (one - other) / 8)
 
 
 def _narrow(sentences, count, seed=0):

@@ -2,8 +2,11 @@
 
 from functools import partial
 
+import numpy as np
+
 from bench.attached import connect, new_database
 from bench.measure import in_turns, report_speedup
+from bench.scale import synthetic
 from bench.searches import split
 from tests.support import rig
 from tests.support.shards import sharded
@@ -19,12 +22,16 @@ WORK = {
 }
 
 
-def run(cluster, vectors, folder):
+def run(cluster, sentences, folder):
+    _race(new_database(cluster, "coordinator"), *(sentences[some] for some in split(sentences)), folder, WORK)
+    queries, rows = (np.concatenate([*synthetic(sentences, *how)]) for how in ((2000, 1), (1_000_000, 0)))
+    _race(new_database(cluster, "larger"), queries, rows, folder, ["no filter"])
+
+
+def _race(url, queries, rows, folder, names):
     """The peer is the same coordinator without its proxy. It reaches the shards directly, which is its best."""
-    queries, rows = (vectors[some] for some in split(vectors))
-    url = new_database(cluster, "coordinator")
     with (
-        sharded(url, rows, folder / "shards", postgres={"shared_buffers": "512MB"}) as layout,
+        sharded(url, rows, folder / f"shards-{len(rows)}", postgres={"shared_buffers": "1GB"}) as layout,
         connect(url) as direct,
         connect(layout.coordinator.url) as client,
     ):
@@ -33,14 +40,15 @@ def run(cluster, vectors, folder):
         rig.wait_until(
             lambda: "LIMIT goes" in str(client.execute(f"EXPLAIN {WORK['no filter'][0]}", [queries[0]]).fetchall())
         )
-        for name, (sql, at_least) in WORK.items():
+        for name in names:
+            sql, at_least = WORK[name]
 
             def ask(connection, count, turn, sql=sql):
                 return [connection.execute(sql, [query]).fetchall() for query in queries[20 * turn :][:count]]
 
             assert ask(client, 3, 50) == ask(direct, 3, 50)
-            ours, peer = in_turns(7, partial(ask, client, 20), partial(ask, direct, 1))
-            report_speedup(f"three shards, {name}", ours / 20, "Postgres alone", peer, at_least)
+            ours, peer = in_turns(5, partial(ask, client, 20), partial(ask, direct, 1))
+            report_speedup(f"three shards, {len(rows):,} rows, {name}", ours / 20, "Postgres alone", peer, at_least)
 
 
 def _copy_without_proxies(direct, layout):

@@ -120,7 +120,7 @@ class Interceptor(Filter):
         if code == _STALE_GUARD:
             self._one_trip.forget_statements()
         elif code == _STALE_MIRROR:
-            self._executor.shared.mirrors.start_catching_up(space=number)
+            self._executor.shared.mirrors.start_catching_up(number, int(fields.get(b"H", 0)))
         elif isinstance(listener, Attempt):
             listener.note_miss(cause)
         elif not isinstance(listener, Hidden):

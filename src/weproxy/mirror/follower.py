@@ -34,6 +34,7 @@ _RETRY_SECONDS = 5.0
 _FEWEST_OF_A_WIDTH, _WIDTHS_SAMPLED, _MOST_WIDTHS = 500, 200, 4
 _KEPT_SECONDS = 600  # after the last use of a kept set, for which changes to other columns are followed too
 _CHURN_SECONDS = 10  # for which no set is kept, after more rows have changed at once than a statement can add
+_SCORINGS_WORTH_AN_UPDATE = 1500  # they take Postgres about as long
 _TAIL_ROWS, _TAIL_BYTES = 2048, 4 << 20  # past either, the tail goes into a segment
 _ROOM_IN_TAIL = 4  # times as much. Past that, searches are left to Postgres until the segment is written.
 _MOST_RENEWALS = 3  # in a row, if each is outdated when it ends
@@ -54,7 +55,7 @@ class SpaceFollower:
         self.kept_sets_used_at = self._churned_at = -inf
         self.space, self._database, self._cache = space, database, cache
         self._identity = secrets.token_hex(8)
-        self._revision = 0
+        self._revision = self._scored_meanwhile = 0
         self._widths: tuple[int, Collection[int]] = 0, ()  # with the irregular rows that there were then
         self._mirror: Mirror | None = None
         self._is_behind = False  # too far for any statement to use it
@@ -86,7 +87,14 @@ class SpaceFollower:
     def follows_all_columns(self) -> bool:
         return time.monotonic() < self.kept_sets_used_at + _KEPT_SECONDS
 
-    def start_catching_up(self) -> None:
+    @property
+    def is_worth_awaiting(self) -> bool:
+        """On a busy machine, searches that score changed rows leave an update little time, and so prolong it."""
+        return self._scored_meanwhile > _SCORINGS_WORTH_AN_UPDATE and self._follow in self._tasks
+
+    def start_catching_up(self, scored: int = 0) -> None:
+        """A statement has `scored` so many rows that the mirror lacks."""
+        self._scored_meanwhile += scored
         if not self._lock.locked():
             self._start(self._follow, self._revision)
 
@@ -162,7 +170,7 @@ class SpaceFollower:
 
     async def _follow(self, revision: int) -> None:
         await self.catch_up()
-        self._revision = revision
+        self._revision, self._scored_meanwhile = revision, 0
 
     async def _build(self) -> None:
         started, lineage = time.monotonic(), self._mirror and self._mirror.base.lineage

@@ -47,10 +47,10 @@ class Mirrors:
         """Whether enough rows have it to be worth a mirror of their own."""
         return (space, width) in self._followers or width in await self.follower(space).other_widths()
 
-    def start_catching_up(self, space: int) -> None:
+    def start_catching_up(self, space: int, scored: int) -> None:
         for follower in self.followers:
             if follower.space == space:
-                follower.start_catching_up()
+                follower.start_catching_up(scored)
 
     async def is_installed(self) -> bool:
         if not self.inventory.is_installed and not self.inventory.fault:

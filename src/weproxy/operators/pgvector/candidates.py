@@ -27,7 +27,7 @@ from weproxy.operators.pgvector.feedback import PlanFeedback, Selectivity
 from weproxy.operators.pgvector.filters import RepeatingFilters
 from weproxy.operators.pgvector.keeping import Keeper
 from weproxy.operators.pgvector.probes import Prober, Probes
-from weproxy.operators.pgvector.repeating import PlannedSearch, hint_of
+from weproxy.operators.pgvector.repeating import PlannedSearch, hint_of, seconds_alone
 from weproxy.operators.pgvector.searches import Search
 from weproxy.operators.pgvector.shortlists import Shortlist, Shortlister, digest_of, unscored_rows
 from weproxy.operators.pgvector.writing import Form, Writer
@@ -151,9 +151,8 @@ class CandidateSearch:
         return Probes.of(self.writer)
 
     def _seconds_without_waiting(self, rows: int, width: int, changed: int | None) -> float:
-        """Postgres may answer at once by a filter's index or a vector index, and it scores changed rows as quickly."""
-        is_scan = not self.search.is_filtered and not self.search.can_use_an_index
-        return nearest.scan_seconds(rows, width, sent_size(width, False)) if is_scan and changed is None else 0
+        """Postgres scores changed rows about as quickly as the mirror takes them in."""
+        return seconds_alone(self.search, rows, width) if changed is None else 0
 
     async def _read_queries(self) -> dict[str, bytes]:
         """The query vectors that the mirror can serve, by their digests."""

@@ -23,8 +23,9 @@ from weproxy.operators.pgvector.shortlists import Shortlist, Shortlister, digest
 from weproxy.operators.pgvector.writing import Form, Writer, restricted
 from weproxy.operators.snapshot import MirrorSnapshot
 from weproxy.operators.values import Values
-from weproxy.planner.nearest import Option
-from weproxy.planner.plans import Plan
+from weproxy.planner.nearest import Option, scan_seconds
+from weproxy.planner.plans import Plan, patience_for_mirror
+from weproxy.postgres.vectors import sent_size
 from weproxy.sql.lexer import Token
 from weproxy.sql.shape import Placeholder
 from weproxy.sql.splice import Edits
@@ -125,8 +126,23 @@ class RepeatedSearches:
         return restricted([planned.writer for planned in self.searches], hints, tokens)
 
     def start(self, values: Values, execution: ExecutionContext) -> Repetition | None:
+        if (inputs := self._read(values)) is None:
+            return None
+        if self.searches[0].follower.is_worth_awaiting:
+            return self._run_when_current(inputs, values, execution)
+        return self._run(inputs, execution)
+
+    def _read(self, values: Values) -> Sequence[_Inputs] | None:
         inputs = [found for planned in self.searches if (found := planned.read(values))]
-        return self._run(inputs, execution) if len(inputs) == len(self.searches) else None
+        return inputs if len(inputs) == len(self.searches) else None
+
+    async def _run_when_current(
+        self, inputs: Sequence[_Inputs], values: Values, execution: ExecutionContext
+    ) -> tuple[list[Hint | None], Plans | None]:
+        first, rows = self.searches[0], inputs[0].snapshot.mirror.everything.size
+        if seconds := patience_for_mirror(seconds_alone(first.writer.search, rows, first.width)):
+            await execution.wait(first.follower.built(), seconds)
+        return await self._run(self._read(values) or inputs, execution)
 
     async def _run(
         self, inputs: Sequence[_Inputs], execution: ExecutionContext
@@ -170,3 +186,9 @@ def hint_of(
     return Hint(
         payload, session.rules, [snapshot._replace(described=searched.described) if searched.described else snapshot]
     )
+
+
+def seconds_alone(search: Search, rows: int, width: int) -> float:
+    """0 if Postgres may answer at once, by a filter's index or a vector index."""
+    is_scan = not search.is_filtered and not search.can_use_an_index
+    return scan_seconds(rows, width, sent_size(width, False)) if is_scan else 0

@@ -82,12 +82,14 @@ RETURN jsonb_build_object('on_miss', (hint -> 'on_miss') || jsonb_build_object('
 
 -- Adds to the hint's `changed` the keys on which its mirrors and the statement disagree.
 CREATE OR REPLACE FUNCTION weproxy.checked_in_full(hint jsonb, guard weproxy.guard) RETURNS jsonb
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
   mirror jsonb;
   seen record;
   ahead integer;
   changed text[] := '{}';
+  is_guarded boolean := guard.log_files = weproxy.log_files() AND jsonb_array_length(hint -> 'mirrors') = 1
+    AND guard.trigger_versions = ARRAY(SELECT xmin FROM pg_trigger WHERE oid = ANY (guard.triggers) ORDER BY oid);
 BEGIN
   IF hint ? 'mirrors' IS NOT TRUE THEN
     RETURN hint;
@@ -101,7 +103,7 @@ BEGIN
     IF hint ? 'pass' THEN
       seen := weproxy.unseen_by_pass(mirror, hint -> 'pass');
     ELSE
-      seen := weproxy.unseen(mirror);
+      seen := weproxy.unseen(CASE WHEN is_guarded THEN mirror - 'signature' ELSE mirror END);
     END IF;
     IF seen.token IS NULL THEN
       RETURN weproxy.void(hint, 'its snapshot has none of the mirror''s versions');
@@ -115,7 +117,8 @@ BEGIN
     END IF;
     IF hint #>> '{on_miss, ticket}' = '0' AND (guard.relation IS NULL OR cardinality(seen.keys) > 16) THEN
       RAISE INFO USING ERRCODE = CASE WHEN guard.relation IS NULL THEN 'WP002' ELSE 'WP003' END,
-        MESSAGE = 'weproxy: the plan''s guard or the mirror is out of date', DETAIL = mirror ->> 'space';
+        MESSAGE = 'weproxy: the plan''s guard or the mirror is out of date', DETAIL = mirror ->> 'space',
+        HINT = cardinality(seen.keys);
     END IF;
   END LOOP;
   IF changed = '{}' THEN

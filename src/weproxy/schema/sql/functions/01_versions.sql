@@ -63,7 +63,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   RETURNING token
 $$;
 
--- `mirror` has a space, its signature, and the tokens of some of its versions, newest first.
+-- `mirror` has a space, the tokens of some of its versions, newest first, and a signature unless a guard has checked that.
 -- `token` is the first that the caller sees, and `keys` are those whose changes the caller sees and that version lacks.
 -- They are NULL if the log cannot tell, if there are more than the mirror's `most`, or if the role may not read the
 -- whole space. With the mirror's `all_columns`, a change to any column counts. STABLE: it shares the caller's snapshot.
@@ -85,7 +85,8 @@ BEGIN
     EXIT WHEN FOUND;
   END LOOP;
   PERFORM FROM weproxy.readable_spaces s
-  WHERE s.id = space_id AND mirrored IS NOT NULL AND weproxy.signature(ROW(s.*)::weproxy.spaces) = mirror ->> 'signature'
+  WHERE s.id = space_id AND mirrored IS NOT NULL
+    AND (NOT mirror ? 'signature' OR weproxy.signature(ROW(s.*)::weproxy.spaces) = mirror ->> 'signature')
     AND NOT EXISTS (SELECT FROM weproxy.change_logs
                     WHERE space = space_id AND of_vectors = ANY (logs) AND trimmed >= pg_snapshot_xmin(mirrored));
   IF NOT FOUND THEN
