@@ -148,9 +148,10 @@ def _re_embed(label, client, direct, part, queries):
     starts, taken = np.array(times).T
     medians = [np.median(taken[(starts >= at) & (starts < at + 1)]) for at in np.arange(0, 29, 0.1)]
     recovered = max((0.1 * (at + 1) for at, median in enumerate(medians) if median > 1.5 * usual), default=0)
-    recovered = max(recovered, (starts + taken)[taken > (alone := _median_alone(direct, queries)) / 2].max(initial=0))
-    work = f"{label}, a quarter of 1M x {NARROW} re-embedded"
-    report(f"{work}: back to full speed", f"{recovered:.1f} s", f"usually {duration(usual)}", "", "5 s", recovered <= 5)
+    served = (starts + taken)[taken > (alone := _median_alone(direct, queries)) / 2].max(initial=0)
+    work, recovered = f"{label}, a quarter of 1M x {NARROW} re-embedded", max(recovered, served)
+    shown = f"{recovered:.1f} s; served again after {served:.1f} s", f"usually {duration(usual)}"
+    report(f"{work}: back to full speed", *shown, f"in the end {duration(medians[-1])}", "5 s", recovered <= 5)
     slow = np.median(taken[taken > alone / 2])
     shown = f"{duration(slow)}, at worst {duration(taken.max())}", f"Postgres alone: {duration(alone)}"
     report(

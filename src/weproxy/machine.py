@@ -1,5 +1,6 @@
 """How much memory and disk this process may use."""
 
+import ctypes
 import os
 import shutil
 import tempfile
@@ -22,6 +23,12 @@ def memory_limit() -> int:
                     with suppress(OSError, ValueError):
                         limits.append(int((_CGROUPS / controllers / group / name).read_text()))
     return min(limits)
+
+
+def release_memory() -> None:
+    """glibc keeps what a large task has freed until it is told otherwise."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def free_disk(folder: Path) -> int:

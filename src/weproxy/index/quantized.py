@@ -35,7 +35,7 @@ from weproxy.kernels.simd import BLOCK
 
 _MOST_LISTS_BY_DEFAULT = 2048  # filling them takes rows * lists steps, which would grow faster than the data
 _ROUNDS = 10  # of k-means
-_ROWS_PER_LIST_LEARNT = 128
+_ROWS_PER_LIST_LEARNT = 64
 _ROWS_PER_CODE_LEARNT, _FEWEST_ROWS_LEARNT = 64, 8192
 _ROWS_GATHERED = 8192  # at once
 _TABLE_BYTES = 8 << 20  # of a batch
@@ -57,7 +57,7 @@ class IvfadcIndex(ApproximateIndex):
     @classmethod
     def parameters(cls, rows: int, width: int, given: Parameters) -> Parameters:
         is_classic = given.get("centroids", NIBBLE_CODES) > NIBBLE_CODES
-        lists = min(2 ** round(np.log2(2 * np.sqrt(rows))), max(rows // 64, 1), _MOST_LISTS_BY_DEFAULT)
+        lists = min(2 ** round(np.log2(4 * np.sqrt(rows))), max(rows // 64, 1), _MOST_LISTS_BY_DEFAULT)
         defaults = {"lists": lists, "subvectors": -(-width // (6 if is_classic else 2)), "centroids": NIBBLE_CODES}
         chosen = {name: given.get(name, defaults[name]) for name in cls.LIMITS}
         if chosen["subvectors"] > width:

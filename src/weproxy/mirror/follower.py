@@ -16,6 +16,7 @@ from pathlib import Path
 import psycopg
 import structlog
 
+from weproxy import machine
 from weproxy.mirror.base import Base, BaseFolder
 from weproxy.mirror.history import History
 from weproxy.mirror.index_keeper import IndexKeeper
@@ -228,6 +229,7 @@ class SpaceFollower:
             await self.indexes.prepare(segment, ())
         if is_adopted := await self._advance(base):
             self.keep_indexes(self._listed)
+            machine.release_memory()
         return is_adopted
 
     async def _advance(self, base: Base | None = None) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import structlog
 
+from weproxy import machine
 from weproxy.index import timing
 from weproxy.index.approximate import ApproximateIndex
 from weproxy.index.kinds import KINDS
@@ -120,6 +121,7 @@ class IndexKeeper:
                     await self._try_loading(identity, mirror, folder)
         finally:
             self._loading = None
+            machine.release_memory()
 
     async def _try_loading(self, identity: str, mirror: Mirror, folder: Path) -> None:
         started, before = time.monotonic(), self._ready.get(identity)

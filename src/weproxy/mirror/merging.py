@@ -13,7 +13,7 @@ from weproxy.mirror.base import BaseFolder
 from weproxy.mirror.segment import Segment, SegmentWriter
 
 _GROWTH = 2  # each segment has more than so many times the rows of all later ones
-_MOST_MASKED = 1 / 3
+_MOST_MASKED = 1 / 5  # an exact search reads the masked rows too
 
 _merger = low_priority_threads(1, "weproxy-merger")
 
