@@ -90,7 +90,9 @@ def measure(url, rows, queries, truth):
             search(queries[QUERIES:])  # other queries, so that none of the timed ones finds its floats in memory
             times, found = zip(*(search([query]) for query in queries[:QUERIES]), strict=True)
         median, reached = statistics.median(times), recall([keys for (keys,) in found], truth[:QUERIES])
-        plan = next(line for (line,) in client.execute(explain, [queries[0]]) if "ivfadc)" in line).partition("), ")[2]
+        plan = next(line for (line,) in client.execute(explain, [queries[0]]) if "chosen:" in line).partition(
+            "chosen:"
+        )[2]
         shown = f"{duration(median)}, p99 {duration(np.percentile(times, 99))}", plan, f"recall {reached:.3f}"
         report(
             f"{label}: a search, {'capped' if cap else 'NOT CAPPED'}",
@@ -99,7 +101,7 @@ def measure(url, rows, queries, truth):
             median <= 0.003 and reached >= RECALL,
         )
         set_rule(url, RECALL, 'plan = "ivfadc"\nprobes = 1\nverify = 0')
-        rig.wait_until(lambda: " 1 of " in str(client.execute(explain, [queries[0]]).fetchall()))
+        rig.wait_until(lambda: "probes 1," in str(client.execute(explain, [queries[0]]).fetchall()))
         with drivers.prepared(proxy.url, "items") as search:
             report(
                 f"{label}: with one probe, which no index could beat", duration(search(queries[:QUERIES])[0]), "", ""

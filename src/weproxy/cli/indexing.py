@@ -32,7 +32,7 @@ def index(
         str | None, typer.Option(help="An index of this name is replaced.", show_default="the kind and the parameters")
     ] = None,
     drop: Annotated[str | None, typer.Option(metavar="NAME", help="Drop this index instead.")] = None,
-    lists: Annotated[int | None, _parameter("ivfadc: coarse lists.", "2 x the root of the words, up to 2,048")] = None,
+    lists: Annotated[int | None, _parameter("ivfadc: coarse lists.", "4 x the root of the words, up to 2,048")] = None,
     subvectors: Annotated[int | None, _parameter("pq, ivfadc: codes for each vector.", "half the width")] = None,
     centroids: Annotated[
         int | None, _parameter("pq, ivfadc: values of a code. Over 16 is the classic form.", "16", 2)

@@ -28,6 +28,7 @@ _VERIFY = (0, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024,
 _SET_SHARES = (LARGE_SHARE, 1 / 32)
 _FEWEST_MEMBERS = 2000  # no index beats the exact scan of fewer
 _QUERIES = 1000  # of each kind
+_MOST_PROBED = 1_500_000  # rows, by an index that the proxy builds for itself; more would take long to calibrate
 _QUERIES_PER_TASK = 125
 _COMMON_SHARE = 0.05  # files list their commonest words first
 _PHRASE = 8  # words
@@ -82,6 +83,8 @@ def calibrate(
     """Each part has its index, or is searched exactly. Only one `for_words` gets phrases and sets, and has one part."""
     index, exact = next(filter(None, indexes)), rows.parts[0].exact
     probes = sorted({min(2**power, index.most_probes) for power in range(index.most_probes.bit_length() + 1)})
+    if not for_words:
+        probes = [count for count in probes if count == 1 or count * index.share_per_probe * rows.size < _MOST_PROBED]
     words, blends = _queries(rows, split)
     ks = _KS if for_words else _FILTERED_KS
     if not for_words:

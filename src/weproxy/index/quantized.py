@@ -49,8 +49,7 @@ class IvfadcIndex(ApproximateIndex):
     def __init__(self, model: Arrays, codes: Arrays) -> None:
         super().__init__(model, codes)
         radii = np.linalg.norm(model["book"], axis=0).max(axis=1)
-        directions = normalize(model["centroids"].copy())[0]
-        centroids = ExactIndex.of_units(directions, np.ones(len(directions), np.float32)).coded
+        centroids = _searchable(model["centroids"]).coded
         learnt = frozen(model["lengths"]), frozen(model["book"]), frozen(radii)
         self._lists = Lists(centroids, *learnt, **_of_rows(codes))
 
@@ -75,16 +74,17 @@ class IvfadcIndex(ApproximateIndex):
     def train(cls, sample: Vectors, parameters: Parameters, track: Track) -> Arrays:
         model = _train_lists(sample, parameters.get("lists", 1), track)
         count, width = min(len(sample), _rows_for_book(parameters)), model["centroids"].shape[1]
-        directions = scratch((count, width), np.float32)
+        directions, centroids = scratch((count, width), np.float32), _searchable(model["centroids"])
         for some in steps(count, width):
-            directions[some] = _residuals(model, units := sample[some], _nearest(units, model["centroids"]))[0]
+            directions[some] = _residuals(model, units := sample[some], _nearest(units, centroids))[0]
         return {**model, "book": _train_book(directions, parameters["subvectors"], parameters["centroids"], track)}
 
     @classmethod
     def encode(cls, model: Arrays, vectors: Vectors, track: Track) -> Self:
         labels, parts = scratch((len(vectors),), np.int32), steps(len(vectors), model["centroids"].shape[1])
+        centroids = _searchable(model["centroids"])
         for some in track(parts, "Filling the lists") if len(model["lengths"]) > 1 else ():
-            labels[some] = _nearest(vectors[some], model["centroids"])
+            labels[some] = _nearest(vectors[some], centroids)
         layout = _Layout(model, labels, scratch)
         for some in track(parts, "Encoding"):
             directions, lengths = _residuals(model, vectors[some], labels[some])
@@ -201,8 +201,9 @@ def _train_lists(sample: Vectors, count: int, track: Track) -> Arrays:
     centroids, lengths = sample[:count].copy(), np.ones(count, np.float32)
     for _ in track(range(_ROUNDS), "Learning the lists") if count > 1 else range(1):
         sums, sizes = np.zeros_like(centroids), np.zeros(count, np.int64)
+        searchable = _searchable(centroids)
         for some in steps(len(sample), centroids.shape[1]):
-            add_by_label(units := sample[some], labels := _nearest(units, centroids), sums)
+            add_by_label(units := sample[some], labels := _nearest(units, searchable), sums)
             sizes += np.bincount(labels, minlength=count)
         moved, totals = normalize(sums)
         centroids[totals > 0] = moved[totals > 0]
@@ -220,8 +221,16 @@ def _train_book(sample: Floats, subvectors: int, size: int, track: Track) -> Flo
     return np.pad(book, [(0, 0), (0, 0), (0, max(NIBBLE_CODES - size, 0))], "edge")
 
 
-def _nearest(units: Floats, centroids: Floats) -> Rows:
-    return np.concatenate([(units[some] @ centroids.T).argmax(axis=1) for some in slices(len(units), 512)])
+def _searchable(centroids: Floats) -> ExactIndex:
+    return ExactIndex.of_units(normalize(centroids.copy())[0], np.ones(len(centroids), np.float32))
+
+
+def _nearest(units: Floats, centroids: ExactIndex) -> Rows:
+    """By the codes, which takes a third of the time of a matrix product."""
+    best = Best.empty(len(units), 1)
+    for some in slices(len(units), 64):
+        centroids.improve(Best(best.scores[some], best.rows[some]), 0, np.array(units[some], np.float32))
+    return best.rows[:, 0]
 
 
 def _residuals(model: Arrays, units: Floats, labels: NDArray[Any]) -> tuple[Floats, Floats]:

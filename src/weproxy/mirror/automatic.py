@@ -12,7 +12,7 @@ from weproxy.index.approximate import quietly
 from weproxy.index.keyed import KeyedIndex
 from weproxy.index.lifted import L2Index, ProductIndex
 from weproxy.index.quantized import IvfadcIndex
-from weproxy.index.threads import SearchThreads
+from weproxy.index.threads import CORES, SearchThreads
 from weproxy.metric import Metric
 from weproxy.mirror.base import Base
 from weproxy.mirror.codes import Codes, Model, on_encoder_thread
@@ -82,7 +82,7 @@ async def _trained(base: Base, metric: Metric, folder: Path) -> Training:
         residual = max(unseen, *(one.residual for one in encoded if one))
         codes.model = replace(codes.model, most_residual=_FURTHER * residual)
         indexes = [one.index if one else None for one in encoded]
-        curves = calibration.calibrate(indexes, rows, split, SearchThreads(), quietly, for_words=False)
+        curves = calibration.calibrate(indexes, rows, split, SearchThreads(lambda: CORES), quietly, for_words=False)
         return Training(codes, curves, base.lineage, base.changes)
 
     return await on_encoder_thread(calibrated)

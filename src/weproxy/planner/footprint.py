@@ -11,7 +11,7 @@ WORKING_BYTES = 120_000_000  # that a worker allocates while it copies, merges o
 
 _PER_KEY, _PER_VECTOR, _PER_INDEXED = 22, 8, 12  # bytes, beside a key's text and a vector's codes
 _WORKING_BYTES_PER_ROW = 16
-_TRAINED_ROWS = 2048 * 128
+_TRAINED_ROWS = 2048 * 64
 
 
 @dataclass(frozen=True)
