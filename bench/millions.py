@@ -71,9 +71,9 @@ def measure(url, rows, queries, truth):
         watch(proxy)
         proxy.await_ready()
         explain = "EXPLAIN " + drivers.SEARCH.format("items", "%b")
-        rig.wait_until(
-            lambda: time.sleep(1) or "ivfadc search" in str(client.execute(explain, [queries[0]]).fetchall()), 3600
-        )
+        rig.wait_until(lambda: client.execute(explain, [queries[0]]) and proxy.events("indexing"))
+        rig.wait_until(lambda: time.sleep(1) or proxy.events("index ready"), 3600)
+        assert "ivfadc search" in str(client.execute(explain, [queries[0]]).fetchall())
         start, indexing, ready = (
             datetime.fromisoformat(proxy.events(event)[0]["time"]) for event in ("mirroring", "indexing", "index ready")
         )
@@ -90,22 +90,23 @@ def measure(url, rows, queries, truth):
             search(queries[QUERIES:])  # other queries, so that none of the timed ones finds its floats in memory
             times, found = zip(*(search([query]) for query in queries[:QUERIES]), strict=True)
         median, reached = statistics.median(times), recall([keys for (keys,) in found], truth[:QUERIES])
-        plan = next(line for (line,) in client.execute(explain, [queries[0]]) if "chosen:" in line).partition(
-            "chosen:"
-        )[2]
-        shown = f"{duration(median)}, p99 {duration(np.percentile(times, 99))}", plan, f"recall {reached:.3f}"
+        shown = f"{duration(median)}, p99 {duration(np.percentile(times, 99))}", "", f"recall {reached:.3f}"
         report(
             f"{label}: a search, {'capped' if cap else 'NOT CAPPED'}",
             *shown,
             "3 ms, 0.95",
             median <= 0.003 and reached >= RECALL,
         )
-        set_rule(url, RECALL, 'plan = "ivfadc"\nprobes = 1\nverify = 0')
-        rig.wait_until(lambda: "probes 1," in str(client.execute(explain, [queries[0]]).fetchall()))
+        set_rule(url, 0.05)
+        time.sleep(5)
         with drivers.prepared(proxy.url, "items") as search:
-            report(
-                f"{label}: with one probe, which no index could beat", duration(search(queries[:QUERIES])[0]), "", ""
-            )
+            times, found = zip(*(search([query]) for query in queries[:QUERIES]), strict=True)
+        floor = (
+            duration(statistics.median(times)),
+            "",
+            f"recall {recall([keys for (keys,) in found], truth[:QUERIES]):.3f}",
+        )
+        report(f"{label}: the least search, which no index could beat", *floor)
         with drivers.prepared(url, "items") as search:
             alone, found = search(queries[:3])
         assert recall(found, truth[:3]) == 1

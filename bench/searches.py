@@ -295,10 +295,10 @@ class Race:
             direct.execute(f"ALTER DATABASE {direct.info.dbname} SET hnsw.ef_search = {size}")
 
 
-def set_rule(url, recall, more=""):
+def set_rule(url, recall):
     """For `items.embedding`. None removes it."""
     with tempfile.TemporaryDirectory() as folder, connect(url) as connection:
-        rule = f'[context.items]\ncolumns = ["items.embedding"]\nrecall = {recall}\n{more}'
+        rule = f'[context.items]\ncolumns = ["items.embedding"]\nrecall = {recall}\n'
         Path(folder, "items.toml").write_text(rule if recall else "")
         apply_rules(connection, read_rules(Path(folder)), prune=True)
 

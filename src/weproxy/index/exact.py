@@ -18,7 +18,7 @@ from weproxy.kernels.dots import GROUP
 from weproxy.kernels.jit import Bytes, Floats, Rows, Shorts
 from weproxy.kernels.rows import COSINE, Coded, Mask, set_bits, take_units
 from weproxy.kernels.scan import improve, scan
-from weproxy.kernels.scores import normalize, offer_all, products
+from weproxy.kernels.scores import normalize, offer_all, products, sort_heaps
 from weproxy.kernels.simd import BLOCK
 from weproxy.metric import Metric
 
@@ -26,6 +26,8 @@ _QUERIES_PER_SCAN = 64
 _QUERIES_PER_PRODUCT = 256
 _FEW_QUERIES = 3
 _ROWS_PER_PRODUCT = 4096
+_SCORED_PER_RESULT = 100  # rows, roughly
+_BYTES_PER_STRETCH = 16 << 20  # of floats
 _BYTES_WORTH_A_THREAD = 8 << 20
 # Re-scoring fetches rows at random. Past one row in this many, scoring them all in order costs less.
 _BREAK_EVEN_ALONE, _BREAK_EVEN_IN_BATCH = 4, 12
@@ -133,11 +135,26 @@ class ExactIndex:
 
     def search(self, queries: Floats, k: int, threads: SearchThreads) -> Best:
         """The k >= 1 best rows for each of the (count, d) queries."""
+        if self.coded.is_on_disk and len(queries) * k * _SCORED_PER_RESULT > len(self) and len(queries) > _FEW_QUERIES:
+            return self._search_in_one_pass(queries, k, threads)
         best, finished = self.search_codes(queries, k, threads)
         if not finished.all():
             rest = queries[~finished]
             plain = self.search_floats(len(rest), lambda some, units: dot_products(rest[some], units), k, threads, rest)
             best.scores[~finished], best.rows[~finished] = plain.scores, plain.rows
+        return best
+
+    def _search_in_one_pass(self, queries: Floats, k: int, threads: SearchThreads) -> Best:
+        """So many queries need most of the floats. All take their turn on one stretch, so that it is read only once."""
+        best, coded = Best.empty(len(queries), k), self.coded._replace(is_on_disk=False)
+
+        def scan_group(blocks: slice, group: slice) -> None:
+            budget = 2 * BLOCK * (blocks.stop - blocks.start + 1)  # which no query can use up
+            scan(coded, 0, blocks.start, blocks.stop, queries[group], budget, best.scores[group], best.rows[group])
+
+        for blocks in slices(len(coded.codes), _BYTES_PER_STRETCH // (4 * BLOCK * self.width)):
+            threads.run(partial(scan_group, blocks, group) for group in slices(len(queries), _QUERIES_PER_SCAN))
+        sort_heaps(best.scores, best.rows)
         return best
 
     def search_codes(self, queries: Floats, k: int, threads: SearchThreads) -> tuple[Best, NDArray[np.bool_]]:

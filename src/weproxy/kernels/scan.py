@@ -58,7 +58,7 @@ def scan(
         np.empty(BLOCK, np.float32),
         np.ones(BLOCK, np.float32),
     )
-    _scan_blocks(coded, start, stop, work, budget < coded.size)
+    _scan_blocks(coded, start, stop, work, budget < min(coded.size, (stop - start) * BLOCK))
     return work.budget >= 0
 
 
