@@ -65,7 +65,7 @@ def stats(client):
 
 def test_workers_build_a_mirror_once_and_map_the_same_file(pair):
     mapped = [
-        {line.split()[4] for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if line.endswith("/units")}
+        {line.split()[4] for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if line.endswith(".segment")}
         for pid in pair.workers
     ]
     assert len(pair.events("mirroring")) == 1
