@@ -154,12 +154,14 @@ def test_langchain_pgvector(shop, client, real_vectors):
     assert all(len(documents) == 4 for documents in expected)
 
 
-def test_langchain_pgvectorstore(shop, client, real_vectors):
+def test_langchain_pgvectorstore(shop, client, real_vectors, request):
     def store(url):
         return PGVectorStore.create_sync(engine(url), Lookup(*real_vectors), "documents")
 
     def engine(url):
-        return PGEngine.from_connection_string(url.replace("postgresql", "postgresql+asyncpg"))
+        made = PGEngine.from_connection_string(url.replace("postgresql", "postgresql+asyncpg"))
+        request.addfinalizer(lambda: asyncio.run(made.close()))
+        return made
 
     engine(shop.url).init_vectorstore_table("documents", 300)
     client.execute("INSERT INTO documents SELECT gen_random_uuid(), meta->>'word', embedding, meta FROM items; ANALYZE")
