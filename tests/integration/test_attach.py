@@ -58,7 +58,7 @@ def test_a_dry_run_changes_nothing_its_sql_works_and_detach_leaves_no_trace(clus
     create_items(url := find_pgvector(new_database()), real_vectors[0][:500], real_vectors[1][:500])
     before = dump(cluster, url)
     script = forking.weproxy("attach", "items.embedding", "--dry-run", "--database", url, check=True).stdout
-    assert re.search(r"-- Would attach items.embedding: 500 rows, 300 dim.*\n(--.*\n)+.* of memory .* of disk", script)
+    assert re.search(r"-- Would attach items.embedding: 500 rows, 300 dim.*\n(--.*\n)+.*135.9 kB of memory", script)
     assert dump(cluster, url) == before
     subprocess.run([cluster.programs / "psql", "-XvON_ERROR_STOP=1", url], input=script, text=True, check=True)
     assert "Already attached" in forking.weproxy("attach", "public.items.embedding", "--database", url).stdout

@@ -300,8 +300,8 @@ def test_an_older_cursor_takes_no_later_presumption(private, client, writer):
         raw.talk(messages.query(b"BEGIN"))
         raw.talk(Parse(b"s", ONE_WORD.encode(), ()), Bind(b"old", b"s", (), (), ()), SYNC)
         writer.execute(WRITES["a neighbour is renamed"])
-        for _ in range(2):
-            assert [word for word, _ in client.agreed(ONE_WORD)] != [word for word, _ in before]
+        assert_same(after := client.agreed(ONE_WORD), client.agreed(ONE_WORD))
+        assert [word for word, _ in after] != [word for word, _ in before]
         raw.talk(Bind(b"", b"s", (), (), ()), messages.execute(b""), SYNC)
         rows = [reply[1][0].decode() for reply in raw.talk(messages.execute(b"old"), SYNC) if reply[0] == "D"]
     assert rows == [word for word, _ in before]

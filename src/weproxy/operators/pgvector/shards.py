@@ -1,7 +1,7 @@
 """Search a table whose partitions are foreign, by sending each the LIMIT that Postgres drops at a partitioned table.
 
 The table becomes a UNION ALL of each partition's own nearest rows, to which the rest of the statement applies as it is.
-postgres_fdw sends each arm whole, and asks all shards at once.
+postgres_fdw sends each arm whole, and fetches from all shards at once.
 """
 
 from collections.abc import Mapping, Sequence
