@@ -324,8 +324,7 @@ def test_a_write_behind_a_failing_stand_in_is_not_lost_when_the_client_hangs_up(
     admin.execute("CREATE TABLE early.kept (n int); GRANT INSERT ON kept TO reader")
     search = extended(SEARCH.replace("%s", "$1"), query[0].encode())
     with RawClient(proxy.url, user="reader") as raw:
-        for _ in range(3):
-            raw.talk(search, SYNC)
+        steady.await_cached(proxy, lambda: raw.talk(search, SYNC))
         admin.execute("REVOKE EXECUTE ON FUNCTION weproxy.shortlist FROM PUBLIC")
         raw.send(search, extended("INSERT INTO early.kept VALUES (1)"), SYNC)
     assert rig.wait_until(lambda: admin.rows("TABLE kept")) == [(1,)]
@@ -351,13 +350,15 @@ def test_a_portal_outlives_the_failure_of_a_later_stand_in(proxy, client, query)
     sql, replies = SEARCH.replace("%s", "$1"), []
     first, second = (extended(text, query[0].encode()) for text in (sql, f"{sql} OFFSET 1"))
     named = bytes(Parse(b"", sql.encode(), ())) + bytes(Bind(b"p", b"", (), [query[0].encode()], ()))
+
+    def prepared_by_proxy(raw):
+        raw.talk(first, second, SYNC)
+        listing = messages.query(b"SELECT name FROM pg_prepared_statements WHERE statement LIKE '%5 OFFSET 1'")
+        return [reply[1][0] for reply in raw.talk(listing) if reply[0] == "D"]
+
     for url in (proxy.url, proxy.database):
         with RawClient(url, user="reader") as raw:
-            for _ in range(3):
-                raw.talk(first, second, SYNC)
-            listing = messages.query(b"SELECT name FROM pg_prepared_statements WHERE statement LIKE '%5 OFFSET 1'")
-            stand_ins = [reply[1][0] for reply in raw.talk(listing) if reply[0] == "D"]
-            assert bool(stand_ins) is (url == proxy.url)
+            stand_ins = rig.wait_until(partial(prepared_by_proxy, raw)) if url == proxy.url else []
             raw.talk(*(messages.close(STATEMENT, name) for name in stand_ins), SYNC)
             replies.append(raw.talk(named, messages.execute(b"p"), second, messages.execute(b"p"), SYNC))
     assert replies[0] == replies[1]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from tests.support import injections, rig
+from tests.support import injections, rig, steady
 from tests.support.helpers import HINTS
 from tests.support.items import TOP_10, Searcher, accelerated, attach, open_shop, reasons, statistics, text_of
 from weproxy.context.applying import apply_rules
@@ -49,8 +49,7 @@ def top_10(shop, query):
 
 def test_a_cached_plan_whose_candidates_fail_a_new_filter_is_planned_again_without_a_scan(client, query):
     sql = "SELECT id FROM items WHERE (meta->>'year' < %s::text) ORDER BY embedding <=> %s::vector LIMIT 10"
-    for _ in range(3):
-        client.served(sql, ["2029", *query])
+    steady.await_cached(client, lambda: client.served(sql, ["2029", *query]), times=2)
     before = statistics(client.url)
     client.same(sql, ["2003", *query])
     assert statistics(client.url)["retried_statements"] > before["retried_statements"]
@@ -152,6 +151,7 @@ def test_recall_by_rule(shop, client, real_vectors, tmp_path):
 def test_rights(shop, client, query, grant, is_served):
     sql = "SELECT category, embedding <=> %s FROM items ORDER BY 2 LIMIT 10"
     client.execute(f"UPDATE items SET embedding = NULL WHERE id = 1; {grant}")
+    client.await_mirror(sql, query)
     try:
         with Searcher(make_conninfo(shop.url, user="reader")) as reader, reader.connection.transaction():
             if is_served:

@@ -21,6 +21,10 @@ VECTORS = {
     "float array": lambda vector: (TOP.format("%b::vector"), [vector.tolist()]),
     "float array as text": lambda vector: (TOP.format("CAST(%t AS vector(300))"), [vector.tolist()]),
     "literal": lambda vector: (TOP.format(f"'{text_of(vector)}'"), None),
+    "literal after OPERATOR()": lambda vector: (
+        TOP.format(f"'{text_of(vector)}'").replace("<=>", 'OPERATOR("Ext".<=>)'),
+        None,
+    ),
     "ARRAY": lambda vector: (TOP.format(f"ARRAY{vector.tolist()}::vector"), None),
 }
 

@@ -3,8 +3,8 @@
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from tests.support import forking, rig
-from tests.support.items import Searcher, accelerated_count, text_of
+from tests.support import forking, rig, steady
+from tests.support.items import Searcher, accelerated, accelerated_count, text_of
 from tests.support.shards import sharded
 
 TOP = "SELECT id FROM items {} ORDER BY embedding <=> %(q)s LIMIT 5"
@@ -27,6 +27,15 @@ SERVED = {  # each with the searches that every shard gets
              SELECT id FROM items WHERE id <> q.id ORDER BY embedding <=> q.embedding LIMIT 2) n ORDER BY 1, 2""",
         [4, 4, 4],
     ),
+    "more rows than one FETCH takes": (TOP.format("").replace("LIMIT 5", "LIMIT 250"), [1, 1, 1]),
+    "exactly one FETCH": (TOP.format("").replace("LIMIT 5", "LIMIT 100"), [1, 1, 1]),
+    "parameters with quotes, a backslash and NULL": (
+        TOP.format(
+            """WHERE meta <> (SELECT to_jsonb('it''s \\ $1'::text)) AND id IS DISTINCT FROM (SELECT NULL::int8)"""
+        ),
+        [1, 1, 1],
+    ),
+    "two cursors on each shard": (f"({TOP.format('')}) UNION ({TOP.format('WHERE id > 900')}) ORDER BY 1", [2, 2, 2]),
     "in a CTE": (f"WITH near AS ({TOP.format('')}) SELECT sum(id) FROM near", [1, 1, 1]),
     "in a function": ("SELECT * FROM nearest(%(q)s)", [1, 1, 1]),
 }
@@ -82,6 +91,28 @@ def test_the_coordinators_own_rows(layout, client, values, name):
 def test_the_shards_get_the_limit_at_once(client, values):
     plan = "\n".join(client.column(f"EXPLAIN (VERBOSE) {SERVED['a filter'][0]}", values))
     assert plan.count("Async Foreign Scan") == plan.count("LIMIT 5::bigint") == 3
+
+
+@pytest.mark.parametrize("name", ["plain", "a filter", "a lateral join"])
+def test_a_shard_searches_from_a_cached_plan(layout, client, real_vectors, name):
+    queries = ({"q": text_of(vector)} for vector in real_vectors[1])
+
+    def search():
+        assert client.rows(SERVED[name][0], query := next(queries)) == client.plain(SERVED[name][0], query)
+
+    for shard in layout.shards:
+        steady.await_cached(shard, search, times=3)
+
+
+def test_a_shard_searches_at_the_fetch_and_not_at_the_declare(layout, values):
+    shard, query = layout.shards[0], f"SELECT id FROM items ORDER BY embedding <=> '{values['q']}' LIMIT 5::bigint"
+    with Searcher(shard.url) as client:
+        client.execute("SET application_name = postgres_fdw; START TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        with accelerated(shard.url, 0):
+            client.connection.pgconn.exec_params(f"DECLARE c1 CURSOR FOR\n{query}".encode(), [])
+        with accelerated(shard.url):
+            rows = client.rows("FETCH 100 FROM c1")
+        assert rows == client.plain(query)
 
 
 def test_a_shard_serves_a_statement_as_postgres_deparses_it_for_citus(layout, values):

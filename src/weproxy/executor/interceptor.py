@@ -3,12 +3,14 @@
 A request for which there is a cached plan goes to `OneTrip`, and any other message of ours to the `Handlers`.
 """
 
+import asyncio
 from collections.abc import Callable
 
 from weproxy.executor.abandoning import only_finishes, terminate, writes_nothing
 from weproxy.executor.attempts import Attempt, Attempts, is_server_logging
 from weproxy.executor.exchange import Exchange, Hidden
 from weproxy.executor.executor import Executor, Prepared
+from weproxy.executor.foreign_scans import ForeignScans
 from weproxy.executor.handlers import Handlers
 from weproxy.executor.one_trip import HeldWork, OneTrip
 from weproxy.executor.preparing import PREFIX
@@ -33,6 +35,7 @@ class Interceptor(Filter):
         self._exchange, self._session, self._executor, self._spawn = exchange, exchange.session, executor, spawn
         self._handlers, self._attempts = Handlers(exchange, executor), Attempts(exchange, self._on_failed_attempt)
         self._one_trip = OneTrip(executor, self._attempts, self._hold)
+        self._foreign_scans = ForeignScans(exchange.session.settings)
         self._prepared, self._portals, self._tracker = executor.prepared, self._handlers.portals, executor.tracker
         self._is_alone = False  # the held message is not in one transaction with earlier ones that await their Sync
 
@@ -52,13 +55,15 @@ class Interceptor(Filter):
     def ignores(self, data: bytes) -> bool:
         if self._prepared or self._portals or self._executor.plans.is_in_use or self._executor.displaced:
             return False
-        if self._executor.prepared_searches:
+        if self._executor.prepared_searches or self._foreign_scans:
             return False
         self._tracker.lose_track()
         return not may_need_a_look(data, self._executor.definitions)
 
     def claims(self, data: bytes, position: int) -> int:
-        if self._attempts.is_synced or self._portals or not (end := self._one_trip.claim(data, position)):
+        if self._attempts.is_synced or self._portals or self._foreign_scans:
+            return 0
+        if not (end := self._one_trip.claim(data, position)):
             return 0
         self._handlers.just_parsed = None
         return end
@@ -73,12 +78,16 @@ class Interceptor(Filter):
         if executor.displaced and self._is_about_unnamed(tag, data):
             parse, executor.displaced = executor.displaced, b""
             return self._put_off(data, handlers.parse(parse, Hidden()))
+        if self._foreign_scans and (query := self._foreign_scans.replacement(tag, data)):
+            return self._put_off(query, asyncio.sleep(0))
         self._tracker.note(tag, data)
         just_parsed, handlers.just_parsed = handlers.just_parsed, None
         if tag in (_QUERY, _PARSE):
             self._forget_replaced(tag, data)
             if len(data) > HEAD or executor.may_concern_us(data, tag == _PARSE and data[HEADER : HEADER + 1] != b"\0"):
-                return self._hold(handlers.query(data) if tag == _QUERY else handlers.parse(data), tag)
+                if tag == _QUERY:
+                    return self._hold(handlers.query(data), tag)
+                return not self._foreign_scans.puts_off(data) and self._hold(handlers.parse(data), tag)
         elif tag == _BIND and (self._prepared or self._portals) and (prepared := self._bound_by(data)):
             if not prepared.reading.measuring:
                 return self._hold(handlers.bind_call(data, prepared, is_fresh=prepared is just_parsed), tag)
@@ -99,7 +108,7 @@ class Interceptor(Filter):
         return False
 
     def needs_whole(self, tag: int, head: bytes) -> bool:
-        if self._attempts or (self._executor.displaced and self._is_about_unnamed(tag, head)):
+        if self._attempts or self._foreign_scans or (self._executor.displaced and self._is_about_unnamed(tag, head)):
             return True
         if tag in (_QUERY, _PARSE):
             self._forget_replaced(tag, head)

@@ -86,7 +86,8 @@ def _parameter_for(tokens: Sequence[Token], at: int) -> tuple[int, ReadConstant]
         if _vector_cast(tokens, at) and "'" not in token.text:
             return UNKNOWN_TYPE, _vector
         return (_TEXT_ARRAY, _text_array) if is_argument and _text_array(token.text) else None
-    follows_a_sign = before.kind is Kind.OPERATOR or before.text in _BEFORE_A_VALUE
+    sign = tokens[at - 2] if before.text == ")" else before  # as in OPERATOR(public.<=>)
+    follows_a_sign = sign.kind is Kind.OPERATOR or before.text in _BEFORE_A_VALUE
     if token.kind is Kind.STRING:
         is_value = follows_a_sign or before.text in ("(", ",")
         return (UNKNOWN_TYPE, _string) if is_value and not _is_cast_to_interval(tokens, at) else None

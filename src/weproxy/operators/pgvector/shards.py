@@ -125,8 +125,8 @@ async def _shards(writer: Writer, prober: Prober) -> tuple[list[_Shard], int]:
     request = Request.of("SELECT weproxy.shards($1)", table_key(search.traced.target.table).encode())
     ((reply,),) = await prober.execution.fetch(request)
     shards = [_Shard(*fields) for fields in orjson.loads(reply or b"")]
-    nodes = [*plan_nodes((await prober.ask(Probes.of(writer).estimate))[0]["Plan"])]
-    takes_all = not _shows_partitions(writer, nodes)
+    nodes = [*plan_nodes((await prober.ask(Probes.of(writer).estimate))[0]["Plan"])] if search.conditions else []
+    takes_all = not nodes or not _shows_partitions(writer, nodes)
     scanned = {node.get("Relation Name") for node in nodes}
     if not (kept := [shard for shard in shards if takes_all or shard.name in scanned]):
         raise NotAccelerated("no partition has rows for it", Scope.EXECUTION)
