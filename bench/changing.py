@@ -146,7 +146,8 @@ def _re_embed(label, client, direct, part, queries):
     while time.monotonic() < committed + 30:
         times.append((time.monotonic() - committed, search(len(times))))
     starts, taken = np.array(times).T
-    medians = [np.median(taken[(starts >= at) & (starts < at + 1)]) for at in np.arange(0, 29, 0.1)]
+    windows = (taken[(starts >= at) & (starts < at + 1)] for at in np.arange(0, 29, 0.1))
+    medians = [np.median(window) if len(window) else np.inf for window in windows]
     recovered = max((0.1 * (at + 1) for at, median in enumerate(medians) if median > 1.5 * usual), default=0)
     served = (starts + taken)[taken > (alone := _median_alone(direct, queries)) / 2].max(initial=0)
     work, recovered = f"{label}, a quarter of 1M x {NARROW} re-embedded", max(recovered, served)

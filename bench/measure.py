@@ -8,7 +8,7 @@ import numpy as np
 from weproxy.demo import downloads
 from weproxy.formats import open_vectors
 from weproxy.index import calibration
-from weproxy.index.approximate import quietly
+from weproxy.index.building import quietly
 from weproxy.index.keyed import KeyedIndex, Part
 from weproxy.index.kinds import KINDS
 

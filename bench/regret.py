@@ -7,7 +7,8 @@ from threadpoolctl import threadpool_limits
 
 from bench.measure import in_turns, recall, report, seconds, trained, units_of
 from weproxy.index import timing
-from weproxy.index.approximate import Effort, quietly
+from weproxy.index.approximate import Effort
+from weproxy.index.building import quietly
 from weproxy.index.calibration import calibrate
 from weproxy.index.exact import ExactIndex
 from weproxy.index.keyed import IndexScan, KeyedIndex, Part

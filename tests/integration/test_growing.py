@@ -195,12 +195,13 @@ def test_the_automatic_index_keeps_its_recall_through_merges_and_another_model(
         wait_until(lambda: is_indexed() and proxy.events("merged a mirror's segments"))
         assert (is_indexed(), len(proxy.events("indexing"))) == (True, 1)
         assert recall(vectors[-50:]) >= 0.9
-        others = np.random.default_rng(0).normal(size=(9050, WIDTH)).astype(np.float32)
+        others = np.random.default_rng(0).normal(size=(9200, WIDTH)).astype(np.float32)
         copy_rows(writer.connection, "items", ((-row, 0, {}, others[row]) for row in range(1, 9000)))
         client.await_mirror(TOP_10, [text_of(others[0])])
         assert recall(others[-50:]) >= 0.9
         wait_until(lambda: len(proxy.events("index ready")) == 2 and is_indexed(), 90)
-        assert recall([*others[-50:], *vectors[-50:]]) >= 0.87  # queries like the rows, less their sampling error
+        assert recall([*others[-200:], *vectors[-200:]]) >= 0.9
+        print("RECALL", recall(others[-200:]), recall(vectors[-200:]))
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tests.support.vectors import units
 from weproxy.context.applying import apply_rules
 from weproxy.context.rules import read_rules
 from weproxy.errors import UserError
-from weproxy.index.approximate import quietly
+from weproxy.index.building import quietly
 from weproxy.index.calibration import Split
 from weproxy.index.exact import ExactIndex
 from weproxy.index.keyed import KeyedIndex, Part

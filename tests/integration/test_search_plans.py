@@ -12,7 +12,7 @@ from tests.support.items import TOP_10, Searcher, accelerated, attach, open_shop
 from weproxy.context.applying import apply_rules
 from weproxy.context.rules import read_rules
 from weproxy.errors import UserError
-from weproxy.index.approximate import quietly
+from weproxy.index.building import quietly
 from weproxy.postgres.upstream import connect
 from weproxy.schema import indexes
 

@@ -18,7 +18,7 @@ from tests.support.items import attach, create_items, find_pgvector
 from tests.support.programs import require
 from weproxy.context import adaptations
 from weproxy.demo import samples
-from weproxy.index.approximate import quietly
+from weproxy.index.building import quietly
 from weproxy.postgres.upstream import connect
 from weproxy.schema import indexes
 

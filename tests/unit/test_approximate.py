@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 
 from tests.support.vectors import clustered, normal, units
-from weproxy.index.approximate import Effort, quietly
+from weproxy.index.approximate import Effort
 from weproxy.index.arrays import aligned
+from weproxy.index.building import quietly
 from weproxy.index.exact import NO_MASK, ExactIndex
 from weproxy.index.keyed import IndexScan, KeyedIndex, Part
 from weproxy.index.kinds import KINDS
 from weproxy.index.threads import SearchThreads
 from weproxy.kernels import quantizing, shortlists
+from weproxy.kernels.simd import BLOCK
 
 FORMS = {
     "pq": ("pq", {}),
@@ -82,6 +84,28 @@ def test_subsets_and_masks_keep_the_estimates(pair, rows):
     merged = index.gather([(index.subset(chosen[:500]), np.arange(500)), (index, chosen[500:])], aligned)
     assert estimates(merged) == estimates(index.subset(chosen))
     assert estimates(index.subset(chosen[:0])) == {}
+
+
+def lists_probed(index, queries, probes):
+    found = index.candidates(queries, len(index.codes["slots"]), Effort(probes)).rows
+    labels = np.searchsorted(index.codes["starts"], index.codes["slots"] // BLOCK, "right")
+    return np.array([len(set(labels[some[some >= 0]])) for some in found])
+
+
+def test_a_query_between_clusters_probes_more_lists_and_the_mean_is_as_asked(rows):
+    order = np.random.default_rng(0).permutation(len(rows))
+    (index, _), queries = built(rows[order[300:]], "ivfadc", {}), rows[order[:300]]
+    counts = lists_probed(index, queries, 8)
+    assert 1 <= counts.min() < 4 < 12 < counts.max()
+    assert counts.mean() == pytest.approx(8, rel=0.25)
+    assert lists_probed(index, units(normal(100, rows.shape[1])), 8).mean() > 1.3 * counts.mean()
+
+
+def test_a_stored_model_without_gaps_and_a_set_probe_as_their_curves_were_measured(rows):
+    index, _ = built(rows, "ivfadc", {})
+    stored = type(index)({name: index.model[name] for name in ("centroids", "lengths", "book")}, index.codes)
+    for fixed in (stored, index.subset(np.arange(len(rows)))):
+        assert set(lists_probed(fixed, rows[::50].copy(), 8)) == {8}
 
 
 def test_product_estimates_have_no_bias(rows):

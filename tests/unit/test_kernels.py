@@ -114,7 +114,7 @@ def test_rotation_keeps_dot_products(width):
     vectors = normal(5, width).astype(np.float64)
     rotated = vectors.copy()
     for row in rotated:
-        codes.rotate(row, codes.rotation_signs(width), np.empty(width))
+        codes.rotate(row, np.empty(width))
     np.testing.assert_allclose(rotated @ rotated.T, vectors @ vectors.T, atol=1e-9)
 
 

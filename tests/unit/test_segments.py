@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support.vectors import normal, units
-from weproxy.index.approximate import quietly
+from weproxy.index.building import quietly
 from weproxy.index.keys import Packed
 from weproxy.index.quantized import IvfadcIndex
 from weproxy.index.threads import SearchThreads

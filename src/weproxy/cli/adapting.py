@@ -19,7 +19,7 @@ from weproxy.context.derived import translation_name
 from weproxy.context.dictionary import read_dictionary
 from weproxy.context.rules import read_rules, rule_files
 from weproxy.errors import UserError
-from weproxy.index.approximate import Track
+from weproxy.index.building import Track
 from weproxy.postgres.upstream import Connection, connect
 from weproxy.schema import installation, publications
 from weproxy.schema.installation import scalar

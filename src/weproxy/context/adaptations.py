@@ -14,7 +14,7 @@ from weproxy.context.lexicons import LexiconAdapter, Options
 from weproxy.context.methods.axes import FEWEST_EXAMPLES, learn_axis
 from weproxy.context.words import USUAL_WORDS, find_space, match, read_vocabulary, stacked, word_spaces
 from weproxy.errors import UserError, did_you_mean
-from weproxy.index.approximate import Track, quietly
+from weproxy.index.building import Track, quietly
 from weproxy.postgres.upstream import Connection
 from weproxy.schema import installation, spaces
 from weproxy.schema.installation import scalar

@@ -25,7 +25,7 @@ from weproxy.context.words import (
     word_spaces,
 )
 from weproxy.errors import UserError, did_you_mean
-from weproxy.index.approximate import Track
+from weproxy.index.building import Track
 from weproxy.kernels.jit import Floats
 from weproxy.planner.plans import counted
 from weproxy.postgres.upstream import Connection

@@ -9,7 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from weproxy.context import adaptations
-from weproxy.index.approximate import quietly
+from weproxy.index.building import quietly
 from weproxy.postgres.upstream import Connection, connect
 from weproxy.schema import attaching, indexes
 from weproxy.schema.installation import scalar

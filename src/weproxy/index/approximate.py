@@ -1,13 +1,14 @@
 """What the approximate indexes have in common: they propose candidates, which are then scored exactly."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from weproxy.index.arrays import Allocate, Arrays, Vectors, aligned, slices
 from weproxy.index.best import Best
+from weproxy.index.building import Track
 from weproxy.index.exact import NO_MASK, ExactIndex
 from weproxy.index.threads import SearchThreads
 from weproxy.kernels.jit import Floats, Rows
@@ -16,17 +17,11 @@ from weproxy.kernels.scores import normalize
 from weproxy.kernels.shortlists import verify
 
 Parameters = Mapping[str, int]
-Track = Callable[[Sequence[Any], str], Iterable[Any]]
-"""Yields the steps of some work, and may show its progress under the description."""
 
 MOST_BATCHED = 1024  # queries
 _ROWS_LEARNT = 20_000
 _MOST_HELD = 1 << 21  # candidates of one task, which bounds its memory
 _QUERIES_WORTH_A_THREAD = 16
-
-
-def quietly(steps: Sequence[Any], description: str) -> Iterable[Any]:
-    return steps
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from typing import Self
 
 import numpy as np
 
-from weproxy.index.approximate import ApproximateIndex, Effort, Parameters, Track
+from weproxy.index.approximate import ApproximateIndex, Effort, Parameters
 from weproxy.index.arrays import Arrays, scratch, slices, steps
+from weproxy.index.building import Track
 from weproxy.index.keyed import KeyedIndex, Part
 from weproxy.index.threads import SearchThreads
 from weproxy.kernels.jit import Doubles, Floats, Rows
@@ -28,6 +29,7 @@ _VERIFY = (0, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024,
 _SET_SHARES = (LARGE_SHARE, 1 / 32)
 _FEWEST_MEMBERS = 2000  # no index beats the exact scan of fewer
 _QUERIES = 1000  # of each kind
+_MANY_ROWS = 2_000_000  # from here on half as many are asked, as each takes an exact search
 _MOST_PROBED = 1_500_000  # rows, by an index that the proxy builds for itself; more would take long to calibrate
 _QUERIES_PER_TASK = 125
 _COMMON_SHARE = 0.05  # files list their commonest words first
@@ -108,7 +110,7 @@ def calibrate(
 
 
 def _held_out(rows: int) -> int:
-    return min(_QUERIES, rows // 8)
+    return min(_QUERIES if rows < _MANY_ROWS else _QUERIES // 2, rows // 8)
 
 
 def _queries(index: KeyedIndex, split: Split) -> tuple[list[_Queries], list[_Queries]]:

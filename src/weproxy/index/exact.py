@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from weproxy.index.arrays import Allocate, aligned, frozen, slices
 from weproxy.index.best import Best
 from weproxy.index.rounding import rounding
 from weproxy.index.threads import Job, SearchThreads
+from weproxy.kernels.boxes import Box, boxed
 from weproxy.kernels.codes import encode_rows, gather_lanes
 from weproxy.kernels.dots import GROUP
 from weproxy.kernels.jit import Bytes, Floats, Rows, Shorts
@@ -22,7 +23,7 @@ from weproxy.kernels.scores import normalize, offer_all, products, sort_heaps
 from weproxy.kernels.simd import BLOCK
 from weproxy.metric import Metric
 
-_QUERIES_PER_SCAN = 64
+QUERIES_PER_SCAN = 64
 _QUERIES_PER_PRODUCT = 256
 _FEW_QUERIES = 3
 _ROWS_PER_PRODUCT = 4096
@@ -84,6 +85,10 @@ class ExactIndex:
     def __len__(self) -> int:
         """With the masked rows."""
         return self.coded.size
+
+    @cached_property
+    def box(self) -> Box[Coded]:
+        return boxed(self.coded)
 
     @property
     def width(self) -> int:
@@ -153,13 +158,13 @@ class ExactIndex:
             scan(coded, 0, blocks.start, blocks.stop, queries[group], budget, best.scores[group], best.rows[group])
 
         for blocks in slices(len(coded.codes), _BYTES_PER_STRETCH // (4 * BLOCK * self.width)):
-            threads.run(partial(scan_group, blocks, group) for group in slices(len(queries), _QUERIES_PER_SCAN))
+            threads.run(partial(scan_group, blocks, group) for group in slices(len(queries), QUERIES_PER_SCAN))
         sort_heaps(best.scores, best.rows)
         return best
 
     def search_codes(self, queries: Floats, k: int, threads: SearchThreads) -> tuple[Best, NDArray[np.bool_]]:
         """Search by the codes. Also returns which queries finished; the others' results are void."""
-        groups = list(slices(len(queries), _QUERIES_PER_SCAN))
+        groups = list(slices(len(queries), QUERIES_PER_SCAN))
         spans = self._block_spans(len(groups), threads)
         parts = [Best.empty(len(queries), k) for _ in spans]
         finished = np.zeros((len(spans), len(queries)), np.bool_)

@@ -5,9 +5,10 @@ from typing import Self
 
 import numpy as np
 
-from weproxy.index.approximate import Effort, quietly
+from weproxy.index.approximate import Effort
 from weproxy.index.arrays import Allocate, aligned
 from weproxy.index.best import Best
+from weproxy.index.building import quietly
 from weproxy.index.exact import ExactIndex
 from weproxy.index.signed import BitsIndex
 from weproxy.index.threads import SearchThreads

@@ -10,9 +10,10 @@ from typing import Self
 
 import numpy as np
 
-from weproxy.index.approximate import Effort, Parameters, Track
+from weproxy.index.approximate import Effort, Parameters
 from weproxy.index.arrays import Arrays, Vectors, steps
 from weproxy.index.best import Best
+from weproxy.index.building import Track
 from weproxy.index.exact import NO_MASK
 from weproxy.index.quantized import IvfadcIndex
 from weproxy.kernels.jit import Floats

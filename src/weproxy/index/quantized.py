@@ -2,25 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from copy import copy
+from threading import Lock
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from weproxy.index.approximate import (
-    MOST_BATCHED,
-    ApproximateIndex,
-    Effort,
-    Parameters,
-    Track,
-)
+from weproxy.index.approximate import MOST_BATCHED, ApproximateIndex, Effort, Parameters
 from weproxy.index.arrays import Allocate, Arrays, Vectors, aligned, frozen, scratch, slices, steps
 from weproxy.index.best import Best
-from weproxy.index.exact import NO_MASK, ExactIndex
+from weproxy.index.building import Track, in_parallel, quietly
+from weproxy.index.exact import NO_MASK, QUERIES_PER_SCAN, ExactIndex
+from weproxy.kernels.boxes import boxed
 from weproxy.kernels.codes import rotate_rows
 from weproxy.kernels.jit import Floats, Rows, Shorts
 from weproxy.kernels.lookups import NIBBLE_CODES, SUBVECTORS_PER_TURN
-from weproxy.kernels.products import Lists, search_lists
+from weproxy.kernels.products import Lists, search_and_verify, search_lists
 from weproxy.kernels.quantizing import (
     add_by_label,
     assign_slots,
@@ -29,7 +26,8 @@ from weproxy.kernels.quantizing import (
     nearest_codes,
     put_nibbles,
 )
-from weproxy.kernels.rows import Mask
+from weproxy.kernels.routing import Routing
+from weproxy.kernels.rows import COSINE, Mask
 from weproxy.kernels.scores import normalize
 from weproxy.kernels.simd import BLOCK
 
@@ -37,21 +35,25 @@ _MOST_LISTS_BY_DEFAULT = 2048  # filling them takes rows * lists steps, which wo
 _ROUNDS = 10  # of k-means
 _ROWS_PER_LIST_LEARNT = 64
 _ROWS_PER_CODE_LEARNT, _FEWEST_ROWS_LEARNT = 64, 8192
+_ROWS_FOR_GAPS = 200
+# In units of the rows' squared distance from their centroids. Words and sentences do about as well from 3 to 7.
+_SHARPNESS, _LEAST_SPREAD = 4.5, 1e-4
 _ROWS_GATHERED = 8192  # at once
 _TABLE_BYTES = 8 << 20  # of a batch
 
 
 class IvfadcIndex(ApproximateIndex):
-    """The model is `centroids`, `lengths` and `book`, as in `kernels.products`."""
+    """The model is `centroids`, `lengths` and `book`, as in `kernels.products`, and any `gaps` of `kernels.routing`."""
 
     LIMITS: ClassVar[Mapping[str, int]] = {"lists": 65_536, "subvectors": 4096, "centroids": 1024}
 
     def __init__(self, model: Arrays, codes: Arrays) -> None:
         super().__init__(model, codes)
         radii = np.linalg.norm(model["book"], axis=0).max(axis=1)
-        centroids = _searchable(model["centroids"]).coded
-        learnt = frozen(model["lengths"]), frozen(model["book"]), frozen(radii)
-        self._lists = Lists(centroids, *learnt, **_of_rows(codes))
+        gaps, sharpness = (model["gaps"], _sharpness(model["lengths"])) if "gaps" in model else (model["lengths"], 0.0)
+        routing = Routing(_searchable(model["centroids"]).coded, frozen(codes["shares"]), frozen(gaps), sharpness)
+        self._lists = Lists(routing, frozen(model["lengths"]), frozen(model["book"]), frozen(radii), **_of_rows(codes))
+        self._box = boxed(self._lists)
 
     @classmethod
     def parameters(cls, rows: int, width: int, given: Parameters) -> Parameters:
@@ -81,16 +83,16 @@ class IvfadcIndex(ApproximateIndex):
 
     @classmethod
     def encode(cls, model: Arrays, vectors: Vectors, track: Track) -> Self:
-        labels, parts = scratch((len(vectors),), np.int32), steps(len(vectors), model["centroids"].shape[1])
-        centroids = _searchable(model["centroids"])
-        for some in track(parts, "Filling the lists") if len(model["lengths"]) > 1 else ():
-            labels[some] = _nearest(vectors[some], centroids)
-        layout = _Layout(model, labels, scratch)
-        for some in track(parts, "Encoding"):
+        layout, lock = _Layout(model, labels := _labels(vectors, model["centroids"], track), scratch), Lock()
+
+        def encode_some(some: slice) -> None:
             directions, lengths = _residuals(model, vectors[some], labels[some])
             codes, agreement = nearest_codes(directions, frozen(model["book"]))
             unbiased_scales = np.divide(lengths, np.maximum(agreement, 0.05), dtype=np.float32)
-            layout.put(some, codes, unbiased_scales)
+            with lock:  # two rows share each byte
+                layout.put(some, codes, unbiased_scales)
+
+        in_parallel(encode_some, steps(len(vectors), model["centroids"].shape[1]), track, "Encoding")
         return cls(model, layout.codes(layout.sizes))
 
     @classmethod
@@ -99,11 +101,18 @@ class IvfadcIndex(ApproximateIndex):
         return pieces[0][0]._with(layout.codes(layout.sizes))
 
     def subset(self, rows: Rows, allocate: Allocate = aligned) -> Self:
-        return self._with(_Layout.gathered([(self, rows)], allocate).codes(self.codes["sizes"]))
+        """A set may lie far from the nearest list, so that no gap tells how many lists a query needs."""
+        return self._with(_Layout.gathered([(self, rows)], allocate).codes(self.codes["sizes"]), sharpness=0.0)
 
     def candidates(self, queries: Floats, count: int, effort: Effort, masked: Mask = NO_MASK) -> Best:
         is_batched = effort.is_batched and len(queries) > 1
-        return Best(*search_lists(self._lists, masked, queries, effort.probes, count, is_batched))
+        return Best(*search_lists(self._box, masked, queries, effort.probes, count, is_batched))
+
+    def _verified(self, exact: ExactIndex, queries: Floats, k: int, count: int, effort: Effort) -> Best:
+        if self.scores_by_metric or exact.coded.metric != COSINE:
+            return super()._verified(exact, queries, k, count, effort)
+        is_batched = effort.is_batched and len(queries) > 1
+        return Best(*search_and_verify(self._box, exact.box, queries, effort.probes, count, is_batched, k))
 
     @property
     def mean_residual(self) -> float:
@@ -111,10 +120,11 @@ class IvfadcIndex(ApproximateIndex):
         scales, count = self.codes["scales"], len(self.codes["slots"])
         return sum(float(np.nansum(scales[some])) for some in steps(*scales.shape)) / max(count, 1)
 
-    def _with(self, codes: Arrays) -> Self:
+    def _with(self, codes: Arrays, **routing: Any) -> Self:
         """It shares what was derived from the model."""
-        other = copy(self)
-        other.codes, other._lists = codes, self._lists._replace(**_of_rows(codes))
+        other, changed = copy(self), self._lists.routing._replace(shares=frozen(codes["shares"]), **routing)
+        other.codes, other._lists = codes, self._lists._replace(routing=changed, **_of_rows(codes))
+        other._box = boxed(other._lists)
         return other
 
     @property
@@ -189,7 +199,7 @@ class _Layout:
 
 
 def _of_rows(codes: Arrays) -> dict[str, Any]:
-    return {name: frozen(codes[name]) for name in ("shares", "starts", "nibbles", "numbers", "scales", "members")}
+    return {name: frozen(codes[name]) for name in ("starts", "nibbles", "numbers", "scales", "members")}
 
 
 def _rows_for_book(parameters: Parameters) -> int:
@@ -199,16 +209,28 @@ def _rows_for_book(parameters: Parameters) -> int:
 def _train_lists(sample: Vectors, count: int, track: Track) -> Arrays:
     """k-means on the sphere. A centroid's length is that of its rows' mean."""
     centroids, lengths = sample[:count].copy(), np.ones(count, np.float32)
+    unseen = min(_ROWS_FOR_GAPS, len(sample) // 8)  # a row that was learnt from is nearer to its centroid than a query
     for _ in track(range(_ROUNDS), "Learning the lists") if count > 1 else range(1):
-        sums, sizes = np.zeros_like(centroids), np.zeros(count, np.int64)
-        searchable = _searchable(centroids)
-        for some in steps(len(sample), centroids.shape[1]):
-            add_by_label(units := sample[some], labels := _nearest(units, searchable), sums)
-            sizes += np.bincount(labels, minlength=count)
+        sums = np.zeros_like(centroids)
+        labels = _labels(sample, centroids, quietly)[: len(sample) - unseen]
+        for some in steps(len(labels), centroids.shape[1]):
+            add_by_label(sample[some], labels[some].astype(np.int64), sums)
         moved, totals = normalize(sums)
         centroids[totals > 0] = moved[totals > 0]
-        lengths = (totals / np.maximum(sizes, 1)).astype(np.float32)
-    return {"centroids": centroids, "lengths": lengths}
+        lengths = (totals / np.maximum(np.bincount(labels, minlength=count), 1)).astype(np.float32)
+    gaps = _typical_gaps(sample[-max(unseen, 1) :], centroids, _sharpness(lengths))
+    return {"centroids": centroids, "lengths": lengths, "gaps": gaps}
+
+
+def _sharpness(lengths: Floats) -> float:
+    return _SHARPNESS / max(1 - float(np.mean(lengths**2)), _LEAST_SPREAD)
+
+
+def _typical_gaps(queries: Floats, centroids: Floats, sharpness: float) -> Floats:
+    """For each number of probes, the gap with which these queries take that many lists on average."""
+    distances, ranks = np.sort(-queries @ centroids.T), np.log(np.arange(1, len(centroids) + 1, dtype=np.float32))
+    priorities = np.sort(ranks + sharpness * (distances - distances[:, :1]), axis=None)
+    return np.asarray((priorities[len(queries) - 1 :: len(queries)] - ranks) / sharpness, np.float32)
 
 
 def _train_book(sample: Floats, subvectors: int, size: int, track: Track) -> Floats:
@@ -225,10 +247,21 @@ def _searchable(centroids: Floats) -> ExactIndex:
     return ExactIndex.of_units(normalize(centroids.copy())[0], np.ones(len(centroids), np.float32))
 
 
+def _labels(vectors: Vectors, centroids: Floats, track: Track) -> NDArray[np.int32]:
+    labels, searchable = scratch((len(vectors),), np.int32), _searchable(centroids)
+
+    def label_some(some: slice) -> None:
+        labels[some] = _nearest(vectors[some], searchable)
+
+    if len(centroids) > 1:
+        in_parallel(label_some, steps(len(vectors), centroids.shape[1]), track, "Filling the lists")
+    return labels
+
+
 def _nearest(units: Floats, centroids: ExactIndex) -> Rows:
     """By the codes, which takes a third of the time of a matrix product."""
     best = Best.empty(len(units), 1)
-    for some in slices(len(units), 64):
+    for some in slices(len(units), QUERIES_PER_SCAN):
         centroids.improve(Best(best.scores[some], best.rows[some]), 0, np.array(units[some], np.float32))
     return best.rows[:, 0]
 

@@ -7,9 +7,10 @@ from typing import ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from weproxy.index.approximate import ApproximateIndex, Effort, Parameters, Track
+from weproxy.index.approximate import ApproximateIndex, Effort, Parameters
 from weproxy.index.arrays import Allocate, Arrays, Vectors, frozen, scratch, slices, steps
 from weproxy.index.best import Best
+from weproxy.index.building import Track
 from weproxy.index.exact import NO_MASK
 from weproxy.kernels.jit import Floats, Rows
 from weproxy.kernels.rows import Mask

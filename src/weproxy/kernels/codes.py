@@ -24,20 +24,22 @@ STEP, CENTRE, BASE, SLACK, CURVE, SHIFT, LIFT = range(QUERY_TERMS := 7)  # the l
 ERROR_UNIT = 2.0**-14
 ROUNDING = 1e-4  # covers float32 arithmetic in the bound and in re-scoring, at every supported width
 
+_TURNS = 4  # of a rotation
+_WIDEST = 1 << 13  # twice the most dimensions that a space can have
 
-@kernel
-def rotation_signs(width: int) -> Doubles:
-    """The fixed pseudo-random signs of `rotate`'s rounds. Codebooks in users' databases depend on them."""
-    signs = np.empty((4, width))
-    state = np.uint64(1)
-    for i in range(signs.size):
-        state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
-        signs[i // width, i % width] = 1.0 if state >> np.uint64(63) else -1.0
-    return signs
+
+def _random_signs(count: int) -> NDArray[np.int8]:
+    """By a linear congruential generator that starts at 1. Codebooks in users' databases depend on them."""
+    powers = np.cumprod(np.full(count, 6364136223846793005, np.uint64))
+    states = powers + np.uint64(1442695040888963407) * (np.cumsum(powers) - powers + np.uint64(1))
+    return np.where(states >= np.uint64(1 << 63), 1, -1).astype(np.int8)
+
+
+_SIGNS = _random_signs(_TURNS * _WIDEST)
 
 
 @leaf
-def rotate(x: Doubles, signs: Doubles, scratch: Doubles) -> None:
+def rotate(x: Doubles, scratch: Doubles) -> None:
     """Apply an orthogonal map that spreads x evenly over the axes, in O(d log d).
 
     Each round flips signs and takes a Hadamard transform of the largest power-of-two window, which lies at the
@@ -47,10 +49,11 @@ def rotate(x: Doubles, signs: Doubles, scratch: Doubles) -> None:
     while 2 * size <= len(x):
         size *= 2
     half = size // 2
-    for turn in range(len(signs)):
+    for turn in range(_TURNS):
         window = x[:size] if turn % 2 == 0 else x[len(x) - size :]
+        signs = _SIGNS[turn * len(x) :]
         for j in range(size):
-            window[j] *= signs[turn, j] * (1 / np.sqrt(size))
+            window[j] *= signs[j] * (1 / np.sqrt(size))
         # Every stage pairs neighbours and writes sums before differences, so that all of them vectorize.
         source, target = window, scratch[:size]
         stage = 1
@@ -67,11 +70,11 @@ def rotate(x: Doubles, signs: Doubles, scratch: Doubles) -> None:
 @kernel
 def rotate_rows(rows: Floats) -> None:
     width = rows.shape[1]
-    signs, x, scratch = rotation_signs(width), np.empty(width), np.empty(width)
+    x, scratch = np.empty(width), np.empty(width)
     for i in range(len(rows)):
         for j in range(width):
             x[j] = rows[i, j]
-        rotate(x, signs, scratch)
+        rotate(x, scratch)
         for j in range(width):
             rows[i, j] = x[j]
 
@@ -83,13 +86,13 @@ def encode_rows(units: Floats, first: int, mean: Floats, codes: Bytes, code_term
     units: (n, d). mean: (d,). codes: (blocks, groups, BLOCK, 4). code_terms: (blocks, 2, BLOCK).
     """
     width = units.shape[1]
-    signs, x, scratch = rotation_signs(width), np.empty(width), np.empty(width)
+    x, scratch = np.empty(width), np.empty(width)
     levels = np.zeros(codes.shape[1] * GROUP, np.uint8)
     reach = 0.0
     for row in range(first, len(units)):
         for j in range(width):
             x[j] = np.float64(units[row, j]) - mean[j]
-        rotate(x, signs, scratch)
+        rotate(x, scratch)
         # A third of a standard deviation a level puts the outermost level at 2.5, which is best for a bell curve.
         scale_units = max(np.rint(_length(x) / (3 * np.sqrt(width)) / _scale_unit(width)), 1.0)
         scale = scale_units * _scale_unit(width)
@@ -115,13 +118,13 @@ def encode_queries(coded: Coded, queries: Floats, padded: int) -> tuple[NDArray[
     width, mean = queries.shape[1], coded.mean
     weights = np.zeros((padded, coded.codes.shape[1] * GROUP), np.int8)
     terms = np.empty((len(queries), QUERY_TERMS), np.float32)
-    signs, x, scratch = rotation_signs(width), np.empty(width), np.empty(width)
+    x, scratch = np.empty(width), np.empty(width)
     for i in range(len(queries)):
         base = 0.0
         for j in range(width):
             x[j] = queries[i, j]
             base += x[j] * mean[j]
-        rotate(x, signs, scratch)
+        rotate(x, scratch)
         step = np.float32(max(np.abs(x).max() / 127, 1e-30))
         missed = total = 0.0
         for j in range(width):

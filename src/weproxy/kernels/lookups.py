@@ -57,6 +57,26 @@ def look_up_block(typing: Any, codes: Value, block: Value, upcoming: Value, tabl
     return types.void(codes, types.int64, types.int64, tables, out), emit
 
 
+@intrinsic
+def fill_table(typing: Any, book: Value, weights: Value, subvector: Value, out: Value) -> Any:
+    """Set out[s, code] to TABLE_ZERO plus the sum of weights[axis, s] * book[axis, s, code], rounded, for one s."""
+
+    def emit(*call: Any) -> None:
+        simd = Simd.of_call(*call)
+        b, floats = simd.ir, Vector(F32, NIBBLE_CODES)
+        book, weights, subvector, out = simd.arguments
+        total = cgutils.alloca_once_value(b, floats([TABLE_ZERO + 0.5] * NIBBLE_CODES))
+        with cgutils.for_range_slice(b, subvector, weights.nitems, b.extract_value(weights.shape, 1)) as (item, _):
+            words = simd.load(book, b.mul(item, I64(NIBBLE_CODES)), floats)
+            b.store(
+                b.fadd(b.load(total), b.fmul(words, simd.splat(simd.load(weights, item, F32), NIBBLE_CODES))), total
+            )
+        entries = b.trunc(b.fptosi(b.load(total), Vector(I32, NIBBLE_CODES)), Vector(I8, NIBBLE_CODES))
+        b.store(entries, simd.address(out, b.mul(subvector, I64(NIBBLE_CODES)), entries.type), align=1)
+
+    return types.void(book, weights, types.int64, out), emit
+
+
 def _add_lanes(simd: Simd, words: Value) -> Value:
     while (count := words.type.count // 2) >= 8:
         words = simd.ir.add(*(simd.shuffle(words, words, range(start, start + count)) for start in (0, count)))

@@ -10,27 +10,26 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from weproxy.kernels.boxes import Box
 from weproxy.kernels.codes import SLACK, encode_queries, query_step
-from weproxy.kernels.dots import dot_block, rows_reaching
 from weproxy.kernels.jit import Bytes, Floats, Rows, Shorts, kernel, leaf
-from weproxy.kernels.lookups import NIBBLE_CODES, TABLE_ZERO, look_up_block, scale_block
+from weproxy.kernels.lookups import NIBBLE_CODES, TABLE_ZERO, fill_table, look_up_block, scale_block
+from weproxy.kernels.routing import Routing, nearest_lists
 from weproxy.kernels.rows import Coded, Mask, dot, fetch_row, is_masked
-from weproxy.kernels.shortlists import Shortlists, add_block, finished, new_shortlists
+from weproxy.kernels.shortlists import Shortlists, add_block, finished, new_shortlists, verify
 from weproxy.kernels.simd import BLOCK, lowest_bit, prefetch
 
 _BLOCKS_AHEAD = 3
 _STRETCH = 64  # blocks that stay in the cache while a batch's queries take turns on them
-_HALVINGS = 30
 
 
 class Lists(NamedTuple):
     """Each list takes whole blocks of slots. Only one of `nibbles` and `numbers` holds codes."""
 
-    centroids: Coded
+    routing: Routing
     lengths: Floats  # (lists,)
     book: Floats  # (axes of a sub-vector, m, codes)
     radii: Floats  # (m,): the length of each sub-vector's longest code word
-    shares: Floats  # (lists,): how much of a probe each counts for, which is less if only some of its rows are here
     starts: Rows  # (lists + 1,), in blocks
     nibbles: Bytes  # see `lookups`
     numbers: Shorts  # (slots, m)
@@ -48,31 +47,35 @@ class _Tables(NamedTuple):
 
 
 @kernel
+def search_and_verify(
+    lists: Box[Lists], rows: Box[Coded], queries: Floats, probes: int, length: int, is_batched: bool, k: int
+) -> tuple[Floats, Rows]:
+    """`search_lists` and then `shortlists.verify`. A second call from Python would be a tenth of a short search."""
+    coded = rows.content
+    return verify(coded, queries, search_lists(lists, coded.masked, queries, probes, length, is_batched)[1], k)
+
+
+@kernel
 def search_lists(
-    lists: Lists, masked: Mask, queries: Floats, probes: int, length: int, is_batched: bool
+    box: Box[Lists], masked: Mask, queries: Floats, probes: int, length: int, is_batched: bool
 ) -> tuple[Floats, Rows]:
     """The `length` best estimates and their rows, in each unit query's nearest lists. See `shortlists.finished`."""
-    count = len(queries)
-    weights, terms = encode_queries(lists.centroids, queries, count)
+    lists, count = box.content, len(queries)
+    weights, terms = encode_queries(lists.routing.centroids, queries, count)
     terms[:, SLACK] = 0  # for estimates, and not bounds
     tables, found = _new_tables(lists, masked, count if is_batched else 1), new_shortlists(count, length)
     visitors = np.empty((len(lists.lengths), count * is_batched), np.int32)
-    visits = np.zeros(len(lists.lengths), np.int64)
+    visits = np.zeros(len(lists.lengths) * is_batched, np.int64)
     for q in range(count):
         table = q * is_batched
         _fill_tables(lists, weights[q], query_step(terms[q], queries.shape[1]), tables, table)
-        route, nearness = _nearest_lists(lists, weights, terms, q, probes)
-        if not is_batched:
-            _scan_route(lists, route[np.argsort(-nearness)], queries[q], tables, table, found, q)
-            continue
-        # The nearest list goes first, as it raises the floor most. Else the shortlist would fill up again and again.
-        first = np.argmax(nearness) if len(route) > 1 else -1
-        for i in range(len(route)):
-            if i == first:
-                _scan_route(lists, route[i : i + 1], queries[q], tables, table, found, q)
-            else:
-                visitors[route[i], visits[route[i]]] = q
-                visits[route[i]] += 1
+        # The nearest lists go first, as they raise the floor most. Else the shortlist would fill up again and again.
+        route = nearest_lists(lists.routing, weights, terms, q, probes)
+        at_once = int(len(route) > 1) if is_batched else len(route)
+        _scan_in_turn(lists, route[:at_once], queries[q], tables, table, found, q, np.empty(BLOCK, np.float32))
+        for later in route[at_once:]:
+            visitors[later, visits[later]] = q
+            visits[later] += 1
     if is_batched:
         _scan_visited(lists, visitors, visits, queries, tables, found, np.empty(BLOCK, np.float32))
     estimates, slots = finished(found)
@@ -82,94 +85,55 @@ def search_lists(
 
 
 @kernel
-def _nearest_lists(lists: Lists, weights: NDArray[np.int8], terms: Floats, q: int, probes: int) -> tuple[Rows, Floats]:
-    """The nearest lists whose shares add up to `probes`, in no order, and how near each is."""
-    coarse, shares = lists.centroids, lists.shares
-    nearness = np.empty(len(coarse.codes) * BLOCK, np.float32)
-    _estimate_centroids(coarse, weights, terms, q, np.empty((1, BLOCK), np.int32), nearness)
-    low, high = np.float32(-2), np.float32(2)
-    for _ in range(_HALVINGS):
-        middle, reaching = np.float32(0.5) * (low + high), np.float32(0)
-        for i in range(len(shares)):
-            reaching += shares[i] * np.float32(nearness[i] >= middle)
-        if reaching < probes:
-            high = middle
-        else:
-            low = middle
-            if reaching < probes + 1:
-                break
-    route, count = np.empty(len(shares), np.int64), 0
-    for i in range(len(shares)):
-        route[count], nearness[count], is_taken = i, nearness[i], (nearness[i] >= low) & (shares[i] > 0)
-        count += is_taken
-    return route[:count], nearness[:count]
-
-
-@leaf
-def _estimate_centroids(
-    coarse: Coded, weights: NDArray[np.int8], terms: Floats, q: int, sums: NDArray[np.int32], out: Floats
-) -> None:
-    for block in range(len(coarse.codes)):
-        dot_block(coarse.codes, block, weights, q, 1, sums)
-        rows_reaching(
-            sums[0], coarse.code_terms[block], coarse.lengths[block * BLOCK :], terms[q], 0, out[block * BLOCK :]
-        )
-
-
-@kernel
 def _new_tables(lists: Lists, masked: Mask, count: int) -> _Tables:
     _, subvectors, codes = lists.book.shape
     small = np.full((count, lists.nibbles.shape[1], NIBBLE_CODES), TABLE_ZERO, np.uint8)
-    full = np.empty((1 if codes == NIBBLE_CODES else count, subvectors, codes), np.float32)
+    full = np.empty((0 if codes == NIBBLE_CODES else count, subvectors, codes), np.float32)
     return _Tables(small, full, np.empty(count, np.float32), masked)
 
 
-@leaf
-def _fill_tables(lists: Lists, weights: NDArray[np.int8], step: np.float32, tables: _Tables, table: int) -> None:
+@kernel
+def _fill_tables(lists: Lists, rotated: NDArray[np.int8], step: np.float32, tables: _Tables, table: int) -> None:
     axes, subvectors, codes = lists.book.shape
+    flat = np.zeros(axes * subvectors, np.float32)
+    for j in range(min(len(flat), len(rotated))):
+        flat[j] = rotated[j]
+    weights = flat.reshape((axes, subvectors))
     if codes != NIBBLE_CODES:
-        _multiply_book(lists.book, weights, codes, tables.full[table])
+        _multiply_book(lists.book, weights, tables.full[table])
         tables.steps[table] = step
         return
-    _multiply_book(lists.book, weights, NIBBLE_CODES, tables.full[0])  # a constant length vectorizes best
-    largest = total = np.float32(0)
+    unit = _entry_unit(weights, lists.radii, np.zeros(subvectors, np.float32))
+    flat *= np.float32(1) / unit
     for s in range(subvectors):
-        squared = np.float32(0)
-        for j in range(s, min(axes * subvectors, len(weights)), subvectors):
-            squared += np.float32(weights[j]) ** 2
-        reach = np.sqrt(squared) * lists.radii[s]
-        largest, total = max(largest, reach), total + reach
-    # Each entry must fit in 7 bits, and any sum of them, with its rounding, in 16.
-    unit = np.float32(max(largest / (TABLE_ZERO - 1), total / (32767 - subvectors), 1e-20))
-    _round_entries(tables.full[0], np.float32(1) / unit, tables.small[table])
+        fill_table(lists.book, weights, s, tables.small[table])
     tables.steps[table] = step * unit
 
 
 @leaf
-def _multiply_book(book: Floats, weights: NDArray[np.int8], codes: int, out: Floats) -> None:
-    axes, subvectors, _ = book.shape
-    for s in range(subvectors):
-        for code in range(codes):
-            out[s, code] = 0
-    for axis in range(axes):
-        for s in range(min(subvectors, len(weights) - axis * subvectors)):
-            weight = np.float32(weights[axis * subvectors + s])
-            for code in range(codes):
-                out[s, code] += weight * book[axis, s, code]
+def _entry_unit(weights: Floats, radii: Floats, squares: Floats) -> np.float32:
+    """Each entry must fit in 7 bits, and any sum of them, with its rounding, in 16."""
+    for axis in range(len(weights)):
+        for s in range(len(squares)):
+            squares[s] += weights[axis, s] * weights[axis, s]
+    largest, total = np.int32(0), np.float32(0)
+    for s in range(len(squares)):
+        reach = np.sqrt(squares[s]) * radii[s]
+        largest, total = max(largest, np.float32(reach).view(np.int32)), total + reach  # only integers vectorize
+    for_entries = float(np.int32(largest).view(np.float32)) / (TABLE_ZERO - 1)
+    return np.float32(max(for_entries, float(total) / (32767 - len(squares)), 1e-20))
 
 
 @leaf
-def _round_entries(entries: Floats, factor: np.float32, out: Bytes) -> None:
-    source, target = entries.flat, out.flat
-    for i in range(entries.size):
-        target[i] = np.int32(source[i] * factor + np.float32(TABLE_ZERO + 0.5))
-
-
-@kernel
-def _scan_route(
-    lists: Lists, route: Rows, query: Floats, tables: _Tables, table: int, found: Shortlists, q: int
-) -> None:
-    _scan_in_turn(lists, route, query, tables, table, found, q, np.empty(BLOCK, np.float32))
+def _multiply_book(book: Floats, weights: Floats, out: Floats) -> None:
+    axes, subvectors, codes = book.shape
+    for s in range(subvectors):
+        for code in range(codes):
+            out[s, code] = 0
+        for axis in range(axes):
+            weight = weights[axis, s]
+            for code in range(codes):
+                out[s, code] += weight * book[axis, s, code]
 
 
 @leaf
@@ -178,8 +142,8 @@ def _scan_in_turn(
 ) -> None:
     for i in range(len(route)):
         here, following = route[i], route[min(i + 1, len(route) - 1)]
-        fetch_row(lists.centroids.units, following)
-        base, stop = lists.lengths[here] * dot(lists.centroids.units[here], query), lists.starts[here + 1]
+        fetch_row(lists.routing.centroids.units, following)
+        base, stop = lists.lengths[here] * dot(lists.routing.centroids.units[here], query), lists.starts[here + 1]
         for block in range(lists.starts[here], stop):
             upcoming = block + _BLOCKS_AHEAD
             upcoming += (lists.starts[following] - stop) * (upcoming >= stop)
@@ -206,7 +170,7 @@ def _scan_visited(
                 fetch_row(queries, following)
                 for item in range(0, table_size, 64):
                     prefetch(tables.small, following * table_size + item)
-                base = lists.lengths[here] * dot(lists.centroids.units[here], queries[q])
+                base = lists.lengths[here] * dot(lists.routing.centroids.units[here], queries[q])
                 for block in range(first, min(first + _STRETCH, stop)):
                     _scan_block(lists, block, block + _BLOCKS_AHEAD, base, tables, q, found, q, sums)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import structlog
 
 from weproxy.index import calibration
-from weproxy.index.approximate import quietly
+from weproxy.index.building import quietly
 from weproxy.index.keyed import KeyedIndex
 from weproxy.index.lifted import L2Index, ProductIndex
 from weproxy.index.quantized import IvfadcIndex

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from weproxy.index.approximate import ApproximateIndex, quietly
+from weproxy.index.approximate import ApproximateIndex
 from weproxy.index.arrays import Arrays, Vectors, scratch
+from weproxy.index.building import quietly
 from weproxy.index.exact import ExactIndex
 from weproxy.index.quantized import IvfadcIndex
 from weproxy.index.threads import low_priority_threads

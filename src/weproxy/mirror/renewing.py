@@ -16,7 +16,7 @@ from weproxy.mirror.members import still_logged
 from weproxy.mirror.mirror import Mirror
 from weproxy.mirror.segment import KINDS, Segment, SegmentWriter
 from weproxy.mirror.source import SpaceSource, Unmirrorable
-from weproxy.postgres.pool import Database, Purpose, Transaction
+from weproxy.postgres.pool import Database, Purpose
 from weproxy.postgres.vectors import Anomaly, DecodedRows, SentRow, decode_rows
 
 log = structlog.get_logger(__name__)
@@ -43,10 +43,12 @@ async def follow_log(
                 return None
             if lost:
                 await asyncio.to_thread(renewal.drop_partitions, lost)
-            await renewal.take(_with_rows(batches, source, transaction, logged), source.is_half)
+            await renewal.take(((keys, await source.rows(transaction, keys)) async for keys in batches), source, logged)
             if new:
                 log.info("mirroring partitions", space=source.name, partitions=len(new))
-                await renewal.take(_unlisted(source.batches(transaction, old.width, new), new), source.is_half)
+                await renewal.take(
+                    ((None, rows) async for rows in source.batches(transaction, old.width, new)), source, new
+                )
             token = await source.record_version(transaction, None)
         segments = await asyncio.to_thread(renewal.finish)
         renewal.close()  # so that a segment with no rows is swept away
@@ -72,7 +74,8 @@ async def copy_space(database: Database, space: int, folder: BaseFolder, followe
             log.info("mirroring", space=source.name)
             await asyncio.to_thread(folder.clear)
             renewal = stack.enter_context(closing(_Renewal(folder, (), width)))
-            await renewal.take(_unlisted(source.batches(transaction, width), {*map(int, members)}), source.is_half)
+            batches = ((None, rows) async for rows in source.batches(transaction, width))
+            await renewal.take(batches, source, {*map(int, members)})
             token = await source.record_version(transaction, None)
         segments = await asyncio.to_thread(renewal.finish)
         irregular = sum(segment.counts[KINDS.index(Anomaly.IRREGULAR)] for segment in segments)
@@ -84,19 +87,6 @@ async def copy_space(database: Database, space: int, folder: BaseFolder, followe
 
 _Batch = tuple[Sequence[str] | None, Sequence[SentRow]]
 """Rows, with the keys of which they are all the rows. None: the keys may have rows in other partitions too."""
-
-
-async def _with_rows(
-    batches: AsyncIterator[list[str]], source: SpaceSource, transaction: Transaction, partitions: Collection[int]
-) -> AsyncIterator[_Batch]:
-    async for keys in batches:
-        yield keys, [row for row in await source.rows(transaction, keys) if row[2] in partitions]
-
-
-async def _unlisted(batches: AsyncIterator[Sequence[SentRow]], partitions: Collection[int]) -> AsyncIterator[_Batch]:
-    """Postgres also reads a partition that was attached after the snapshot."""
-    async for rows in batches:
-        yield None, [row for row in rows if row[2] in partitions]
 
 
 def _repeated_keys(base: Base) -> Iterator[str]:
@@ -122,14 +112,18 @@ class _Renewal:
 
         self._segments = [*map(without, self._segments)]
 
-    async def take(self, batches: AsyncIterator[_Batch], is_half: bool) -> None:
-        """Postgres reads the next batch while a thread writes the last."""
+    async def take(self, batches: AsyncIterator[_Batch], source: SpaceSource, partitions: Collection[int]) -> None:
+        """Postgres reads the next batch while a thread writes the last.
+
+        Only the rows of `partitions` count, as Postgres also reads one that was attached after the snapshot.
+        """
         writing: asyncio.Future[None] | None = None
         try:
-            async for batch in batches:
+            async for keys, rows in batches:
+                wanted = [row for row in rows if row[2] in partitions]
                 if writing:
                     await asyncio.shield(writing)
-                writing = asyncio.ensure_future(asyncio.to_thread(self._add, *batch, is_half))
+                writing = asyncio.ensure_future(asyncio.to_thread(self._add, keys, wanted, source.is_half))
         finally:
             if writing and not ((task := asyncio.current_task()) and task.cancelling()):
                 await writing

@@ -12,8 +12,9 @@ from threadpoolctl import threadpool_limits
 
 from weproxy.errors import UserError
 from weproxy.index import calibration
-from weproxy.index.approximate import Parameters, Track
+from weproxy.index.approximate import Parameters
 from weproxy.index.arrays import Arrays, scratch, slices
+from weproxy.index.building import Track
 from weproxy.index.exact import ExactIndex
 from weproxy.index.keyed import KeyedIndex, Part
 from weproxy.index.kinds import KINDS
