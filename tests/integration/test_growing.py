@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import forking, injections, rig
 from tests.support.helpers import LAST_VERSION, Client
-from tests.support.items import TOP_10, Searcher, attach, copy_rows, create_items, find_pgvector, text_of
+from tests.support.items import TOP_10, Searcher, accelerated, attach, copy_rows, create_items, find_pgvector, text_of
 from tests.support.rig import wait_until
 
 pytestmark = pytest.mark.slow
@@ -178,10 +178,10 @@ def test_the_automatic_index_keeps_its_recall_through_merges_and_another_model(
     url, writer, vectors, start_own_proxy, tmp_path
 ):
     def recall(queries):
-        found = []
-        for query in ([text_of(vector)] for vector in queries):
-            found.append(len({*client.served(TOP_10, query)} & {*client.plain(TOP_10, query)}) / 10)
-        return np.mean(found)
+        with accelerated(client.url, len(queries)):
+            found = [client.column(TOP_10, [text_of(vector)]) for vector in queries]
+        true = [writer.column(TOP_10, [text_of(vector)]) for vector in queries]
+        return np.mean([len({*ours} & {*theirs}) / 10 for ours, theirs in zip(found, true, strict=True)])
 
     def is_indexed():
         return "ivfadc search" in client.verdict(TOP_10, [text_of(vectors[0])])
@@ -191,17 +191,17 @@ def test_the_automatic_index_keeps_its_recall_through_merges_and_another_model(
     proxy = start_own_proxy(url, always_accelerate=True, rules=tmp_path, inject=[injections.index_small_tables])
     with Searcher(proxy.url) as client:
         wait_until(is_indexed)
-        writer.execute("DELETE FROM items WHERE id % 5 < 2 AND id > 1000")
+        writer.execute("DELETE FROM items WHERE id % 4 = 0")
         wait_until(lambda: is_indexed() and proxy.events("merged a mirror's segments"))
         assert (is_indexed(), len(proxy.events("indexing"))) == (True, 1)
-        assert recall(vectors[-50:]) >= 0.9
-        others = np.random.default_rng(0).normal(size=(9200, WIDTH)).astype(np.float32)
+        assert recall(vectors[-300:]) >= 0.9
+        others = np.random.default_rng(0).normal(size=(9500, WIDTH)).astype(np.float32)
         copy_rows(writer.connection, "items", ((-row, 0, {}, others[row]) for row in range(1, 9000)))
         client.await_mirror(TOP_10, [text_of(others[0])])
         assert recall(others[-50:]) >= 0.9
         wait_until(lambda: len(proxy.events("index ready")) == 2 and is_indexed(), 90)
-        assert recall([*others[-200:], *vectors[-200:]]) >= 0.9
-        print("RECALL", recall(others[-200:]), recall(vectors[-200:]))
+        like_the_rows = [*others[-500:], *vectors[ROWS : ROWS + 500]]
+        assert recall(like_the_rows) >= 0.9 - 0.015  # three standard errors of so many queries
 
 
 @pytest.mark.parametrize(

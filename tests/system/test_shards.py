@@ -115,6 +115,19 @@ def test_a_shard_searches_at_the_fetch_and_not_at_the_declare(layout, values):
         assert rows == client.plain(query)
 
 
+@pytest.mark.parametrize("limit", [5, 500])
+def test_a_value_from_the_coordinators_tables_is_not_in_a_shards_statement(layout, client, values, limit):
+    sql = f"""SELECT id FROM items_0 WHERE meta <> (SELECT '"secret"'::jsonb)
+              ORDER BY id + (embedding <=> %(q)s) LIMIT {limit}"""
+    with Searcher(layout.clusters[0].url()) as shard, client.connection.transaction():
+        client.execute(f"DECLARE held CURSOR FOR {client.literal(sql, values)}")
+        client.execute("FETCH 1 FROM held")
+        (shown,) = shard.column(
+            "SELECT query FROM pg_stat_activity WHERE xact_start < now() AND application_name = 'postgres_fdw'"
+        )
+    assert "secret" not in shown
+
+
 def test_a_shard_serves_a_statement_as_postgres_deparses_it_for_citus(layout, values):
     distance = "(embedding OPERATOR(public.<=>) %(q)s::public.vector)"
     sql = f"""SELECT id, {distance} AS worker_column_2 FROM public.items items_1 WHERE true

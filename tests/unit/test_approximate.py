@@ -10,6 +10,7 @@ from weproxy.index.building import quietly
 from weproxy.index.exact import NO_MASK, ExactIndex
 from weproxy.index.keyed import IndexScan, KeyedIndex, Part
 from weproxy.index.kinds import KINDS
+from weproxy.index.lifted import L2Index, ProductIndex
 from weproxy.index.threads import SearchThreads
 from weproxy.kernels import quantizing, shortlists
 from weproxy.kernels.simd import BLOCK
@@ -96,7 +97,7 @@ def test_a_query_between_clusters_probes_more_lists_and_the_mean_is_as_asked(row
     order = np.random.default_rng(0).permutation(len(rows))
     (index, _), queries = built(rows[order[300:]], "ivfadc", {}), rows[order[:300]]
     counts = lists_probed(index, queries, 8)
-    assert 1 <= counts.min() < 4 < 12 < counts.max()
+    assert 4 <= counts.min() < 6 < 12 < counts.max() <= 17
     assert counts.mean() == pytest.approx(8, rel=0.25)
     assert lists_probed(index, units(normal(100, rows.shape[1])), 8).mean() > 1.3 * counts.mean()
 
@@ -106,6 +107,23 @@ def test_a_stored_model_without_gaps_and_a_set_probe_as_their_curves_were_measur
     stored = type(index)({name: index.model[name] for name in ("centroids", "lengths", "book")}, index.codes)
     for fixed in (stored, index.subset(np.arange(len(rows)))):
         assert set(lists_probed(fixed, rows[::50].copy(), 8)) == {8}
+
+
+@pytest.mark.parametrize("kind", [ProductIndex, L2Index])
+def test_probes_are_the_mean_number_of_lists_where_lengths_count(real_vectors, kind):
+    vectors = np.random.default_rng(0).permutation(real_vectors[1][:5300])
+    model = kind.train(vectors[300:], kind.parameters(5000, 300, {}), quietly)
+    index = kind.encode(model, vectors[300:], quietly)
+    assert lists_probed(index, vectors[:300], 8).mean() == pytest.approx(8, rel=0.25)
+
+
+def test_a_query_probes_the_same_rows_however_they_are_divided_among_segments(rows):
+    (index, _), query = built(rows, "ivfadc", {}), rows[:1].copy()
+    found = set()
+    for some in np.array_split(np.argsort(rows @ rows[0]), 4):
+        part = index.encode(index.model, rows[some], quietly).candidates(query, len(rows), Effort(8)).rows[0]
+        found.update(some[part[part >= 0]].tolist())
+    assert found == set(index.candidates(query, len(rows), Effort(8)).rows[0].tolist()) - {-1}
 
 
 def test_product_estimates_have_no_bias(rows):

@@ -78,8 +78,8 @@ class Interceptor(Filter):
         if executor.displaced and self._is_about_unnamed(tag, data):
             parse, executor.displaced = executor.displaced, b""
             return self._put_off(data, handlers.parse(parse, Hidden()))
-        if self._foreign_scans and (query := self._foreign_scans.replacement(tag, data)):
-            return self._put_off(query, asyncio.sleep(0))
+        if self._foreign_scans and (replacement := self._foreign_scans.replacement(tag, data)):
+            return self._put_off(replacement, asyncio.sleep(0))  # a session can unread only during a hold
         self._tracker.note(tag, data)
         just_parsed, handlers.just_parsed = handlers.just_parsed, None
         if tag in (_QUERY, _PARSE):
@@ -87,7 +87,8 @@ class Interceptor(Filter):
             if len(data) > HEAD or executor.may_concern_us(data, tag == _PARSE and data[HEADER : HEADER + 1] != b"\0"):
                 if tag == _QUERY:
                     return self._hold(handlers.query(data), tag)
-                return not self._foreign_scans.puts_off(data) and self._hold(handlers.parse(data), tag)
+                self._foreign_scans.note_search(data)
+                return not self._foreign_scans and self._hold(handlers.parse(data), tag)
         elif tag == _BIND and (self._prepared or self._portals) and (prepared := self._bound_by(data)):
             if not prepared.reading.measuring:
                 return self._hold(handlers.bind_call(data, prepared, is_fresh=prepared is just_parsed), tag)

@@ -36,7 +36,10 @@ class ProductIndex(IvfadcIndex):
     @classmethod
     def train(cls, sample: Vectors, parameters: Parameters, track: Track) -> Arrays:
         lift = cls._lift_for(sample)
-        return {**super().train(_OnSphere(sample, lift), parameters, track), **lift}
+        model = {**super().train(_OnSphere(sample, lift), parameters, track), **lift}
+        if "centre" not in lift:
+            del model["gaps"]  # they are those of rows, and the inner product lifts its queries otherwise
+        return model
 
     @classmethod
     def encode(cls, model: Arrays, vectors: Vectors, track: Track) -> Self:

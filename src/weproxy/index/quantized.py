@@ -43,14 +43,18 @@ _TABLE_BYTES = 8 << 20  # of a batch
 
 
 class IvfadcIndex(ApproximateIndex):
-    """The model is `centroids`, `lengths` and `book`, as in `kernels.products`, and any `gaps` of `kernels.routing`."""
+    """The model is `centroids`, `lengths` and `book`, as in `kernels.products`, and `gaps`, as in `kernels.routing`.
+
+    Without `gaps`, as 0.3.0 stored its models, every query probes as many lists.
+    """
 
     LIMITS: ClassVar[Mapping[str, int]] = {"lists": 65_536, "subvectors": 4096, "centroids": 1024}
 
     def __init__(self, model: Arrays, codes: Arrays) -> None:
         super().__init__(model, codes)
         radii = np.linalg.norm(model["book"], axis=0).max(axis=1)
-        gaps, sharpness = (model["gaps"], _sharpness(model["lengths"])) if "gaps" in model else (model["lengths"], 0.0)
+        gaps = model.get("gaps", np.zeros_like(model["lengths"]))
+        sharpness = _sharpness(model["lengths"]) if "gaps" in model else 0.0
         routing = Routing(_searchable(model["centroids"]).coded, frozen(codes["shares"]), frozen(gaps), sharpness)
         self._lists = Lists(routing, frozen(model["lengths"]), frozen(model["book"]), frozen(radii), **_of_rows(codes))
         self._box = boxed(self._lists)
@@ -146,7 +150,7 @@ class _Layout:
 
     def __init__(self, model: Arrays, labels: NDArray[np.int32], allocate: Allocate) -> None:
         _, subvectors, size = model["book"].shape
-        self.sizes = np.zeros(len(model["lengths"]), np.int64)
+        self.sizes, self._is_used = np.zeros(len(model["lengths"]), np.int64), model["lengths"] > 0
         np.add.at(self.sizes, labels, 1)
         self._starts = np.cumsum([0, *-(-self.sizes // BLOCK)])
         blocks, self._is_small = int(self._starts[-1]), size == NIBBLE_CODES
@@ -185,10 +189,13 @@ class _Layout:
             self._numbers[slots] = codes
 
     def codes(self, full_sizes: Rows) -> Arrays:
-        """`full_sizes` are those of the lists when they hold the whole space."""
+        """`full_sizes` are those of the lists when they hold the whole segment.
+
+        A list that only other segments have rows for counts too, so that a merge does not change what a query probes.
+        """
         return {
             "sizes": full_sizes,
-            "shares": (self.sizes / np.maximum(full_sizes, 1)).astype(np.float32),
+            "shares": np.where(full_sizes, self.sizes / np.maximum(full_sizes, 1), self._is_used).astype(np.float32),
             "starts": self._starts,
             "nibbles": self._nibbles,
             "numbers": self._numbers,
@@ -209,16 +216,16 @@ def _rows_for_book(parameters: Parameters) -> int:
 def _train_lists(sample: Vectors, count: int, track: Track) -> Arrays:
     """k-means on the sphere. A centroid's length is that of its rows' mean."""
     centroids, lengths = sample[:count].copy(), np.ones(count, np.float32)
-    unseen = min(_ROWS_FOR_GAPS, len(sample) // 8)  # a row that was learnt from is nearer to its centroid than a query
+    held_out = min(_ROWS_FOR_GAPS, len(sample) // 8)  # a training row is nearer to its centroid than a query is
     for _ in track(range(_ROUNDS), "Learning the lists") if count > 1 else range(1):
         sums = np.zeros_like(centroids)
-        labels = _labels(sample, centroids, quietly)[: len(sample) - unseen]
+        labels = _labels(sample, centroids, quietly)[: len(sample) - held_out]
         for some in steps(len(labels), centroids.shape[1]):
             add_by_label(sample[some], labels[some].astype(np.int64), sums)
         moved, totals = normalize(sums)
         centroids[totals > 0] = moved[totals > 0]
         lengths = (totals / np.maximum(np.bincount(labels, minlength=count), 1)).astype(np.float32)
-    gaps = _typical_gaps(sample[-max(unseen, 1) :], centroids, _sharpness(lengths))
+    gaps = _typical_gaps(sample[-max(held_out, 1) :], centroids, _sharpness(lengths))
     return {"centroids": centroids, "lengths": lengths, "gaps": gaps}
 
 

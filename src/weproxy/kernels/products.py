@@ -119,7 +119,10 @@ def _entry_unit(weights: Floats, radii: Floats, squares: Floats) -> np.float32:
     largest, total = np.int32(0), np.float32(0)
     for s in range(len(squares)):
         reach = np.sqrt(squares[s]) * radii[s]
-        largest, total = max(largest, np.float32(reach).view(np.int32)), total + reach  # only integers vectorize
+        total += reach
+        largest = max(
+            largest, np.float32(reach).view(np.int32)
+        )  # by its bits, as a maximum of floats does not vectorize
     for_entries = float(np.int32(largest).view(np.float32)) / (TABLE_ZERO - 1)
     return np.float32(max(for_entries, float(total) / (32767 - len(squares)), 1e-20))
 

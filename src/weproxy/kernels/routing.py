@@ -16,12 +16,14 @@ from weproxy.kernels.simd import BLOCK, lowest_bit
 
 _HALVINGS = 30
 _SORTED = 4  # lists
+# More or fewer lists than `probes`. The nearest list's rows may have been deleted, and a plan is priced by the mean.
+_MOST_FACTOR = 2.0
 
 
 class Routing(NamedTuple):
     centroids: Coded
     shares: Floats  # (lists,): how much of a probe each counts for, which is less if only some of its rows are here
-    gaps: Floats  # (lists,): for each number of probes, the gap at which the list of that rank is just taken
+    gaps: Floats  # (lists,): a query whose list of rank p has the gap gaps[p - 1] takes exactly p lists for p probes
     sharpness: float  # 0: every query takes as many lists
 
 
@@ -46,7 +48,7 @@ def nearest_lists(routing: Routing, weights: NDArray[np.int8], terms: Floats, q:
 def _estimate_centroids(
     routing: Routing, weights: NDArray[np.int8], terms: Floats, q: int, sums: NDArray[np.int32], out: Floats
 ) -> np.float32:
-    """Returns the highest estimate of a list that has rows."""
+    """Returns the highest estimate of a list that counts."""
     coarse, top = routing.centroids, np.float32(-2)
     for block in range(len(coarse.codes)):
         first = block * BLOCK
@@ -62,17 +64,19 @@ def _estimate_centroids(
 
 @leaf
 def _least_nearness(routing: Routing, nearness: Floats, top: np.float32, probes: int) -> np.float32:
-    shares, typical = routing.shares, top - routing.gaps[probes - 1]
+    """Bisect for the nearness at which the lists that reach it are as many as that gap allows."""
+    shares, usual_nearness = routing.shares, top - routing.gaps[probes - 1]
     low, high = np.float32(-2), top
     for _ in range(_HALVINGS):
-        middle, reaching = np.float32(0.5) * (low + high), np.float32(0)
+        middle, taken = np.float32(0.5) * (low + high), np.float32(0)
         for i in range(len(shares)):
-            reaching += shares[i] * np.float32(nearness[i] >= middle)
-        allowed = probes * np.exp(routing.sharpness * (middle - typical))
-        if reaching < allowed:
+            taken += shares[i] * np.float32(nearness[i] >= middle)
+        factor = np.exp(routing.sharpness * (middle - usual_nearness))
+        allowed = probes * min(max(factor, 1 / _MOST_FACTOR), _MOST_FACTOR)
+        if taken < allowed:
             high = middle
         else:
             low = middle
-            if reaching < allowed + 1:
+            if taken < allowed + 1:
                 break
     return low
