@@ -22,12 +22,12 @@ from tests.support import rig
 from tests.support.items import attach, copy_rows
 from weproxy.index.threads import CORES
 
-ROWS, CAP, RECALL, QUERIES = 5_000_000, 3 << 30, 0.95, 1000
+ROWS, CAP, RECALL, QUERIES = 5_000_000, 3 << 30, 0.95, 500
 GROWING = ("time", "peak memory of its own", "memory for searches")
 
 
 def run(sentences):
-    queries, results = np.concatenate([*synthetic(sentences, 2 * QUERIES, seed=1)]), []
+    queries, results = np.concatenate([*synthetic(sentences, 4 * QUERIES, seed=1)]), []
     for rows in (ROWS // 10, ROWS):
         with rig.postgres(shared_buffers="2GB", fsync="off", wal_level="minimal", max_wal_senders=0) as cluster:
             truth = fill(url := new_database(cluster, "millions"), sentences, rows, queries)
@@ -86,27 +86,7 @@ def measure(url, rows, queries, truth):
             "10,000",
             rate >= 10_000,
         )
-        with drivers.prepared(proxy.url, "items") as search:
-            search(queries[QUERIES:])  # other queries, so that none of the timed ones finds its floats in memory
-            times, found = zip(*(search([query]) for query in queries[:QUERIES]), strict=True)
-        median, reached = statistics.median(times), recall([keys for (keys,) in found], truth[:QUERIES])
-        shown = f"{duration(median)}, p99 {duration(np.percentile(times, 99))}", "", f"recall {reached:.3f}"
-        report(
-            f"{label}: a search, {'capped' if cap else 'NOT CAPPED'}",
-            *shown,
-            "3 ms, 0.95",
-            median <= 0.003 and reached >= RECALL,
-        )
-        set_rule(url, 0.05)
-        time.sleep(5)
-        with drivers.prepared(proxy.url, "items") as search:
-            times, found = zip(*(search([query]) for query in queries[:QUERIES]), strict=True)
-        floor = (
-            duration(statistics.median(times)),
-            "",
-            f"recall {recall([keys for (keys,) in found], truth[:QUERIES]):.3f}",
-        )
-        report(f"{label}: the least search, which no index could beat", *floor)
+        time_searches(f"{label}, {'capped' if cap else 'NOT CAPPED'}", proxy.url, url, queries, truth)
         with drivers.prepared(url, "items") as search:
             alone, found = search(queries[:3])
         assert recall(found, truth[:3]) == 1
@@ -124,6 +104,28 @@ def measure(url, rows, queries, truth):
         shown = f"{real / 1e6:,.0f} MB", f"attach: {predicted / 1e6:,.0f} MB", f"{real / predicted:.2f}x"
         report(f"{label}: {what}", *shown, "1.05x at most", real <= 1.05 * predicted)
     return took, peaks["memory"], disk - 4 * rows * queries.shape[1]
+
+
+def time_searches(label, proxy_url, url, queries, truth):
+    """Each figure has queries of its own, so that none finds its rows in memory."""
+    tuning, *timed = zip(np.split(queries, 4), np.split(truth, 4), strict=True)
+
+    def run_under(rule, queries, truth):
+        set_rule(url, rule)
+        time.sleep(3)
+        with drivers.prepared(proxy_url, "items") as search:
+            times, found = zip(*(search([query]) for query in queries), strict=True)
+        return times, recall([keys for (keys,) in found], truth)
+
+    tuned = next(
+        (rule for rule in (0.7, 0.75, 0.8, 0.85, 0.9) if run_under(rule, *tuning)[1] >= RECALL + 0.005), RECALL
+    )
+    works = {"a search": RECALL, "a search under the least rule that is enough": tuned, "the least search": 0.05}
+    for (work, rule), some in zip(works.items(), timed, strict=True):
+        times, reached = run_under(rule, *some)
+        shown = f"{duration(median := statistics.median(times))}, p99 {duration(np.percentile(times, 99))}", ""
+        target = ("3 ms, 0.95", median <= 0.003 and reached >= RECALL) if rule > 0.05 else ()
+        report(f"{label}: {work}, recall = {rule}", *shown, f"found {reached:.3f}", *target)
 
 
 def graph(sentences, rows, queries, truth):
