@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
@@ -258,6 +259,18 @@ def test_an_old_snapshot_runs_the_new_definition(shop, client, query):
         old.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
         client.execute(f"CREATE OR REPLACE FUNCTION {name}{TABLE} LANGUAGE sql AS '{TOP} OFFSET 2'")
         assert old.rows(sql, query) == client.plain(sql, query)
+
+
+def test_a_search_waits_for_a_view_that_is_dropped_and_made_again(shop, client, query):
+    sql = client.literal("SELECT id FROM remade ORDER BY embedding <=> %(q)s LIMIT 3", query)
+    client.execute("CREATE VIEW remade AS SELECT id, embedding FROM items")
+    client.await_mirror(sql)
+    with Searcher(shop.database) as migration, ThreadPoolExecutor() as pool:
+        with migration.connection.transaction():
+            migration.execute("DROP VIEW remade; CREATE VIEW remade AS SELECT -id AS id, embedding FROM items")
+            search = pool.submit(client.rows, sql)
+            rig.wait_until(lambda: migration.rows("SELECT FROM pg_locks WHERE NOT granted"))
+        assert search.result() == migration.rows(sql)
 
 
 def test_sqls_prepare_and_execute(client, query):

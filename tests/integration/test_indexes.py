@@ -261,7 +261,7 @@ def test_only_readers_of_the_space_see_its_indexes(url, proxy):
 
 
 def test_a_new_proxy_needs_no_training_nor_to_own_the_schema(url, client, tmp_path):
-    sql = "SELECT target FROM knn_batch('{dog, tax, blue}', 20, plan => 'ivfadc', probes => 3, verify => 0)"
+    sql = "SELECT target FROM knn_batch('{car, tax, blue}', 20, plan => 'ivfadc', probes => 3, verify => 0)"
     with rig.proxy(make_conninfo(url, user="reader"), tmp_path) as other, Client(other.url) as reader:
         assert searched(reader, "ivfadc", sql) == client.fast(sql) != client.plain(sql)
 

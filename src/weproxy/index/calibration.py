@@ -1,4 +1,4 @@
-"""Train an index, and measure its recall against its settings, with words that its training has not seen.
+"""Train an index, and measure its recall against its settings, mostly with words that its training has not seen.
 
 Recall depends on what is asked: common and rare words differ, a blend of words is harder than either, and a set on
 one topic is harder than a scattered one. Each curve is the worst of the kinds that it stands for.
@@ -33,6 +33,7 @@ _MANY_ROWS = 2_000_000  # from here on half as many are asked, as each takes an 
 _MOST_PROBED = 1_500_000  # rows, by an index that the proxy builds for itself; more would take long to calibrate
 _QUERIES_PER_TASK = 125
 _COMMON_SHARE = 0.05  # files list their commonest words first
+_NOTABLE_SHARE = 0.1
 _PHRASE = 8  # words
 _STANDARD_ERRORS = 2
 
@@ -91,6 +92,9 @@ def calibrate(
     ks = _KS if for_words else _FILTERED_KS
     if not for_words:
         words, blends = words[:1], blends[:2]
+    if index.most_probes > 1 and len(split.training) > _NOTABLE_SHARE * rows.size:
+        own = split.training[: len(split.any_words), None]  # each is near its centroid, and so probes fewer lists
+        words.append(_Queries(rows.vectors(own[:, 0]), own))
     trials: list[tuple[str | float, Rows | None, _Queries]] = [("words", None, some) for some in words]
     trials += [("blends", None, some) for some in blends]
     for share in (_SET_SHARES if index.most_probes == 1 else (LARGE_SHARE,)) * for_words:

@@ -210,5 +210,5 @@ def _relation(table: Mapping[str, Any]) -> Relation:
         keys = {int(space): Key(tuple(names), tuple(types)) for space, (names, types) in spaces if types}
         return Relation(table["columns"] or {}, keys=keys, **given)
     tokens = tokenize(definition := definition.removesuffix(";"))
-    tree = parsed.tree if not table.get("is_outdated") and (parsed := parse(shape_of(tokens))) else None
+    tree = parsed.tree if tokens and not table.get("is_outdated") and (parsed := parse(shape_of(tokens))) else None
     return Relation(table["columns"] or {}, True, tree, Names.of(tokens, tree), definition=definition, **given)

@@ -20,6 +20,15 @@ BEGIN
     WHERE am.oid >= 16384 AND indisvalid AND pg_index_column_has_property(c.oid, 1, 'distance_orderable') IS NOT FALSE);
 END $$;
 
+-- Empty if the view is dropped while this waits for its lock. The client's statement would go on with a new one of that name.
+CREATE OR REPLACE FUNCTION weproxy.view_definition(relation oid) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN coalesce(pg_catalog.pg_get_viewdef(relation), '');
+EXCEPTION WHEN SQLSTATE 'XX000' THEN
+  RETURN '';
+END $$;
+
 -- What a statement's names mean. `distances` are those of pgvector's operators and functions that it names.
 CREATE OR REPLACE FUNCTION weproxy.describe(names jsonb) RETURNS bytea
 LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan SET jit = off AS $$
@@ -32,7 +41,7 @@ BEGIN
   IF names -> 'tables' <> '[]' THEN
     SELECT coalesce(json_object_agg(given, (
       SELECT json_build_object(
-        'view', CASE WHEN c.relkind IN ('v', 'm') THEN pg_get_viewdef(c.oid) END,
+        'view', CASE WHEN c.relkind IN ('v', 'm') THEN weproxy.view_definition(c.oid) END,
         'is_materialized', c.relkind = 'm',
         'is_outdated', c.relkind = 'v' AND EXISTS (  -- an old snapshot shows an old definition, and Postgres takes the new
           SELECT FROM pg_catalog.pg_rewrite r
