@@ -87,6 +87,7 @@ class Storm:
             for _ in range(restarts + 1):
                 with self.proxy(url, port) as proxy:
                     self.await_more("compared", comparisons / (restarts + 1))
+                    self._await_cached(proxy, 0.6 * comparisons / (restarts + 1))
                     self.count_accelerated(proxy)
                     for process in (proxy.process.pid, *proxy.workers):
                         os.kill(process, signal.SIGKILL)
@@ -116,6 +117,12 @@ class Storm:
         while self.counts[what] < goal:
             assert not any(job.done() and (job.result() or True) for job in self._jobs)
             time.sleep(0.02)
+
+    def _await_cached(self, proxy, count):
+        """On a busy machine, many searches go to Postgres while a mirror is copied again."""
+        rig.wait_until(
+            lambda: self.await_more("compared", 20) or statistics(proxy.url)["cached_statements"] > count, 120
+        )
 
     def count_accelerated(self, proxy):
         counters = statistics(proxy.url)

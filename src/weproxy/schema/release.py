@@ -14,7 +14,7 @@ SEARCH_FUNCTIONS = (
     *("of_type", "unseen_by_pass", "named_rows", "narrowed", "require_secrecy", "shards"),
     *("signature", "unseen", "takes_hints", "void_by_session", "leave_hint", "left_hint", "hint", "checked_in_full"),
     *("void", "report_miss", "sent", "shortlist", "miss", "guard", "short_digest", "refuse_stand_in"),
-    *("owns_lexicons", "strays", "suspects", "resemble", "column_names", "cluster_id"),
+    *("owns_lexicons", "strays", "suspects", "resemble", "column_names", "cluster_id", "view_definition"),
 )
 SEARCH_RELATIONS = (
     *("spaces", "readable_spaces", "readable_changes", "change_logs", "mirror_versions", "current_versions"),
