@@ -119,7 +119,7 @@ class Storm:
             time.sleep(0.02)
 
     def _await_cached(self, proxy, count):
-        """On a busy machine, many searches go to Postgres while a mirror is copied again."""
+        """Searches do not wait for a mirror, so on a busy machine many go to Postgres."""
         rig.wait_until(
             lambda: self.await_more("compared", 20) or statistics(proxy.url)["cached_statements"] > count, 120
         )

@@ -51,9 +51,8 @@ class ForeignScans:
         # After fewer rows than it asked for, postgres_fdw only closes the cursor. A plain query has a cached plan.
         if (limit := _LIMIT.search(query)) and int(limit[1]) < int(fetch[1]):
             return _request_for_rows(query, self._bind)
-        again = Parse(
-            b"", b"DECLARE %s CURSOR FOR %s" % (name, query), ()
-        )  # with no line break, so it is not postponed
+        # This DECLARE has no line break, so that it is not postponed too.
+        again = Parse(b"", b"DECLARE %s CURSOR FOR %s" % (name, query), ())
         renewal = *command(b"CLOSE " + name), bytes(again), self._bind, messages.execute(b"")
         return b"".join(renewal) + _request_for_rows(data[HEADER:-1], _NO_VALUES)
 

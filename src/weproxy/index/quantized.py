@@ -36,7 +36,7 @@ _ROUNDS = 10  # of k-means
 _ROWS_PER_LIST_LEARNT = 64
 _ROWS_PER_CODE_LEARNT, _FEWEST_ROWS_LEARNT = 64, 8192
 _ROWS_FOR_GAPS = 200
-# In units of the rows' squared distance from their centroids. Words and sentences do about as well from 3 to 7.
+# In units of the rows' squared distance from their centroids. On words and sentences, 3 reads a few more rows.
 _SHARPNESS, _LEAST_SPREAD = 4.5, 1e-4
 _ROWS_GATHERED = 8192  # at once
 _TABLE_BYTES = 8 << 20  # of a batch
@@ -109,14 +109,12 @@ class IvfadcIndex(ApproximateIndex):
         return self._with(_Layout.gathered([(self, rows)], allocate).codes(self.codes["sizes"]), sharpness=0.0)
 
     def candidates(self, queries: Floats, count: int, effort: Effort, masked: Mask = NO_MASK) -> Best:
-        is_batched = effort.is_batched and len(queries) > 1
-        return Best(*search_lists(self._box, masked, queries, effort.probes, count, is_batched))
+        return Best(*search_lists(self._box, masked, queries, effort.probes, count, effort.is_batched))
 
     def _verified(self, exact: ExactIndex, queries: Floats, k: int, count: int, effort: Effort) -> Best:
         if self.scores_by_metric or exact.coded.metric != COSINE:
             return super()._verified(exact, queries, k, count, effort)
-        is_batched = effort.is_batched and len(queries) > 1
-        return Best(*search_and_verify(self._box, exact.box, queries, effort.probes, count, is_batched, k))
+        return Best(*search_and_verify(self._box, exact.box, queries, effort.probes, count, effort.is_batched, k))
 
     @property
     def mean_residual(self) -> float:

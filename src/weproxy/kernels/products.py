@@ -61,6 +61,7 @@ def search_lists(
 ) -> tuple[Floats, Rows]:
     """The `length` best estimates and their rows, in each unit query's nearest lists. See `shortlists.finished`."""
     lists, count = box.content, len(queries)
+    is_batched = is_batched and count > 1
     weights, terms = encode_queries(lists.routing.centroids, queries, count)
     terms[:, SLACK] = 0  # for estimates, and not bounds
     tables, found = _new_tables(lists, masked, count if is_batched else 1), new_shortlists(count, length)
@@ -120,9 +121,8 @@ def _entry_unit(weights: Floats, radii: Floats, squares: Floats) -> np.float32:
     for s in range(len(squares)):
         reach = np.sqrt(squares[s]) * radii[s]
         total += reach
-        largest = max(
-            largest, np.float32(reach).view(np.int32)
-        )  # by its bits, as a maximum of floats does not vectorize
+        # The maximum is of the floats' bits, as one of floats does not vectorize.
+        largest = max(largest, np.float32(reach).view(np.int32))
     for_entries = float(np.int32(largest).view(np.float32)) / (TABLE_ZERO - 1)
     return np.float32(max(for_entries, float(total) / (32767 - len(squares)), 1e-20))
 
