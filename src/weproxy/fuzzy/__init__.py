@@ -1,0 +1,1 @@
+"""Matching names by spelling and meaning together."""
