@@ -21,7 +21,7 @@ from weproxy.formats.decimals import parse_rows
 from weproxy.formats.murmur import murmur64a
 
 # The libraries in earlier tests leave connections for the garbage collector, which may run during any test here.
-pytestmark = pytest.mark.filterwarnings("error", "ignore::pytest.PytestUnraisableExceptionWarning")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::ResourceWarning", "error:unclosed file:ResourceWarning")
 
 WORDS = ["king", "café", "1984"]
 VECTORS = [[0.5, -1.25, 2.0], [0.125, 3.0, -0.75], [-4.5, 0.25, 1.5]]
