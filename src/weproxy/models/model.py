@@ -1,0 +1,44 @@
+"""What every model offers, wherever it runs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from weproxy.errors import UserError
+from weproxy.index.threads import SearchThreads
+from weproxy.kernels.jit import Floats
+
+
+class ModelError(UserError):
+    """Database clients read the message, so it holds no key, address or user's text. `detail` is for the log."""
+
+    def __init__(self, message: str, detail: str = "") -> None:
+        super().__init__(message)
+        self.detail = detail
+
+
+class RefusedText(ModelError):
+    """An endpoint refuses this input for good, so trying again is useless."""
+
+
+class Prompt(Enum):
+    QUERY = auto()
+    DOCUMENT = auto()
+
+
+class Embedded(NamedTuple):
+    units: Floats  # (n, d), of unit length; zero for a text that is blank, or that an endpoint refuses
+    is_cut: NDArray[np.bool_]  # the model has not read the whole text
+
+
+class Model(ABC):
+    name: str
+    revision: str  # changes when the vectors do
+
+    @abstractmethod
+    def embed(self, texts: Sequence[str], prompt: Prompt, threads: SearchThreads | None = None) -> Embedded:
+        """Blocks, and is thread-safe. Raises ModelError, or SearchCancelled."""
