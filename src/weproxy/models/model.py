@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from weproxy.errors import UserError
 from weproxy.index.threads import SearchThreads
@@ -23,6 +23,10 @@ class ModelError(UserError):
 
 class RefusedText(ModelError):
     """An endpoint refuses this input for good, so trying again is useless."""
+
+
+class UnusableModel(Exception):
+    """The message completes "model NAME cannot be loaded: ", and ends with the remedy."""
 
 
 class Prompt(Enum):
@@ -42,3 +46,11 @@ class Model(ABC):
     @abstractmethod
     def embed(self, texts: Sequence[str], prompt: Prompt, threads: SearchThreads | None = None) -> Embedded:
         """Blocks, and is thread-safe. Raises ModelError, or SearchCancelled."""
+
+
+def units_of(vectors: ArrayLike) -> Floats:
+    """Rows of unit length. Zero rows stay so."""
+    doubles = np.asarray(vectors, np.float64)
+    lengths = np.sqrt(np.square(doubles).sum(axis=-1, keepdims=True))
+    units: Floats = (doubles / np.where(lengths, lengths, 1)).astype(np.float32)
+    return units

@@ -21,7 +21,7 @@ class ModelSettings(BaseModel):
     key_variable: str | None = None
     dimensions: Annotated[int, Field(ge=1)] | None = None
     revision: str = ""
-    batch_size: Annotated[int, Field(ge=1, le=2048)] = 32  # the default limit of Text Embeddings Inference; OpenAI's
+    batch_size: Annotated[int, Field(ge=1, le=2048)] = 32  # OpenAI takes 2,048, Text Embeddings Inference 32
     max_characters: Annotated[int, Field(ge=1)] = 32_000  # about OpenAI's 8,192 tokens, in English
     timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 30
 
@@ -33,6 +33,8 @@ class ModelSettings(BaseModel):
             raise ValueError(f"only an endpoint takes {', '.join(sorted(others))}")
         if self.url and not self.model:
             raise ValueError("give model, the name that the endpoint has for it")
+        if self.url and (self.url.username or self.url.password):
+            raise ValueError("url takes no login; give key or key_variable")
         if self.key is not None and self.key_variable is not None:
             raise ValueError("give either key or key_variable")
         return self
