@@ -116,8 +116,9 @@ def all_similarities(*lists):
             for i, j in ((a, b), (b, a))
             for word, weight in words[i]
         )
-        spelling = 0.99 * cosine * (1 + agreeing / (sum(weight for _, weight in words[a] + words[b]) or 1)) / 2
-        score = spelling + (1 - spelling) * 0.7 * max(centred[a] @ centred[b], 0) ** 2
+        agreement = agreeing / (sum(weight for _, weight in words[a] + words[b]) or 1)
+        spelling, meaning = 0.99 * cosine, 0.7 * max(centred[a] @ centred[b], 0) ** 2
+        score = (spelling + (1 - spelling) * meaning) * (1 + agreement) / 2
         conflict = numbers[a] - numbers[b] and numbers[b] - numbers[a]
         return 1 if texts[a] == texts[b] else score * (0.75 if conflict else 1)
 
@@ -198,6 +199,12 @@ def test_meaning_decides_where_spelling_cannot():
     queries, targets = named(["Myanmar", "c #"], [[0, 1], [0, 1]]), named(["Bhutan", "Burma"], [[1, 0], [0, 1]])
     assert matched(queries, targets)["Myanmar"] == "Burma"
     assert matched(queries, named(["C", "C#"], [[1, 0], [0, 1]]))["c #"] == "C#"
+
+
+def test_equal_vectors_do_not_outweigh_a_close_spelling():
+    """The typo is an unknown word, so the query has the vector of "Kingdom" alone."""
+    targets = named(["Kingdom", "Kingdom Navarre", "Navarre"], [[1, 0], [0.6, 0.8], [0, 1]])
+    assert matched(named(["Kingdom Navare"], [[1, 0]]), targets) == {"Kingdom Navare": "Kingdom Navarre"}
 
 
 def test_names_with_other_numbers_are_no_duplicates():

@@ -1,10 +1,13 @@
 """The similarity of two different names, and upper bounds on it.
 
-    spelling   = 0.99 * (cosine of their trigrams) * (1 + agreement of their words) / 2
-    similarity = spelling + (1 - spelling) * 0.7 * max(cosine of their meanings, 0) ** 2
+    spelling   = 0.99 * cosine of their trigrams
+    meaning    = 0.7 * max(cosine of their vectors, 0) ** 2
+    similarity = (spelling + (1 - spelling) * meaning) * (1 + agreement of their words) / 2
 
 A quarter is taken off if each has a number that the other lacks. The similarity rises with both cosines and with the
 agreement, which is at most 1. So bounds on the cosines give a bound on it.
+
+The agreement scales the meaning too, as summed word vectors are equal for names that differ only in unknown words.
 """
 
 import numpy as np
@@ -29,8 +32,8 @@ def upper_bound(trigram_cosine: np.float32, meaning_cosine: np.float32) -> np.fl
 
 
 @leaf
-def _combined(spelling: np.float32, meaning_cosine: np.float32) -> np.float32:
-    spelling, meaning = spelling * np.float32(SPELLING), min(max(meaning_cosine, _ZERO), _ONE)
+def _combined(trigram_cosine: np.float32, meaning_cosine: np.float32) -> np.float32:
+    spelling, meaning = trigram_cosine * np.float32(SPELLING), min(max(meaning_cosine, _ZERO), _ONE)
     return spelling + (_ONE - spelling) * np.float32(MEANING) * meaning * meaning
 
 
@@ -56,7 +59,7 @@ def similarity(
         agreeing, total = agreeing + scratch[j - first] * words.weights[j], total + words.weights[j]
         b_has_other_number |= scratch[j - first] == 0 and is_digit(text[spans[j, 0]])
     agreement = agreeing / total if total else 0.0
-    score = _combined(np.float32(trigram_cosine * (1 + agreement) / 2), meaning_cosine)
+    score = _combined(trigram_cosine, meaning_cosine) * np.float32((1 + agreement) / 2)
     return score * np.float32(OTHER_NUMBER if a_has_other_number and b_has_other_number else 1)
 
 
