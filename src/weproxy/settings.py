@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, IPvAnyNetwork
 
 from weproxy.errors import UserError, did_you_mean
 from weproxy.index.threads import CORES
+from weproxy.models.settings import ModelSettings
 from weproxy.sql.functions import FUNCTIONS
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -62,6 +63,7 @@ class Settings(BaseModel):
     auto_attach: tuple[str, ...] = ()
     take_over: frozenset[FunctionName] = frozenset()
     shadow: Annotated[float, Field(gt=0, le=1)] | None = None
+    models: Mapping[str, ModelSettings] = {}
     always_accelerate: bool = False
     filter_megabytes: Annotated[int, Field(ge=0)] = 256
     cache: Path = Field(default_factory=lambda: platformdirs.user_cache_path("weproxy") / "mirrors")

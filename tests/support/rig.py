@@ -135,6 +135,12 @@ def pgbouncer(cluster, url, **settings):
                 process.kill()
 
 
+def as_toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(key)} = {as_toml(inner)}" for key, inner in value.items()) + "}"
+    return json.dumps(value, default=str)
+
+
 @dataclass
 class RunningProxy:
     database: str  # the way around the proxy
@@ -146,7 +152,7 @@ class RunningProxy:
     port: int = 0
 
     def configure(self, **settings):
-        lines = (f"{name} = {json.dumps(value, default=str)}\n" for name, value in settings.items())
+        lines = (f"{name} = {as_toml(value)}\n" for name, value in settings.items())
         self.config.write_text('log_format = "json"\n' + "".join(lines))
 
     def events(self, name):
@@ -160,7 +166,7 @@ class RunningProxy:
 
     def assert_no_traceback(self):
         log = self.log.read_text()
-        assert "Traceback" not in log, log[log.index("Traceback") :][:3000]
+        assert "Traceback" not in log, log[log.index("Traceback") :][:3000].replace("\\n", "\n")
 
     @property
     def workers(self):

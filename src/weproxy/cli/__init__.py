@@ -5,7 +5,7 @@ import sys
 import psycopg
 import typer
 
-from weproxy.cli import adapting, attaching, data, indexing, rules, running
+from weproxy.cli import adapting, attaching, data, embedding, indexing, rules, running
 from weproxy.errors import UserError
 from weproxy.logs import configure_logs
 
@@ -19,6 +19,7 @@ for command in (
     data.load,
     attaching.attach,
     attaching.detach,
+    embedding.embed,
     indexing.index,
     adapting.advise,
     data.status,

@@ -7,10 +7,11 @@ from typing import Annotated
 import typer
 
 from weproxy.cli.data import DatabaseOption, DespitePublication
+from weproxy.context import stores
 from weproxy.errors import UserError
-from weproxy.postgres.upstream import connect
+from weproxy.postgres.upstream import Connection, connect
 from weproxy.schema import attaching, publications
-from weproxy.schema.attaching import Attachment
+from weproxy.schema.attaching import Attachment, Detachment
 from weproxy.settings import Settings
 from weproxy.sql.lexer import quoted
 
@@ -31,13 +32,15 @@ def attach(
     ] = False,
     despite_publication: DespitePublication = False,
 ) -> None:
-    """Speed up the searches of a pgvector column. Adds triggers that log which rows change."""
+    """Speed up the searches of a pgvector column or a text column. Adds triggers that log which rows change."""
     if every == bool(column) or (every and key):
         raise UserError("name one column, with --key if need be, or give --all")
     cache = None if elsewhere else Settings().cache
     done, refusals = list[Attachment](), list[str]()
     with connect(database) as connection:
         publications.accept(connection, despite_publication)
+        if column and stores.is_text(connection, column):
+            return _attach_texts(connection, column, bool(key or dry_run))
         if not (columns := [column] if column else attaching.vector_columns(connection)):
             raise UserError(f"{connection.info.user} owns no table with a vector or halfvec column in this database")
         for each in columns:
@@ -49,7 +52,7 @@ def attach(
             connection.execute("SELECT weproxy.forget_dropped()")
     if not done:
         raise UserError("\n".join(refusals))
-    typer.echo("\n".join(_rehearsal(done, refusals) if dry_run else _report(done, refusals, None)))
+    return typer.echo("\n".join(_rehearsal(done, refusals) if dry_run else _report(done, refusals, None)))
 
 
 def detach(
@@ -57,12 +60,23 @@ def detach(
 ) -> None:
     """Remove all that attach added for a column."""
     with connect(database) as connection:
-        done = attaching.detach(connection, column)
+        done = (
+            Detachment(column, (), False) if stores.detach(connection, column) else attaching.detach(connection, column)
+        )
     typer.echo(f"Detached {done.name}")
     if done.contexts:
         typer.echo(f"  Removed with it, so take it out of your rule files: context {', '.join(done.contexts)}")
     if done.removed_schema:
         typer.echo("  Removed the schema weproxy, as nothing else used it.")
+
+
+def _attach_texts(connection: Connection, column: str, has_options: bool) -> None:
+    if has_options:
+        raise UserError(f"{column} is a text column, which takes neither --key nor --dry-run")
+    context = stores.attach(connection, column)
+    typer.echo(f'Attached {column}, in context "{context}"')
+    typer.echo("  Triggers on the table log the keys of changed rows in weproxy.changes.")
+    typer.echo("  A running proxy stores a vector for each value, and so does: weproxy embed")
 
 
 def _report(done: Sequence[Attachment], refusals: Sequence[str], verb: str | None) -> list[str]:

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from weproxy.context import adaptations
+from weproxy.context.progress import store_statuses
 from weproxy.errors import UserError
 from weproxy.formats import VectorFile, open_vectors
 from weproxy.postgres.upstream import Connection, connect
@@ -124,7 +125,8 @@ def status(database: DatabaseOption = "", despite_publication: DespitePublicatio
             print_table(["column with foreign partitions"], [(name,) for name in sharded])
         _print_indexes(indexes.statuses(connection))
         contexts = connection.execute("""
-            SELECT c.name, s.name, array_to_string(match, ', '),
+            SELECT c.name, coalesce(model, s.name),
+                   CASE WHEN model IS NULL THEN array_to_string(match, ', ') ELSE '' END,
                    coalesce(nullif(concat_ws(', ', plan, 'recall ' || nullif(recall, 1), 'probes ' || probes,
                                              'verify ' || verify), ''), 'exact'),
                    (SELECT coalesce(string_agg(format('%I.%I.%I', schema_name, table_name, column_name) || note,
@@ -134,7 +136,11 @@ def status(database: DatabaseOption = "", despite_publication: DespitePublicatio
                     WHERE context = c.name)
             FROM weproxy.contexts c JOIN weproxy.spaces s ON s.id = c.space ORDER BY 1
         """)
-        return print_table(["context", "space", "match", "search", "columns"], contexts.fetchall())
+        print_table(["context", "space or model", "match", "search", "columns"], contexts.fetchall())
+        if stored := store_statuses(connection):
+            rows = [(one.context, ", ".join(one.columns), (one.revision or "")[:20], one) for one in stored]
+            print_table(["context", "stored columns", "model's revision", "state"], rows)
+        return None
 
 
 def drop(space: Annotated[str, typer.Argument(metavar="SPACE")], database: DatabaseOption = "") -> None:

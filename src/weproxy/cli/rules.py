@@ -1,11 +1,13 @@
 """Commands that check and apply rule files."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from weproxy.cli.data import DatabaseOption, DespitePublication
+from weproxy.context import stores
 from weproxy.context.applying import ApplyResult, apply_rules
 from weproxy.context.rules import printable, read_rules
 from weproxy.postgres.upstream import connect
@@ -47,11 +49,14 @@ def _apply(folder: Path, database: str, prune: bool, despite_publication: bool, 
     found = read_rules(folder)
     with connect(database) as connection:
         publications.accept(connection, despite_publication)
-        return apply_rules(connection, found, prune=prune, only_check=only_check)
+        outcome = apply_rules(connection, found, prune=prune, only_check=only_check)
+        return outcome if only_check else replace(outcome, notes=[*outcome.notes, *stores.log_changes(connection)])
 
 
 def _report(outcome: ApplyResult, applied: str, lost: str) -> None:
     typer.echo(f"{applied}: {', '.join(outcome.applied) or 'none'}")
+    for note in outcome.notes:
+        typer.echo(f"  {printable(note)}")
     if outcome.left_alone:
         typer.echo(f"Not in these files, and removed only by --prune: {', '.join(outcome.left_alone)}")
     if outcome.losses:

@@ -178,6 +178,8 @@ def _compute(connection: Connection, kind: str, subject: str, options: Options, 
 
 
 def _forget_adapted(connection: Connection, context: str) -> None:
+    """Its stored values were made from those vectors."""
+    connection.execute("UPDATE weproxy.stores SET is_outdated = true WHERE context = %s", (context,))
     for table in ("adapted_lexicon", "adapted_from"):
         connection.execute(sql.SQL("DELETE FROM weproxy.{} WHERE context = %s").format(sql.SQL(table)), (context,))
 
@@ -224,10 +226,12 @@ def _note(connection: Connection, kind: str, subject: str, summary: str) -> None
 
 def _word_contexts(connection: Connection) -> dict[str, int]:
     query = "SELECT c.name, space FROM weproxy.contexts c JOIN weproxy.spaces s ON s.id = space WHERE NOT is_attached"
-    return dict(connection.execute(f"{query} ORDER BY 1".encode()).fetchall())
+    return dict(connection.execute(f"{query} AND model IS NULL ORDER BY 1".encode()).fetchall())
 
 
 def _check_adaptable(connection: Connection, context: str) -> None:
+    if scalar(connection, "SELECT model FROM weproxy.contexts WHERE name = %s", context):
+        raise UserError(f'context "{context}" has a model; to bring in other columns, give its rule a describe')
     if context not in (known := _word_contexts(connection)):
         raise UserError(f'there is no context "{context}" of words ({", ".join(known)}){did_you_mean(context, known)}')
     if not columns_of_context(connection, context):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from psycopg.types.json import Jsonb
 
-from weproxy.context import adaptations, derived, lexicons
+from weproxy.context import adaptations, derived, lexicons, stores
 from weproxy.context.columns import TableColumn, find_column
 from weproxy.context.losses import losses, snapshot_rules
 from weproxy.context.rules import FOR_WORDS, Rule
@@ -18,11 +18,19 @@ from weproxy.schema import installation, spaces
 from weproxy.schema.attaching import split_column
 from weproxy.schema.installation import scalar
 
-_SETTINGS = "space, match, language, sense, recall, plan, probes, verify, min_similarity, min_certainty"
+_SETTINGS = (
+    "space, model, describe, match, language, sense, recall, plan, probes, verify, min_similarity, min_certainty"
+)
 _STORE = f"""
     INSERT INTO weproxy.contexts (name, {_SETTINGS})
     SELECT name, {_SETTINGS} FROM jsonb_populate_record(NULL::weproxy.contexts, %s)
     ON CONFLICT (name) DO UPDATE SET ({_SETTINGS}) = (SELECT {_SETTINGS} FROM (SELECT excluded.*) given)
+"""
+_STORED_COLUMNS = """
+    SELECT format('Context %%s stores the values of %%s. A running proxy embeds them, and so does: weproxy embed',
+                  context, string_agg(weproxy.column_name(relation, column_name), ', ' ORDER BY id))
+    FROM weproxy.stores JOIN weproxy.stored_columns USING (space) WHERE context = ANY (%s)
+    GROUP BY context ORDER BY context
 """
 _NEW_NAME = """
     SELECT weproxy.column_name(relation, new_column) FROM weproxy.renamed_columns
@@ -35,15 +43,19 @@ class ApplyResult:
     applied: Sequence[str]
     left_alone: Sequence[str]  # the contexts that pruning would remove
     losses: Sequence[str]
+    notes: Sequence[str]  # on the columns whose values are stored
 
 
 def apply_rules(
     connection: Connection, rules: Sequence[Rule], *, prune: bool = False, only_check: bool = False
 ) -> ApplyResult:
     """Add or change the contexts of `rules`, all or nothing. Pruning removes the others but `default`."""
-    installation.require_installed(connection)
+    if installation.installed_version(connection) or not any(rule.context.model for rule in rules):
+        installation.require_installed(connection)
     names = [rule.name for rule in rules]
     with connection.transaction(force_rollback=only_check):
+        if not installation.installed_version(connection):
+            installation.install(connection)
         connection.execute("LOCK weproxy.contexts IN EXCLUSIVE MODE")
         connection.execute("SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0")
         connection.execute("SET LOCAL jit = off")
@@ -60,10 +72,15 @@ def apply_rules(
             derived.drop_unused_unions(connection)
         derived.copy_rights(connection)
         connection.execute("CALL weproxy.pin_columns()")
-        after = snapshot_rules(connection)
-        return ApplyResult(
-            names, sorted(after.contexts.keys() - {"default", *names}), [*losses(connection, before, after)]
+        stores.sync(connection)
+        connection.execute(
+            "DELETE FROM weproxy.models m WHERE NOT EXISTS (SELECT FROM weproxy.contexts WHERE model = m.name)"
         )
+        connection.execute("SELECT weproxy.admit_dumpers() FROM weproxy.stores LIMIT 1")
+        after = snapshot_rules(connection)
+        left_alone = sorted(after.contexts.keys() - {"default", *names})
+        notes = [note for (note,) in connection.execute(_STORED_COLUMNS, (names,))]
+        return ApplyResult(names, left_alone, [*losses(connection, before, after)], notes)
 
 
 @contextmanager
@@ -118,24 +135,30 @@ def _store_rule(connection: Connection, rule: Rule, columns: Mapping[str, Sequen
                 raise rule.error("columns", f"{column} is also listed in context {owner}")
             deprived.add(owner)
     _store_aliases(connection, rule)
-    if attached_column is None:
-        _renew_if_changed(connection, rule, space)
+    if rule.context.model:
+        stores.sync(connection, rule.name)
+    elif attached_column is None and _renew_if_changed(connection, rule, space):
+        stores.sync(connection, rule.name, stores.large_columns(connection, listed))
     return deprived
 
 
 def _space_of(connection: Connection, rule: Rule, columns: Sequence[TableColumn]) -> tuple[int, str | None]:
     """The id of the rule's space, and that space's column if it is an attached one."""
     names = rule.context.space
+    if rule.context.model:
+        return _store_for_model(connection, rule, columns), None
     if not names and columns:
         query = """SELECT array_agg(name) FROM weproxy.spaces
-                   WHERE is_attached AND (relation, vector_column) = (%s::oid, %s)"""
+                   WHERE is_attached AND contents = 'vectors' AND (relation, vector_column) = (%s::oid, %s)"""
         names = scalar(connection, query, columns[0].oid, columns[0].name)
     if not names:
-        raise rule.error("space", "it is required, unless the columns are attached")
+        raise rule.error("space", "give a space or a model, unless the columns are attached vector columns")
     with _blaming(rule, "space"):
         if len(names) > 1:
             return derived.union_of(connection, derived.in_one_frame(connection, names)), None
         space, _ = spaces.find(connection, names[0])
+        if scalar(connection, "SELECT contents <> 'vectors' FROM weproxy.spaces WHERE id = %s", space):
+            raise UserError(f"{names[0]} has a column's texts, and is no space of words")
     query = "SELECT relation || '.' || quote_ident(vector_column) FROM weproxy.spaces WHERE id = %s AND is_attached"
     column = scalar(connection, query, space)
     if column and (for_words := sorted(rule.context.model_fields_set & FOR_WORDS)):
@@ -145,8 +168,22 @@ def _space_of(connection: Connection, rule: Rule, columns: Sequence[TableColumn]
     return space, column
 
 
+def _store_for_model(connection: Connection, rule: Rule, columns: Sequence[TableColumn]) -> int:
+    if rule.context.plan == "postgres":
+        raise rule.error("plan", "postgres is for attached vector columns")
+    with _blaming(rule, "columns"):
+        for column in columns:
+            stores.check_storable(connection, column, rule.context.describe)
+    query = "SELECT string_agg(kind, ' and ') FROM weproxy.adaptations WHERE subject = %s AND kind = ANY (%s)"
+    if kinds := scalar(connection, query, rule.name, [*lexicons.KINDS]):
+        raise rule.error("model", f"the context has adapted word vectors; first run weproxy adapt undo for {kinds}")
+    return stores.store_of(connection, rule.name)
+
+
 def _store_context(connection: Connection, rule: Rule, space: int) -> None:
     context = rule.context
+    query = "SELECT (model, describe) IS DISTINCT FROM (%s::text, %s::text) FROM weproxy.contexts WHERE name = %s"
+    has_other_model = scalar(connection, query, context.model, context.describe, rule.name) in (True, None)
     with _blaming(rule, "language"):
         check_language(connection, context.language)
     keeps_frame = """SELECT count(DISTINCT frame) = 1 FROM weproxy.readings
@@ -154,6 +191,9 @@ def _store_context(connection: Connection, rule: Rule, space: int) -> None:
     if not scalar(connection, keeps_frame, space, rule.name):
         spaces.refuse_losing_lexicon(connection, [rule.name], "give a context another space")
     connection.execute(_STORE.encode(), [Jsonb(context.model_dump() | {"name": rule.name, "space": space})])
+    if has_other_model:
+        connection.execute("UPDATE weproxy.contexts SET digest = NULL WHERE name = %s", (rule.name,))
+        stores.start_over(connection, rule.name)
 
 
 def _take_column(connection: Connection, rule: Rule, column: TableColumn) -> str | None:
@@ -167,6 +207,18 @@ def _take_column(connection: Connection, rule: Rule, column: TableColumn) -> str
 
 def _store_aliases(connection: Connection, rule: Rule) -> None:
     aliases = rule.context.aliases
+    query = "SELECT value, alias_of FROM weproxy.lexicon WHERE context = %s AND alias_of IS NOT NULL"
+    if dict(connection.execute(query, (rule.name,)).fetchall()) != aliases:
+        _replace_aliases(connection, rule)
+    if aliases:
+        connection.execute("CALL weproxy.refresh_aliases(%s)", (rule.name,))
+    query = "SELECT alias_of FROM weproxy.lexicon WHERE context = %s AND alias_of IS NOT NULL AND embedding IS NULL"
+    if (unknown := scalar(connection, query, rule.name)) is not None:
+        raise rule.error("aliases", f"{unknown!r} has no vector in space {', '.join(rule.context.space)}")
+
+
+def _replace_aliases(connection: Connection, rule: Rule) -> None:
+    aliases = rule.context.aliases
     connection.execute("DELETE FROM weproxy.lexicon WHERE context = %s AND alias_of IS NOT NULL", (rule.name,))
     query = "SELECT value FROM weproxy.lexicon WHERE context = %s AND value = ANY (%s)"
     if (taken := scalar(connection, query, rule.name, list(aliases))) is not None:
@@ -175,30 +227,26 @@ def _store_aliases(connection: Connection, rule: Rule) -> None:
         "INSERT INTO weproxy.lexicon (context, value, alias_of) SELECT %s, unnest(%s::text[]), unnest(%s::text[])",
         (rule.name, list(aliases), list(aliases.values())),
     )
-    if aliases:
-        connection.execute("CALL weproxy.refresh_aliases(%s)", (rule.name,))
-    query = "SELECT alias_of FROM weproxy.lexicon WHERE context = %s AND alias_of IS NOT NULL AND embedding IS NULL"
-    if (unknown := scalar(connection, query, rule.name)) is not None:
-        raise rule.error("aliases", f"{unknown!r} has no vector in space {', '.join(rule.context.space)}")
 
 
-def _renew_if_changed(connection: Connection, rule: Rule, space: int) -> None:
-    """Proxies apply their rules at each start, and adaptations take time."""
+def _renew_if_changed(connection: Connection, rule: Rule, space: int) -> bool:
+    """Proxies apply their rules at each start, and adaptations take time. Returns whether the rule has changed."""
     decisive = rule.context.model_dump_json(include={"columns", "match", "language", "sense", "aliases"})
     digest = hashlib.sha256(f"{space} {decisive}".encode()).hexdigest()
     query = (
         "UPDATE weproxy.contexts SET digest = %(digest)s WHERE name = %(name)s AND digest IS DISTINCT FROM %(digest)s"
     )
-    if connection.execute(query, {"digest": digest, "name": rule.name}).rowcount:
+    if has_changed := bool(connection.execute(query, {"digest": digest, "name": rule.name}).rowcount):
         try:
             adaptations.renew_context(connection, rule.name)
         except UserError as error:
             raise UserError(f"{rule.file}: context.{rule.name}: its adaptations no longer fit: {error}") from error
+    return has_changed
 
 
 def _renew_deprived(connection: Connection, context: str) -> None:
     """Renew a context that lost a column. Without its digest, it is renewed again if its rule takes the column back."""
     query = """UPDATE weproxy.contexts c SET digest = NULL FROM weproxy.spaces s
-               WHERE c.name = %s AND s.id = space AND NOT is_attached"""
+               WHERE c.name = %s AND s.id = space AND NOT is_attached AND model IS NULL"""
     if connection.execute(query, (context,)).rowcount:
         adaptations.renew_what_is_left(connection, context)

@@ -89,7 +89,7 @@ def find_column(connection: Connection, written: str) -> TableColumn:
         query = "SELECT ARRAY(SELECT oid::regclass::text FROM pg_class WHERE relkind IN ('r', 'p', 'v', 'm', 'f'))"
         hint = did_you_mean(written.rpartition(".")[0], scalar(connection, query))
         raise UserError(f"there is no column {written}, as there is no table {table}{hint}")
-    if column := (columns := _columns_of(connection, oid)).get(name):
+    if column := (columns := columns_of(connection, oid)).get(name):
         return column
     quoted = scalar(connection, "SELECT ARRAY(SELECT quote_ident(unnest(%s::text[])))", [*columns])
     raise UserError(f"there is no column {written}{did_you_mean(name, quoted)}")
@@ -100,7 +100,7 @@ def columns_of_context(connection: Connection, context: str) -> list[TableColumn
     query = """SELECT relation, column_name FROM weproxy.ruled_columns
                WHERE context = %s ORDER BY schema_name, table_name, column_name"""
     listed = connection.execute(query, (context,)).fetchall()
-    return [column for oid, name in listed if (column := _columns_of(connection, oid).get(name))]
+    return [column for oid, name in listed if (column := columns_of(connection, oid).get(name))]
 
 
 def estimated_rows(connection: Connection, column: TableColumn) -> int:
@@ -142,7 +142,7 @@ def _groupings(
 ) -> Iterator[RowRelation]:
     keys = [key for key in _foreign_keys(connection, table) if key.child[0].oid == table and key.child != taken]
     for key in keys:
-        texts = (c for c in _columns_of(connection, key.parent[0].oid).values() if c.is_text and not c.is_array)
+        texts = (c for c in columns_of(connection, key.parent[0].oid).values() if c.is_text and not c.is_array)
         label = min((c for c in texts if c.is_readable), key=lambda c: c in key.parent, default=None)
         label = label if all(c.is_readable for c in key.parent) else None
         yield RowRelation(
@@ -154,7 +154,7 @@ def _groupings(
             label.texts("parent") if label else "''",
             [*reads, *key.child, *([label, *key.parent] if label else ())],
         )
-    for other in _columns_of(connection, table).values():
+    for other in columns_of(connection, table).values():
         if other not in taken and not any(other in key.child for key in keys):
             label_sql = other.texts(alias) if other.is_text else "''"
             yield RowRelation(
@@ -182,7 +182,7 @@ def _read(
     return sorted(connection.execute(query.encode()))
 
 
-def _columns_of(connection: Connection, table: int) -> dict[str, TableColumn]:
+def columns_of(connection: Connection, table: int) -> dict[str, TableColumn]:
     return {row[3]: TableColumn(*row) for row in connection.execute(_COLUMNS, (table,))}
 
 
@@ -190,7 +190,7 @@ def _foreign_keys(connection: Connection, table: int) -> list[_ForeignKey]:
     """The foreign keys from the table and to it."""
 
     def columns(oid: int, names: Sequence[str]) -> list[TableColumn]:
-        return [*map(_columns_of(connection, oid).__getitem__, names)]
+        return [*map(columns_of(connection, oid).__getitem__, names)]
 
     rows = connection.execute(_FOREIGN_KEYS, (table,)).fetchall()
     return [_ForeignKey(columns(*row[:2]), columns(*row[2:])) for row in rows]

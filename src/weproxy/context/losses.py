@@ -81,6 +81,8 @@ def _taken(old: ContextContents, new: ContextContents, owners: Mapping[str, str]
     for key, value in old.rule.model_dump(exclude={"columns", "aliases"}, exclude_defaults=True).items():
         if getattr(new.rule, key) != value:
             yield f"{key} = {as_toml(value)}"
+    if old.rule.model and (old.rule.model, old.rule.describe) != (new.rule.model, new.rule.describe):
+        yield "its stored vectors"
     if values := old.adapted_values - new.adapted_values:
         yield f"the vectors that {_some(old.adaptations)} gave {counted(len(values), 'value')}"
 

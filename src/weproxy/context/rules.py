@@ -1,26 +1,39 @@
 """Read rule files, and write their values."""
 
 import json
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
+from weproxy.context.descriptions import read_description
 from weproxy.errors import UserError
 from weproxy.planner.tuning import PlanName
 from weproxy.settings import read_toml, validated
 
 FOR_WORDS = frozenset({"match", "language", "aliases", "sense", "min_similarity", "min_certainty"})
+FOR_WORD_VECTORS = frozenset({"space", "match", "language", "aliases", "sense"})
+
+_FOLDER = re.compile(r"[/~]|\.\.?(/|$)")
 
 Step = Literal["exact", "phrase", "case", "words"]
 OneOrMore = Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
+
+
+def _checked_description(text: str) -> str:
+    read_description(text)
+    return text
 
 
 class Context(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     space: OneOrMore = []  # if empty, the space of its attached column
+    model: str | None = Field(None, min_length=1)
+    describe: Annotated[str, AfterValidator(_checked_description)] | None = None
     columns: list[str] = []
     match: list[Step] = Field(["exact", "phrase", "case", "words"], min_length=1)
     language: str = "english"
@@ -35,6 +48,10 @@ class Context(BaseModel):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
+        if self.model and (others := sorted(self.model_fields_set & FOR_WORD_VECTORS)):
+            raise ValueError(f"{others[0]} is for word vectors, and this context has a model; leave out one of the two")
+        if self.describe and not (self.model and self.columns):
+            raise ValueError("describe needs a model, and columns whose rows it describes")
         if self.plan == "postgres" and "recall" in self.model_fields_set:
             raise ValueError("the plan postgres cannot promise a recall; leave out one of the two")
         is_approximate = self.plan not in ("exact", "postgres") and (self.plan is not None or self.recall < 1)
@@ -73,6 +90,8 @@ def read_rules(folder: Path) -> list[Rule]:
         for name, context in validated(RuleFile, read_toml(file), str(file)).context.items():
             if name in rules:
                 raise UserError(f"{file}: context.{name} is also defined in {rules[name].file}")
+            if context.model and _FOLDER.match(context.model):
+                context.model = os.path.abspath(file.parent / os.path.expanduser(context.model))  # noqa: PTH100, PTH111
             rules[name] = Rule(file, name, context)
     return list(rules.values())
 

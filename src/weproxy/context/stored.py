@@ -1,6 +1,6 @@
 """Read the database's contexts back as rules."""
 
-from weproxy.context.rules import FOR_WORDS, Context
+from weproxy.context.rules import FOR_WORD_VECTORS, FOR_WORDS, Context
 from weproxy.postgres.upstream import Connection
 
 _CONTEXTS = """
@@ -29,6 +29,7 @@ def stored_contexts(connection: Connection) -> dict[str, Context]:
     """The contexts, with their columns under their present names, and the aliases that the role may read."""
     contexts = {}
     for name, is_attached, row in connection.execute(_CONTEXTS):
-        keys = Context.model_fields.keys() - (FOR_WORDS if is_attached else set())
+        unused = FOR_WORDS if is_attached else FOR_WORD_VECTORS if "model" in row else frozenset()
+        keys = Context.model_fields.keys() - unused
         contexts[name] = Context.model_construct(**{key: row[key] for key in keys & row.keys()})
     return contexts

@@ -21,7 +21,8 @@ USUAL_WORDS = 100_000  # the rest of a vocabulary is mostly noise
 
 _SPACES = """
     SELECT id, name, relation::text, dimensions, coalesce(frame, id), coalesce(sources, '{}')
-    FROM weproxy.spaces LEFT JOIN weproxy.derived_spaces ON space = id WHERE NOT is_attached ORDER BY id
+    FROM weproxy.spaces LEFT JOIN weproxy.derived_spaces ON space = id
+    WHERE NOT is_attached AND contents = 'vectors' ORDER BY id
 """
 
 
@@ -53,7 +54,7 @@ def word_spaces(connection: Connection) -> dict[int, Space]:
 def find_space(connection: Connection, name: str) -> Space:
     if space := word_spaces(connection).get(spaces.find(connection, name)[0]):
         return space
-    raise UserError(f"{name} is an attached column, which has no words")
+    raise UserError(f"{name} has the vectors of a column, and no words")
 
 
 def check_language(connection: Connection, language: str) -> None:

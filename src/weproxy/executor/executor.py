@@ -34,6 +34,7 @@ from weproxy.operators.words.statement import BoundStatement, any_volatile, bind
 from weproxy.protocol import messages
 from weproxy.protocol.messages import STATEMENT, Parameter, Parse, ProtocolError, Row
 from weproxy.settings import Settings
+from weproxy.sql.functions import may_call
 from weproxy.sql.lexer import called_names, quoted, tokenize
 from weproxy.sql.query import ParsedQuery
 from weproxy.sql.splice import Spliced
@@ -107,6 +108,7 @@ class Executor:
         self.shared, self.statistics = shared, shared.statistics
         self.tracker = Tracker(exchange.session)
         self.plans = SessionPlans(shared.plan_cache, self.tracker)
+        self.has_new_definition = False  # a view or a function, whose calls may fail unless the proxy knows of it
         self._exchange, self._session, self._thread_count = exchange, exchange.session, thread_count
         self.prepared_searches = PreparedSearches()
         self._tallies: dict[int, Tally] = {}  # by the setting that has their hint
@@ -137,7 +139,7 @@ class Executor:
         lower = data.lower()
         if (is_kept or self.has_attached) and may_measure(lower):
             return True
-        if self.definitions.may_name_a_searcher(lower):
+        if self.has_new_definition or self.definitions.may_name_a_searcher(lower):
             return True
         return may_be_ours(lower) or bool(
             (self.prepared or self.prepared_searches) and _NAMES_A_STATEMENT.search(lower)
@@ -161,12 +163,22 @@ class Executor:
     def new_context(self, backend: Backend) -> ExecutionContext:
         return ExecutionContext(backend, self._thread_count, self.shared.settings(), self.generation)
 
+    def context_for_asking(self) -> ExecutionContext:
+        """For a cached plan that needs a hidden query."""
+        (context := self.new_context(self._exchange)).is_cached = True
+        return context
+
     async def read(self, sql: bytes) -> list[ClientStatement]:
         """Empty if Postgres is to get it as it is."""
         with self._only_for_speed():
             if not self._session.is_settled and (not sql.isascii() or b"\\" in sql):
                 await self._exchange.refresh_settings(LEXICAL_SETTINGS)
+            if self.has_new_definition and self._session.is_settled and self._session.status == b"I":
+                await self.shared.mirrors.refresh()
+                self.has_new_definition = False
             readings = await read(sql, self._session.settings, self.definitions.searcher_names)
+            if any(one.statement.tokens[0].text == "create" for one in readings):
+                self.has_new_definition |= may_call(sql.lower())
             if any(reading.query for reading in readings) and not await self.shared.mirrors.is_installed():
                 return [replace(reading, query=None) for reading in readings]
             return [self.prepared_searches.read(reading, self.reading_settings) for reading in readings]

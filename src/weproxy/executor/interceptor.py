@@ -55,7 +55,7 @@ class Interceptor(Filter):
     def ignores(self, data: bytes) -> bool:
         if self._prepared or self._portals or self._executor.plans.is_in_use or self._executor.displaced:
             return False
-        if self._executor.prepared_searches or self._foreign_scans:
+        if self._executor.prepared_searches or self._foreign_scans or self._executor.has_new_definition:
             return False
         self._tracker.lose_track()
         return not may_need_a_look(data, self._executor.definitions)

@@ -7,7 +7,7 @@ from typing import Any
 
 from weproxy.errors import NotAccelerated, StatementError
 from weproxy.executor.attempts import BEGIN, NOTHING, RELEASE, SAVEPOINT, Attempts, Messages, Observer, Script
-from weproxy.executor.exchange import NO_SUCH_STATEMENT
+from weproxy.executor.exchange import NO_SUCH_STATEMENT, Aborted
 from weproxy.executor.executor import Executor, Prepared
 from weproxy.executor.plan_cache import CachedPlan, CacheEntry
 from weproxy.executor.preparing import REQUIRE_SECRECY, Preparation, PreparedStandIns
@@ -28,6 +28,7 @@ from weproxy.protocol.session import Listener
 HeldWork = Coroutine[None, None, None]
 
 _QUERY, _BIND, _ERROR = b"QBE"
+_NOT_TRIED_AGAIN = ("57014", "58000")  # a cancel or a timeout, and a model's failure
 _PARSE_COMPLETE = messages.message(b"1")
 _SHARED_NAMES = "row-level security applies, and behind a pooler another client could replace a named statement"
 _CLOSE_UNNAMED = Messages.of(messages.close(STATEMENT, b""))
@@ -160,15 +161,20 @@ class OneTrip:
                 return False  # a Query's completion must not come before its commit
             if transaction is TransactionState.UNKNOWN or (not bind and self._session.is_in_pipeline):
                 return False
+            if stand_in.repeatable.asks and (self._attempts or not self._session.is_settled):
+                return False
             if request.has_row_limit and not (request.ends_batch and transaction is TransactionState.NONE):
                 return False  # its portal could live on, and the error of a later Execute would quote the hint
             if started > entry.expires or (prepared and prepared.types not in (None, stand_in.client_types)):
                 return False
             parameters = bind.parameters(stand_in.client_types) if bind else ()
             if len(parameters) == len(stand_in.client_types) == len(bind.values if bind else ()):
-                read = stand_in.read(text, parameters)
-                if read and (repetition := stand_in.repeatable.start(read[0], self._idle_context())):
+                read, asks = stand_in.read(text, parameters), stand_in.repeatable.asks
+                context = self._executor.context_for_asking() if asks else self._idle_context()
+                if read and (repetition := stand_in.repeatable.start(read[0], context)):
                     execution.lifted = read[1]
+                    if asks:
+                        return bool(self._hold(self._finish(execution, repetition), request.tags[0], context))
                     return self._repeat(execution, repetition)
         return False
 
@@ -214,12 +220,16 @@ class OneTrip:
         self._hold(self._finish(execution, _Resumed(repetition, awaited)), execution.request.tags[0], context)
         return True
 
-    async def _finish(self, execution: _Execution, repetition: "_Resumed") -> None:
+    async def _finish(self, execution: _Execution, repetition: "Repetition | _Resumed") -> None:
         request = execution.request
         try:
             return self._send(execution, *await repetition)
+        except Aborted:  # the client has got the error of a hidden query
+            self.plans.doubt(execution.entry)
+            self._session.unread(messages.SYNC * request.tags.endswith(b"S"))
+            raise
         except Exception as fault:
-            if isinstance(fault, StatementError) and fault.sqlstate == "57014":
+            if isinstance(fault, StatementError) and fault.sqlstate in _NOT_TRIED_AGAIN:
                 await self._attempts.settled()
                 if not self._attempts:
                     self._session.unread(messages.SYNC * request.tags.endswith(b"S"))

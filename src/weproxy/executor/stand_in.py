@@ -100,7 +100,7 @@ def write_stand_in(
     ]
     lifting = lift(placed, text, types, varying, twins)
     first = len(types) + len(lifting.lifted) + 1
-    has_values = first - 1 > len(repeatable.arguments) and repeatable.can_run_as_written
+    has_values = first - 1 > len(repeatable.arguments) and (repeatable.can_run_as_written or repeatable.asks)
     hints = [_hint(first + at, mirrored, description, has_values) for at, mirrored in enumerate(repeatable.mirrored)]
     tokens = [token._replace(text=lifting.replacements.get(at, token.text)) for at, token in enumerate(statement.query)]
     edits = repeatable.rewrite(hints, tokens)

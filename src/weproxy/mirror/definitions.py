@@ -19,7 +19,7 @@ _STAMP = """
 """
 _VIEWS = """
     WITH RECURSIVE readers (relation, space) AS (
-      SELECT relation::oid, id FROM weproxy.spaces WHERE is_attached
+      SELECT relation::oid, id FROM weproxy.spaces WHERE is_attached AND contents = 'vectors'
       UNION
       SELECT ev_class, space FROM readers
       JOIN pg_depend ON (refclassid, refobjid, classid) = ('pg_class'::regclass, relation, 'pg_rewrite'::regclass)
@@ -75,12 +75,17 @@ class Definitions:
         return re.compile(b"|".join(re.escape(name.encode().lower()) for name in self.searchers))
 
 
-async def read_definitions(transaction: Transaction, attached: object, before: Definitions) -> Definitions:
-    """Returns `before` itself if no view or function has changed, nor what is `attached`."""
-    if (stamp := (await transaction.value(_STAMP), attached)) == before.stamp:
+async def read_definitions(
+    transaction: Transaction, attached: object, has_stores: bool, before: Definitions
+) -> Definitions:
+    """Returns `before` itself if no view or function has changed, nor what is `attached`.
+
+    With stores, any word operation may need the proxy, or be narrowed.
+    """
+    if (stamp := (await transaction.value(_STAMP), attached, has_stores)) == before.stamp:
         return before
     views, searchers = (
         await transaction.fetch(_VIEWS),
-        await transaction.fetch(_SEARCHERS, sorted(DISTANCES), _WORD_SEARCHES),
+        await transaction.fetch(_SEARCHERS, sorted(DISTANCES), sorted(FUNCTIONS) if has_stores else _WORD_SEARCHES),
     )
     return Definitions(dict(views), dict(searchers), stamp)

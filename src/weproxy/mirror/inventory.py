@@ -31,6 +31,7 @@ _SPACES = """
                           ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = relation AND indisvalid ORDER BY 1))
             FROM pg_class WHERE oid = relation)
     FROM weproxy.spaces s, CAST($1::text AS pg_snapshot) last, coalesce(ARRAY(SELECT pg_snapshot_xip(last))) running
+    WHERE contents <> 'texts'
 """
 _ATTACHED = """
     WITH attached (id, name, relation, key_columns, key_types, vector_column, vector_type) AS (
@@ -48,7 +49,7 @@ _ATTACHED = """
     WHERE extname = 'vector' AND key_types IS NOT NULL AND vector_type IS NOT NULL ORDER BY 1, 2
 """
 _RULES_AND_ROLES = """
-    SELECT version, (SELECT sum(hashtext(m::text)) FROM pg_auth_members m),
+    SELECT version, EXISTS (SELECT FROM weproxy.stores), (SELECT sum(hashtext(m::text)) FROM pg_auth_members m),
            (SELECT sum(hashtext(concat(oid, rolsuper, rolbypassrls))) FROM pg_roles
             WHERE rolsuper OR rolbypassrls OR NOT rolinherit)
     FROM weproxy.rules_seen
@@ -86,6 +87,7 @@ class Inventory:
     is_asleep: bool = False  # no poll follows until a client is active
     rules: str = ""  # the version of the rules
     roles: object = None  # it differs when a role has gained or lost the rights of another
+    has_stores: bool = False
 
     @property
     def planning_facts(self) -> object:
@@ -142,6 +144,7 @@ async def read_inventory(transaction: Transaction, before: Inventory) -> Invento
     for space, name, table, columns, types, *rest in await transaction.fetch(_ATTACHED):
         column = AttachedColumn(space, name, table, Key(tuple(columns), tuple(types)), *rest)
         attached.setdefault(table, []).append(column)
-    ((rules, *roles),) = await transaction.fetch(_RULES_AND_ROLES)
-    definitions = await read_definitions(transaction, attached, before.definitions)
-    return replace(now, spaces=spaces, attached=attached, definitions=definitions, rules=rules, roles=roles)
+    ((rules, has_stores, *roles),) = await transaction.fetch(_RULES_AND_ROLES)
+    definitions = await read_definitions(transaction, attached, has_stores, before.definitions)
+    now = replace(now, spaces=spaces, attached=attached, definitions=definitions)
+    return replace(now, rules=rules, roles=roles, has_stores=has_stores)

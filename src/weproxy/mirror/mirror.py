@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
+from weproxy.index.arrays import slices
 from weproxy.index.exact import ExactIndex
 from weproxy.index.keyed import KeyedIndex, Part
 from weproxy.index.keys import KeyTable, Packed
@@ -24,6 +25,7 @@ from weproxy.planner.plans import MOST_CHANGED_ROWS
 from weproxy.postgres.vectors import Anomaly, DecodedRows
 
 _SECONDS_WITH_HISTORY = 60
+_ROWS_PER_COPY = 256  # so that they stay in the CPU's cache
 
 
 class Unscored(NamedTuple):
@@ -51,6 +53,11 @@ class Mirror:
         nothing = np.empty((0, base.width), np.float32), np.empty(0, np.float32)
         tail = Segment.of([], ExactIndex.of_units(*nothing, base.segments[0].index.coded.mean.copy()), [])
         return Mirror(space, base, history, [*base.segments, tail])
+
+    @staticmethod
+    def empty(space: int, width: int) -> "Mirror":
+        segment = Segment.of([], ExactIndex.of_units(np.empty((0, width), np.float32), np.empty(0, np.float32)), [])
+        return Mirror.of(space, Base([segment], "", "", {}, "", 0, 0), History.starting_at(""))
 
     def advanced(self, history: History, keys: Collection[str], rows: DecodedRows) -> "Mirror":
         """`rows` are all that the keys have now, and no key has two."""
@@ -112,6 +119,22 @@ class Mirror:
             if scored := [(row, key) for row, key in found if 0 <= row < len(segment.index)]:
                 return min(scored)[1], segment.index.coded.units[min(scored)[0]]
         return None
+
+    def has(self, keys: Collection[str]) -> list[bool]:
+        """Whether it has a row for each, with a vector or without."""
+        packed = Packed.of(keys)
+        rows = [segment.keys.find(packed, segment.masked) for segment in self.segments]
+        return (np.max(rows, axis=0) >= 0).tolist()  # type: ignore[no-any-return]
+
+    def units_of(self, keys: Collection[str]) -> Floats:
+        """With a zero row for each key that has no vector."""
+        packed, units = Packed.of(keys), np.zeros((len(keys), self.base.width), np.float32)
+        for segment in self.segments:
+            rows = segment.keys.find(packed, segment.masked)
+            places = np.flatnonzero((rows >= 0) & (rows < len(segment.index)))
+            for some in slices(len(places), _ROWS_PER_COPY):
+                units[places[some]] = segment.index.coded.units[rows[places[some]]]
+        return units
 
     def vector(self, key: str) -> Floats | None:
         """It has the right direction, but not the stored length."""

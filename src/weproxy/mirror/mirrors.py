@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 from weproxy.mirror.follower import SpaceFollower
 from weproxy.mirror.inventory import Inventory
 from weproxy.mirror.kept import KeptSets
+from weproxy.models.registry import Models
 from weproxy.postgres.pool import Database
 from weproxy.schema.release import OTHER_RELEASE
 from weproxy.sql.catalog import AttachedColumn
@@ -19,9 +21,12 @@ class Poller(Protocol):
 
     async def next_poll(self) -> Inventory: ...
 
+    async def embed_soon(self) -> None: ...
+
 
 class Mirrors:
-    def __init__(self, database: Database, poller: Poller, cache: Path, filter_bytes: int) -> None:
+    def __init__(self, database: Database, poller: Poller, cache: Path, filter_bytes: int, models: Models) -> None:
+        self.models = models
         self.kept_sets = KeptSets(filter_bytes)
         self.inventory = Inventory()
         self.generation = 0  # of the inventory's `planning_facts`
@@ -51,6 +56,11 @@ class Mirrors:
         for follower in self.followers:
             if follower.space == space:
                 follower.start_catching_up(scored)
+
+    async def embed_soon(self) -> None:
+        """A store lacks some rows."""
+        with suppress(ConnectionError):
+            await self._poller.embed_soon()
 
     async def is_installed(self) -> bool:
         if not self.inventory.is_installed and not self.inventory.fault:

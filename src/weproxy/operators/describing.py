@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import orjson
@@ -32,6 +33,8 @@ class ContextState:
     steps: Sequence[str]  # of matching
     language: str
     has_lexicon: bool
+    model: str | None
+    store: int | None  # its space
     tuning: Tuning
 
 
@@ -57,6 +60,8 @@ class SessionState:
         if not self.contexts.keys() >= set(contexts):
             raise NotAccelerated("it names a context that does not exist")
         homes = [self.contexts[name].space for name in contexts]
+        if len(models := {self.contexts[name].model for name in contexts}) == 1 and None not in models:
+            return homes
         frames = {space: frame for space, frame, _ in self.derived}
         if len({frames.get(home, home) for home in homes}) == 1:
             return homes
@@ -95,17 +100,17 @@ async def describe_names(names: Names, backend: Backend) -> Description:
     return Description(names, read_catalog(catalog), _read_session_state(session), resolution.decode(), pid)
 
 
+def _read_context(space: int, floor: float | None, is_wary: bool | None, *more: Any) -> ContextState:
+    """A recall of 1 is the default, which must not overrule a pinned plan."""
+    steps, language, has_lexicon, model, store, recall, *pinned = more
+    tuning = Tuning(recall if recall < 1 else None, *pinned)
+    return ContextState(space, floor, bool(is_wary), steps, language, has_lexicon, model, store, tuning)
+
+
 @lru_cache(maxsize=256)
 def _read_session_state(reply: bytes) -> SessionState:
     found = orjson.loads(reply)
-    found["contexts"] = {  # a recall of 1 is the default, which must not overrule a pinned plan
-        name: ContextState(
-            space, floor, bool(is_wary), steps, language, has_lexicon, Tuning(recall if recall < 1 else None, *pinned)
-        )
-        for name, (space, floor, is_wary, steps, language, has_lexicon, recall, *pinned) in (
-            found["contexts"] or {}
-        ).items()
-    }
+    found["contexts"] = {name: _read_context(*row) for name, row in (found["contexts"] or {}).items()}
     found["derived"] = found["derived"] or ()
     unit = found["timeout"].lstrip("0123456789")
     found["timeout"] = int(found["timeout"].removesuffix(unit)) * _SECONDS_IN[unit]

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from weproxy.errors import StatementError
+from weproxy.errors import StatementError, UserError
 from weproxy.index.threads import SearchCancelled, SearchThreads, low_priority_threads
 from weproxy.operators.backend import Backend, Request
 from weproxy.protocol.messages import Row
@@ -16,7 +16,7 @@ _Result = TypeVar("_Result")
 
 # More threads than cores: the system then shares the cores, and a short search never queues behind long ones.
 _searchers = low_priority_threads(64, "weproxy-search")
-_detached: set[asyncio.Future[None]] = set()  # the loop itself keeps no task alive
+_detached: set[asyncio.Future[Any]] = set()  # the loop itself keeps no task alive
 
 
 class ExecutionContext:
@@ -30,6 +30,7 @@ class ExecutionContext:
         self.started = time.monotonic()
         self.fetches = 0  # under way
         self.has_fetched = False
+        self.is_cached = False  # it runs a cached plan
         self._backend = backend
         self._stopped: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._timer: asyncio.TimerHandle | None = None
@@ -45,6 +46,10 @@ class ExecutionContext:
             self._timer.cancel()
         if seconds:
             self._timer = asyncio.get_running_loop().call_later(seconds, self.stop, "statement timeout")
+
+    def limit_unless_limited(self, seconds: float) -> None:
+        if not self._timer:
+            self.limit(seconds)
 
     def check(self) -> None:
         if self._stopped.done():
@@ -77,14 +82,21 @@ class ExecutionContext:
         self.check()
         return result
 
-    def detach(self, work: Awaitable[None]) -> asyncio.Future[None]:
+    def detach(self, work: Awaitable[_Result]) -> asyncio.Future[_Result]:
         task = asyncio.ensure_future(work)
         _detached.add(task)
-        task.add_done_callback(_detached.discard)
+        task.add_done_callback(_forget)
         return task
 
-    async def wait(self, work: Awaitable[None], seconds: float | None = None) -> None:
+    async def wait(self, work: Awaitable[object], seconds: float | None = None) -> None:
         """For work that others share, which therefore goes on if the execution stops or the time is up."""
         endings: list[asyncio.Future[Any]] = [self.detach(work), self._stopped]
         await asyncio.wait(endings, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         self.check()
+
+
+def _forget(task: asyncio.Future[Any]) -> None:
+    """Nobody may be left to hear of a search that was cancelled, or of a model that failed."""
+    _detached.discard(task)
+    with suppress(asyncio.CancelledError, SearchCancelled, UserError):
+        task.result()

@@ -53,21 +53,20 @@ async def with_inlined_calls(
     inlined: Outcome, values: Values, execution: ExecutionContext, mirrors: Mirrors
 ) -> Outcome:
     """`inlined` has the definitions of the statement's views and functions, whose calls are written with our schema."""
-    expansion = inlined.expansion
-    if not expansion or inlined.rewrite or not expansion.has_calls or expansion.is_exact:
+    expansion, described = inlined.expansion, inlined.description
+    if not (expansion and described and expansion.has_calls(described.catalog)) or inlined.rewrite or expansion.is_exact:
         return inlined
     statement, values = expansion.statement, values._replace(tokens=expansion.statement.query)
     bound = await bind_statement(statement, expansion.query, execution, [value.type for value in values.parameters])
     operator = WordOperator(bound, values, execution, mirrors, statement.explain)
     hint = await operator.run(values.parameters)
     plans = [*inlined.plans, *operator.plans]
-    if not hint or bound.ticket is None:
-        return replace(inlined, plans=plans)
-    words = await with_searches(
-        bound, Outcome(plans, {bound.ticket: hint}, expansion=expansion), values, execution, mirrors
-    )
+    hints = {bound.ticket: hint} if hint and bound.ticket is not None else {}
+    words = await with_searches(bound, Outcome(plans, hints, expansion=expansion), values, execution, mirrors)
     if words.rewrite:
         return words
+    if not hints:
+        return replace(inlined, plans=words.plans)
     return replace(
         words, rewrite=lambda *_: Edits(), expansion=Expansion.of(bound.spliced, expansion), hints_are_bound=True
     )

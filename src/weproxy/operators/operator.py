@@ -42,11 +42,15 @@ class Mirrored(NamedTuple):
 
 
 class Repeatable(Protocol):
-    """Works out the hints of later executions, without a probe."""
+    """Works out the hints of later executions, without describing the statement again."""
 
     @property
     def can_run_as_written(self) -> bool:
         """Whether the client's own statement could run instead. Word operations have no meaning until bound."""
+
+    @property
+    def asks(self) -> bool:
+        """Whether it must ask Postgres something each time, which takes a round trip of its own."""
 
     @property
     def mirrored(self) -> Sequence[Mirrored | None]:

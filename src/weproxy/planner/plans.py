@@ -10,6 +10,9 @@ MOST_QUERIES = 200_000  # distinct arguments of one call
 MOST_HINTED_ROWS = 3_000_000  # for one statement; keeps its hint well within jsonb's 256 MB
 MOST_CHANGED_ROWS = 1_000  # a statement scores each of them for every query
 WORTH_AN_UPDATE = 16  # changed rows, before the next poll; weproxy.checked_in_full has it too
+MOST_PENDING_ROWS = 20_000  # that a store lacks, for a statement to embed or score them itself
+MOST_SUPPLIED_NUMBERS = 8_000_000  # in the vectors that one statement gets from one context's model
+MOST_JOINED_VALUES = 2_000_000  # on one side of a join
 LEAST_WORTH_A_HINT = 200  # values in a set that is searched once
 
 _MOST_LEFT_TO_POSTGRES = 200_000_000  # comparisons, of a call past those limits; they take minutes

@@ -6,6 +6,7 @@ from enum import StrEnum
 from itertools import compress
 
 import numpy as np
+import orjson
 
 from weproxy.kernels.jit import Doubles, Floats
 
@@ -43,6 +44,11 @@ def decode_vectors(sent: bytes, width: int, is_half: bool = False) -> Floats:
 
 def encode_vector(vector: Floats, is_half: bool) -> bytes:
     return len(vector).to_bytes(2) + b"\0\0" + vector.astype(">f2" if is_half else ">f4").tobytes()
+
+
+def vector_text(vector: Floats) -> str:
+    """In pgvector's text form, with just the digits that give the same floats again."""
+    return orjson.dumps(np.ascontiguousarray(vector, np.float32), option=orjson.OPT_SERIALIZE_NUMPY).decode()
 
 
 def sent_size(width: int, is_half: bool) -> int:

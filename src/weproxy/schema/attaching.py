@@ -135,6 +135,26 @@ def attach(
     return with_lock_retries(connection, attempt, is_dry_run=is_dry_run)
 
 
+def obstacle_to_logging(connection: Connection, table_name: str, column: str) -> str | None:
+    """Why triggers cannot tell which rows of a text column change, if they cannot."""
+    try:
+        table, oid = _suitable_table(connection, table_name, column)
+        _suitable_key(connection, table, oid, None)
+    except UserError as refusal:
+        return str(refusal).partition(": ")[2].removesuffix("; name each with --key")
+    return "it has foreign partitions" if sharding.is_sharded(connection, oid) else None
+
+
+def register_texts(connection: Connection, table_name: str, column: str) -> tuple[str, str]:
+    """Give a text column a log. Returns the name of its space, and the SQL for its triggers."""
+    table, oid = _suitable_table(connection, table_name, column)
+    key = _suitable_key(connection, table, oid, None)
+    connection.execute(sql.SQL("SELECT weproxy.register({}, {}, {}, 0)").format(table, key, column))
+    query = "SELECT name, weproxy.triggers(s) FROM weproxy.spaces s WHERE name = weproxy.column_name(%s::oid, %s)"
+    name, triggers = connection.execute(query, (oid, column)).fetchall()[0]
+    return name, triggers
+
+
 def vector_columns(connection: Connection) -> list[str]:
     """Those of the role's own tables."""
     return [column for column, *_ in connection.execute(_VECTOR_COLUMNS)]

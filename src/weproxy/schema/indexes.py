@@ -31,6 +31,12 @@ from weproxy.schema.installation import scalar
 _NAME = re.compile(r"[A-Za-z0-9_][\w-]{0,79}", re.ASCII)
 _FEWEST_WORDS = 64
 _BATCH_BYTES = 4 << 20
+# By its context, unless a space has that name, or by one of its columns.
+_STORE = """
+    SELECT space FROM weproxy.stores s WHERE context = %s AND context NOT IN (SELECT name FROM weproxy.spaces)
+      OR EXISTS (SELECT FROM weproxy.stored_columns c, weproxy.column_name(relation, column_name) name
+                 WHERE c.space = s.space AND %s IN (name, 'public.' || name))
+"""
 _WIDTH = "SELECT coalesce(weproxy.width(relation, vector_column), dimensions) FROM weproxy.spaces WHERE id = %s"
 
 
@@ -154,7 +160,7 @@ def _default_name(kind: str, options: Parameters) -> str:
 
 def _own_space(connection: Connection, space: str) -> int:
     installation.require_owner(connection, "change indexes")
-    return spaces.find(connection, space)[0]
+    return scalar(connection, _STORE, space, space) or spaces.find(connection, space)[0]
 
 
 def _read_rows(connection: Connection, space: int, track: Track) -> _SpaceRows:

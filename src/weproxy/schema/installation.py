@@ -17,7 +17,7 @@ from weproxy.schema import publications, release
 from weproxy.schema.locks import with_lock_retries
 from weproxy.schema.release import InstalledSchema
 
-FIRST_STEPS = "start with: weproxy load FILE --space NAME, or weproxy attach TABLE.COLUMN"
+FIRST_STEPS = "start with: weproxy load FILE --space NAME, weproxy attach TABLE.COLUMN, or weproxy rules apply DIR"
 
 _OLDEST_POSTGRES = 15
 _OLDEST_PGVECTOR = (0, 5)
@@ -34,6 +34,7 @@ _USERS_OBJECTS = """
     FROM pg_depend, pg_identify_object_as_address(classid, objid, 0) member,
          regexp_replace(member.object_names[cardinality(member.object_names)], '^weproxy[.]', '') AS short_name
     WHERE refclassid = 'pg_namespace'::regclass AND refobjid = 'weproxy'::regnamespace AND short_name <> ALL (%s)
+      AND short_name !~ '^readable_values_[0-9]+$'
       AND NOT EXISTS (SELECT FROM weproxy.spaces WHERE relation = objid AND NOT is_attached
                                                     OR member.object_names[2] IN ('match_' || id, weproxy.logger(name)))
     ORDER BY 1

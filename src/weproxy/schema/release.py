@@ -15,19 +15,13 @@ SEARCH_FUNCTIONS = (
     *("signature", "unseen", "takes_hints", "void_by_session", "leave_hint", "left_hint", "hint", "checked_in_full"),
     *("void", "report_miss", "sent", "shortlist", "miss", "guard", "short_digest", "refuse_stand_in"),
     *("owns_lexicons", "strays", "suspects", "resemble", "column_names", "cluster_id", "view_definition"),
+    *("logged_since", "may_read_store", "readable_values"),
 )
 SEARCH_RELATIONS = (
     *("spaces", "readable_spaces", "readable_changes", "change_logs", "mirror_versions", "current_versions"),
     *("contexts", "context_columns", "contexts_with_lexicon", "derived_spaces", "rules_seen", "rules_version"),
-    *(
-        "column_pins",
-        "sharded_columns",
-        "live_columns",
-        "renamed_columns",
-        "ruled_columns",
-        "missing_columns",
-        "versions_current_in_other_columns",
-    ),
+    *("column_pins", "sharded_columns", "live_columns", "renamed_columns", "ruled_columns", "missing_columns"),
+    *("versions_current_in_other_columns", "stores", "stored_columns"),
 )
 OTHER_RELEASE = "another release has installed the schema weproxy; upgrade and restart this proxy"
 INSTALL_LOCK = "pg_catalog.hashtext('weproxy.install')"
@@ -73,7 +67,7 @@ def marker() -> str:
 def own_names() -> list[str]:
     """Of the objects in the schema that belong to no space."""
     created = re.findall(r"CREATE [A-Z ]+ weproxy\.(\w+)", "".join(scripts("migrations") + scripts("functions")))
-    return sorted({*created, "spaces_id_seq", marker()})
+    return sorted({*created, "spaces_id_seq", "stored_columns_id_seq", marker()})
 
 
 def installed_query() -> str:

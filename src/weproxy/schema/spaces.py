@@ -125,6 +125,8 @@ def drop(connection: Connection, name: str) -> None:
     installation.require_installed(connection)
     with connection.transaction():
         space, table = find(connection, name)
+        if scalar(connection, "SELECT contents = 'values' FROM weproxy.spaces WHERE id = %s", space):
+            raise UserError(f"{name} has a context's stored values; detach its columns, or remove its rule")
         if scalar(connection, "SELECT is_attached FROM weproxy.spaces WHERE id = %s", space):
             raise UserError(f"{name} is a column of your own table; run: weproxy detach {shlex.quote(name)}")
         contexts = _contexts_of(connection, name)
@@ -172,7 +174,7 @@ def statuses(connection: Connection) -> list[SpaceStatus]:
                  (SELECT sum(pg_total_relation_size(relid)) FROM pg_partition_tree(relation)),
                  pg_total_relation_size(relation))), ''),
                weproxy.signature(s) IS NOT NULL
-        FROM weproxy.spaces s ORDER BY name
+        FROM weproxy.spaces s WHERE contents = 'vectors' ORDER BY name
     """).fetchall()
     count = sql.SQL("SELECT count(*) FROM {}")
     return [

@@ -35,6 +35,14 @@ class DatabasePoller:
         self._active_at = time.monotonic()
         self.awake.set()
 
+    @property
+    def inventory(self) -> Inventory:
+        return self._inventory
+
+    @property
+    def idle_seconds(self) -> float:
+        return time.monotonic() - self._active_at
+
     async def note_activity(self) -> None:
         """A client has come, or has sent something."""
         self._active_at = time.monotonic()
@@ -62,7 +70,7 @@ class DatabasePoller:
             is_working = not (await self.poll()).fault
             pause = (time.monotonic() - started) / _SHARE_OF_TIME * is_working
             await asyncio.sleep(min(max(_POLL_SECONDS, pause), _UPKEEP_SECONDS))
-            if 0 < self._sleep_after() < time.monotonic() - self._active_at:
+            if 0 < self._sleep_after() < self.idle_seconds:
                 await self._sleep()
 
     async def keep_maintaining(self) -> None:

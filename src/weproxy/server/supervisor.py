@@ -133,7 +133,8 @@ class Supervisor:
             self._worker_pool.poller,
             AutoAttacher(self._worker_pool.pool, lambda: self._worker_pool.configuration),
         )
-        await asyncio.gather(poller.keep_polling(), poller.keep_maintaining(), attacher.keep_attaching(poller.awake))
+        duties = poller.keep_polling(), poller.keep_maintaining(), attacher.keep_attaching(poller.awake)
+        await asyncio.gather(*duties, self._worker_pool.embedder.keep_embedding())
 
     async def _reload_on_request(self) -> None:
         while True:

@@ -23,6 +23,7 @@ from weproxy.machine import keep_temporary_files_in
 from weproxy.metric import Metric
 from weproxy.mirror.mirrors import Mirrors, Poller
 from weproxy.mirror.segment import Segment
+from weproxy.models.registry import Models
 from weproxy.monitoring.statistics import Snapshot
 from weproxy.postgres.vectors import DecodedRows
 from weproxy.server.channel import Channel
@@ -50,7 +51,8 @@ class Worker:
         configure_logs(configuration.settings.log_format, configuration.settings.log_level)
         keep_temporary_files_in(configuration.settings.cache)
         database, settings = LeasedDatabase(self._supervisor), configuration.settings
-        self._mirrors = Mirrors(database, self._supervisor, settings.cache, settings.filter_megabytes << 20)
+        models = Models(lambda: self._proxy.policy.settings.models)
+        self._mirrors = Mirrors(database, self._supervisor, settings.cache, settings.filter_megabytes << 20, models)
         self._proxy = Proxy(configuration.policy(), self._mirrors, self._supervisor)
         self._inbox.setblocking(False)
         asyncio.get_running_loop().add_reader(self._inbox, self._take_connection)

@@ -20,6 +20,7 @@ from weproxy.postgres.upstream import Host
 from weproxy.protocol import messages
 from weproxy.server.channel import Channel
 from weproxy.server.configuration import Configuration
+from weproxy.server.embedder import Embedder
 from weproxy.server.leases import Leases
 from weproxy.server.poller import DatabasePoller
 from weproxy.server.setup import InitialSetup, reinstall
@@ -45,7 +46,7 @@ class WorkerHandle:
         self.clients = 0
         self.cancel, self.gather, self.find_host = worker_pool.cancel, worker_pool.gather, worker_pool.find_host
         self.poll, self.next_poll = worker_pool.poller.poll, worker_pool.poller.next_poll
-        self.note_activity = worker_pool.poller.note_activity
+        self.note_activity, self.embed_soon = worker_pool.poller.note_activity, worker_pool.embedder.embed_soon
         self.leases = Leases(worker_pool.pool)
         self.step, self.abandon = self.leases.step, self.leases.abandon
         self._worker_pool = worker_pool
@@ -68,6 +69,7 @@ class WorkerPool:
         self.poller = DatabasePoller(
             self.pool, lambda: reinstall(self.pool, self.configuration), lambda: self.configuration.settings.sleep_after
         )
+        self.embedder = Embedder(self.pool, self.poller, lambda: self.configuration)
         self.may_follow = asyncio.Event()
         self.changed = asyncio.Event()
         self.is_draining = False

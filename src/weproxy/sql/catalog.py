@@ -1,7 +1,7 @@
 """What a statement's names mean on one connection, at one moment."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -63,6 +63,13 @@ class MissingColumn:
 
 
 @dataclass(frozen=True)
+class StoredColumn:
+    source: int  # its id in weproxy.stored_columns
+    context: str
+    key: Key | None  # None if it has no log
+
+
+@dataclass(frozen=True)
 class Relation:
     columns: Mapping[str, str | None]  # in order, each with the context that a rule gives it
     is_view: bool = False
@@ -81,6 +88,7 @@ class Relation:
     vector_indexes: Mapping[str, tuple[str, int]] = field(default_factory=dict)  # each one's method, and any lists
     stored_types: Mapping[str, str] = field(default_factory=dict)  # of the stored columns that have one of Postgres's
     sharded: Sequence[str] = ()  # the attached columns, if it has foreign partitions
+    stored: Mapping[str, StoredColumn] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -109,6 +117,12 @@ class Catalog:
     immutable: frozenset[str] = frozenset()  # those of them that always give the same for the same arguments
     users_operators: frozenset[str] = frozenset()  # that may take the place of one of Postgres's
     routines: Sequence[Routine] = ()  # all that have a searcher's name
+    with_model: frozenset[str] = frozenset()  # names of contexts
+    with_certainty: frozenset[str] = frozenset()  # names of contexts that have a min_certainty
+
+    def may_have_model(self, contexts: Collection[str] | None) -> bool:
+        """None stands for contexts that are not known yet."""
+        return bool(self.with_model if contexts is None else self.with_model.intersection(contexts))
 
     def relation(self, table: exp.Table) -> Relation | None:
         return self.relations.get(table_key(table))
@@ -174,6 +188,8 @@ def read_catalog(reply: bytes) -> Catalog:
         immutable=names("known") - names("users") - names("mutable"),
         users_operators=names("users_operators"),
         routines=[*map(Routine.of_json, found.get("routines") or ())],
+        with_model=names("with_model"),
+        with_certainty=names("with_certainty"),
     )
 
 
@@ -208,7 +224,11 @@ def _relation(table: Mapping[str, Any]) -> Relation:
     if (definition := table["view"]) is None:
         spaces = (table.get("spaces") or {}).items()
         keys = {int(space): Key(tuple(names), tuple(types)) for space, (names, types) in spaces if types}
-        return Relation(table["columns"] or {}, keys=keys, **given)
+        stored = {
+            column: StoredColumn(source, context, Key(tuple(names), tuple(types)) if types else None)
+            for column, (source, context, names, types) in (table.get("stored") or {}).items()
+        }
+        return Relation(table["columns"] or {}, keys=keys, stored=stored, **given)
     tokens = tokenize(definition := definition.removesuffix(";"))
     tree = parsed.tree if tokens and not table.get("is_outdated") and (parsed := parse(shape_of(tokens))) else None
     return Relation(table["columns"] or {}, True, tree, Names.of(tokens, tree), definition=definition, **given)

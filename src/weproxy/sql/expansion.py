@@ -51,12 +51,11 @@ class Expansion:
         )
         return cls(statement, parse_query(shape_of(statement.query)), spliced, is_exact)
 
-    @property
-    def has_calls(self) -> bool:
+    def has_calls(self, catalog: Catalog) -> bool:
         """Of word operations that a definition has stored, and that have no hint yet."""
         calls = self.query.calls
         is_stored = all(call.is_qualified for call in calls) and "left_hint" not in self.query.shape
-        return is_stored and any(call.function.operation for call in calls)
+        return is_stored and any(call.function.operation or catalog.with_model for call in calls)
 
     def as_placed_in(self, client: Statement) -> Statement:
         """The client's statement with this query, whose tokens have their places in the client's text, or none."""

@@ -10,11 +10,12 @@ ARRAY_PARAMETERS = frozenset({"set", "labels", "qs", "tokens"})
 SET_PARAMETERS = frozenset({"set", "labels"})  # searched in, and not searched for
 TUNING_PARAMETERS = {"recall": "float8", "plan": "text", "probes": "bigint", "verify": "bigint"}  # with their types
 
-_TYPES = {"k": "integer", "similarity": "real"} | dict.fromkeys(ARRAY_PARAMETERS, "text[]")
+_NOT_TEXTS = frozenset({"k", "axis", "min_similarity", "skipped", "is_filtered", "source_id", "step"})
+_TYPES = {"k": "integer", "similarity": "real", "min_similarity": "real"} | dict.fromkeys(ARRAY_PARAMETERS, "text[]")
 
 
 class Operation(StrEnum):
-    """What `weproxy.answer` computes."""
+    """What `weproxy.answer` computes, and the searches that have functions of their own."""
 
     SIMILARITY = "similarity"
     KNN = "knn"
@@ -25,6 +26,8 @@ class Operation(StrEnum):
     COS_ADD_IN = "3cosadd_in"
     COS_MUL = "3cosmul"
     PAIR_DIRECTION = "pair_direction"
+    NEAREST_ROWS = "nearest_rows"  # see 06_narrowing.sql
+    JOIN = "join"  # see 07_joins.sql
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,16 @@ class Function:
     @cached_property
     def texts(self) -> tuple[str, ...]:
         """The parameters that have a context, in the order of `contexts`."""
-        return tuple(parameter for parameter in self.parameters if parameter not in ("k", "axis"))
+        return tuple(parameter for parameter in self.parameters if parameter not in _NOT_TEXTS)
+
+    @property
+    def context_count(self) -> int:
+        return 2 if self.operation is Operation.NEAREST_ROWS else len(self.texts)
 
     @cached_property
     def set_parameter(self) -> str | None:
-        return self.parameters[-1] if self.parameters[-1] in SET_PARAMETERS else None
+        is_searched_in = self.parameters[-1] in SET_PARAMETERS and self.operation is not Operation.JOIN
+        return self.parameters[-1] if is_searched_in else None
 
     @property
     def usage(self) -> str:
@@ -54,6 +62,7 @@ class Function:
 
 
 _ABC = ("a", "b", "c")
+_PAIRS = {"query": "qs", "target": "set", "similarity": None}
 FUNCTIONS = {
     function.name: function
     for function in (
@@ -62,15 +71,17 @@ FUNCTIONS = {
         Function("knn_in", ("q", "k", "set"), Operation.KNN_IN, {"word": "set", "similarity": None}),
         Function("most_similar", ("q", "set"), Operation.MOST_SIMILAR, {"word": "set", "similarity": None}),
         Function("knn_batch", ("qs", "k"), Operation.KNN, {"query": "qs", "target": "qs", "similarity": None}),
-        Function(
-            "knn_join", ("qs", "k", "set"), Operation.KNN_IN, {"query": "qs", "target": "set", "similarity": None}
-        ),
+        Function("knn_join", ("qs", "k", "set"), Operation.KNN_IN, _PAIRS),
         Function("groups", ("tokens", "labels"), Operation.KNN_IN, {"token": "tokens", "grouptoken": "labels"}),
         Function("analogy", _ABC, Operation.COS_ADD),
         Function("analogy_3cosadd", _ABC, Operation.COS_ADD),
         Function("analogy_3cosmul", _ABC, Operation.COS_MUL),
         Function("analogy_pair_direction", _ABC, Operation.PAIR_DIRECTION),
         Function("analogy_in", (*_ABC, "set"), Operation.COS_ADD_IN),
+        Function("fuzzy_join", ("qs", "set"), Operation.JOIN, _PAIRS, optional=("one_to_one", "min_similarity")),
+        Function(
+            "duplicates", ("set", "min_similarity"), Operation.JOIN, {"word": "set", "other": "set", "similarity": None}
+        ),
         Function("cluster", ("tokens", "k"), columns={"word": "tokens", "cluster": None}),
         Function("embed", ("value",)),
         Function("centroid", ("tokens",)),
@@ -99,12 +110,27 @@ FUNCTIONS |= {  # FREDDY's names
 }
 FUNCTIONS["grouping"] = FUNCTIONS["groups"]  # only in FROM; elsewhere it is Postgres's GROUPING
 
+# Only binding writes calls of these.
+INNER_FUNCTIONS = {
+    function.name: function
+    for function in (
+        Function(
+            "nearest_rows",
+            ("q", "k", "skipped", "is_filtered", "source_id", "step"),
+            Operation.NEAREST_ROWS,
+            {"sure": None, "keys": None},
+        ),
+        Function("similar_pairs", ("qs", "set", "min_similarity"), Operation.JOIN, _PAIRS),
+    )
+}
+
 # Other names for result columns: the columns that each may stand for, and how it is computed from one.
 COLUMN_SYNONYMS = {
     "term": (("word", "token", "target"), "{}"),
     "word": (("target",), "{}"),
     "score": (("similarity",), "{}"),
     "squaredistance": (("similarity",), "(2::real - 2::real * {})"),
+    "similarity": (("grouptoken",), "{}"),  # the binder puts a call in place of the column
     "groupterm": (("grouptoken",), "{}"),
 }
 

@@ -14,6 +14,7 @@ from weproxy.sql.scopes import Clause, Level, Scopes, Source, from_items, top_it
 Node = TypeVar("Node", bound=exp.Expr)
 
 _MOST_PAIRS_IN_VAIN = 1000
+_PICK_ROWS = (exp.Limit, exp.Offset, exp.Fetch, exp.Window, exp.GroupConcat)
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Query:
     aggregates: bool
     reads_rows: bool = False
     is_bare: bool = True  # it is still only a select list
+    may_miss: bool = False  # a value on which the statement's rows depend
 
     def extended(self, clause: str, used: Iterable[exp.Expr] = ()) -> "Query":
         return replace(self, sql=f"{self.sql} {clause}", used=(*self.used, *used), is_bare=False)
@@ -58,6 +60,10 @@ class ProbeBuilder:
             raise unsupported(f"its arguments depend on {culprit}, which may differ from one run to the next")
         return query
 
+    def is_exhaustive(self, query: Query) -> bool:
+        """Whether it finds every value on which the statement's rows depend."""
+        return not (query.may_miss or query.aggregates or self._picks_rows(query.used))
+
     def _with_rows(self, query: Query, level: Level) -> Query:
         needed = sources_of(query.used, self._scopes) & set(level.sources)
         is_grouped = query.is_bare and query.aggregates
@@ -68,13 +74,19 @@ class ProbeBuilder:
             raise unsupported("its arguments come from the rows that MERGE joins")
         if isinstance(level.statement, exp.Insert) or _part_of(level.statement, self._place) == "returning":
             raise unsupported("its arguments come from rows that the statement itself writes")
-        conditions = _conjuncts(level.statement.args.get("where"))
+        conditions = conjuncts_of(level.statement.args.get("where"))
         tops = None if self._is_wide else self._visible_tops(level)
+        sides = {join.side for join in _joins_of(level.statement)} - {""}
+        if level.clause is not Clause.OUTPUT and sides and (tops is None or sides != {"LEFT"}):
+            # A filter may be meant for the NULLs that an outer join adds later.
+            first = set(level.sources[:1]) if sides == {"LEFT"} else set()
+            conditions = [one for one in conditions if sources_of([one], self._scopes) <= first]
+            query = replace(query, may_miss=True)
         if tops is None:
             needed = self._with_lateral_inputs(needed, level)
             items = [source.node for source in level.sources if source in needed]
             from_ = ", ".join(self._sql(item, with_joins=False) for item in items)
-            conditions += [c for join in _inner_joins(level.statement) for c in _conjuncts(join.args.get("on"))]
+            conditions += [c for join in _joins_of(level.statement) if not join.side for c in conjuncts_of(join.args.get("on"))]
         else:
             needed, items = set(level.sources), [part for top in tops for part in (top, *_all_joins(top))]
             from_ = self._sql(tops[0]) + "".join(
@@ -158,9 +170,9 @@ class ProbeBuilder:
             rows = f"({self._sql(cut.count)})::bigint + ({self._sql(cut.offset)})::bigint"
             # A search gets a margin: values without a vector give no row, and one miss costs a scan of the space.
             limit = f"{self._sql(cut.order) if cut.order else ''} LIMIT {rows if is_cheap else f'2 * ({rows}) + 64'}"
-            return query.extended(limit, filter(None, (cut.order, cut.count, cut.offset)))
+            return replace(query.extended(limit, filter(None, (cut.order, cut.count, cut.offset))), may_miss=True)
         if is_cheap and may_stop_early(self._place, self._scopes):
-            return query.extended(f"LIMIT {_MOST_PAIRS_IN_VAIN}")
+            return replace(query.extended(f"LIMIT {_MOST_PAIRS_IN_VAIN}"), may_miss=True)
         return query
 
     def _with_ctes(self, query: Query, with_: exp.With) -> Query:
@@ -184,6 +196,13 @@ class ProbeBuilder:
         ctes = ", ".join(self._sql(cte) for cte in with_.expressions if id(cte) in chosen)
         return query.enclosed(f"WITH {'RECURSIVE ' * is_recursive}{ctes} SELECT * FROM", "probe", chosen.values())
 
+    def _picks_rows(self, nodes: Sequence[exp.Expr]) -> bool:
+        """Whether they may give other values under another plan. The sub-selects that narrow a search give the same."""
+        tables = (table for node in nodes for table in self._printer.names(node).tables)
+        found = parts([*nodes, *self._scopes.catalog.view_queries(tables)], exp.Expr, self._scopes)
+        picks = (node for node in found if isinstance(node, _PICK_ROWS) or (isinstance(node, exp.Distinct) and node.args.get("on")))
+        return any(not (node.parent and "weproxy_sure" in self._sql(node.parent)) for node in picks)
+
     def _volatile_part(self, nodes: Sequence[exp.Expr]) -> str | None:
         names = map(self._printer.names, nodes)
         return next((part for some in names for part in self._scopes.catalog.volatile_parts(some)), None)
@@ -204,11 +223,11 @@ def _own_parts(node: exp.Expr, scopes: Scopes) -> list[exp.Expr]:
     return scopes.budget.walk(node, prune=lambda part: part.parent is node and part.arg_key == "joins")
 
 
-def _conjuncts(condition: exp.Expr | None) -> list[exp.Expr]:
+def conjuncts_of(condition: exp.Expr | None) -> list[exp.Expr]:
     if isinstance(condition, exp.Where | exp.Paren):
-        return _conjuncts(condition.this)
+        return conjuncts_of(condition.this)
     if isinstance(condition, exp.And):
-        return [part for side in condition.flatten() for part in _conjuncts(side)]
+        return [part for side in condition.flatten() for part in conjuncts_of(side)]
     return [condition] if condition else []
 
 
@@ -216,9 +235,8 @@ def _all_joins(node: exp.Expr) -> list[exp.Expr]:
     return [part for join in node.args.get("joins") or [] for part in (join, *_all_joins(join))]
 
 
-def _inner_joins(statement: exp.Expr) -> list[exp.Expr]:
-    joins = [join for top in top_items(statement) for join in (top, *_all_joins(top)) if isinstance(join, exp.Join)]
-    return [join for join in joins if not join.side]
+def _joins_of(statement: exp.Expr) -> list[exp.Join]:
+    return [join for top in top_items(statement) for join in (top, *_all_joins(top)) if isinstance(join, exp.Join)]
 
 
 def _part_of(statement: exp.Expr, node: exp.Expr) -> str | None:

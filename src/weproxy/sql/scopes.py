@@ -328,7 +328,7 @@ def _listed(sources: Sequence[Source], name: str) -> Reference | None:
 def _by_synonym(sources: Sequence[Source], name: str) -> Reference | None:
     columns, formula = COLUMN_SYNONYMS.get(name, ((), ""))
     found = [
-        Reference(source, output, formula)
+        Reference(source, replace(output, call_column=name) if name == "similarity" else output, formula)
         for source in sources
         for output in source.outputs
         if output.name in columns and output.call and output.call.item is source.node and not output.call.is_qualified

@@ -1,10 +1,11 @@
 """Edits to a query, applied to the user's own text so that everything else stays as written."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from weproxy.sql.lexer import Kind, tokenize
-from weproxy.sql.shape import Shape
+from weproxy.sql.lexer import Kind, Token, tokenize
+from weproxy.sql.shape import Shape, Template
 from weproxy.sql.statement import Statement
 
 
@@ -35,6 +36,7 @@ class Spliced:
 class Edits:
     """Edits by token position. Make an outer expression's edits before those inside it."""
 
+    has_copies: bool = False  # of the query's shape, with placeholders for its constants
     _before: dict[int, str] = field(default_factory=dict)
     _instead: dict[int, str] = field(default_factory=dict)
     _after: dict[int, str] = field(default_factory=dict)
@@ -46,6 +48,12 @@ class Edits:
         self._before[span[0]] = self._before.get(span[0], "") + before
         self._after[span[-1]] = after + self._after.get(span[-1], "")
 
+    def filled(self, tokens: Sequence[Token]) -> "Edits":
+        """With the constants of these tokens in its copies."""
+        parts = (self._before, self._instead, self._after) if self.has_copies else ()
+        filled = ({at: Template(text).text(tokens, {}) for at, text in part.items()} for part in parts)
+        return Edits(False, *filled) if self.has_copies else self
+
     def on_shape(self, shape: Shape) -> Shape:
         edited = (
             self._before.get(at, "") + self._instead.get(at, word) + self._after.get(at, "")
@@ -54,6 +62,8 @@ class Edits:
         return tuple(token.text for token in tokenize(" ".join(edited)))
 
     def on_text(self, statement: Statement) -> Spliced:
+        if self.has_copies:
+            return self.filled(statement.query).on_text(statement)
         parts: list[str] = []
         segments: list[tuple[int, int, bool]] = []
         length, copied_to = 0, statement.offset

@@ -115,12 +115,14 @@ class TopKOperator:
         parameters, described = await asyncio.gather(self._typed(), describe(query, self._execution, searchers))
         self._values, self._description = self._values._replace(parameters=parameters), described
         self._execution.limit(described.session.timeout)
-        described.session.require_hints()
+        if not described.catalog.with_model:  # or a definition's calls may need the model
+            described.session.require_hints()
         if not self._values.has(query.placeholders):
             raise NotAccelerated("a parameter has no value")
         query, reasons = await self._expanded(query, described) if described.names.searchers else (query, [])
-        if not query.names.distances or (self._expansion and self._expansion.has_calls):
+        if not query.names.distances or (self._expansion and self._expansion.has_calls(described.catalog)):
             return Outcome(self._declines(reasons))
+        described.session.require_hints()
         plans, served = await self._search_all(query, described)
         plans = [*plans, *self._declines(reasons)]
         if not served and not self._sharded:

@@ -56,11 +56,11 @@ def _by_distance(tracer: Tracer, node: exp.Select, select: Select, keys: list[So
     first = keys[0]
     if not (traced := tracer.trace(first.value, node) if first.value else None):
         return None
-    order = _limited(tracer, select, keys)
+    order = limited(tracer, select, keys)
     if any(map(node.args.get, ("distinct", "group", "having"))):
         raise unsupported(_SEES_ALL_ROWS)
-    windows = tuple(_window_key(tracer.words, at, first) for at in _windows(tracer, select))
-    return replace(order, keeps_ties=order.keeps_ties or bool(windows), window_keys=windows), traced
+    window_keys = tuple(_window_key(tracer.words, at, first) for at in windows(tracer, select))
+    return replace(order, keeps_ties=order.keeps_ties or bool(window_keys), window_keys=window_keys), traced
 
 
 def _by_rank(tracer: Tracer, node: exp.Select, select: Select, keys: list[SortKey]) -> tuple[Order, Traced] | None:
@@ -100,7 +100,7 @@ def _by_best_of_group(
     ):
         raise unsupported(_SEES_ALL_ROWS)
     groups = tuple(_grouped(tracer, node, span) for span in split(words, clauses["group"], ","))
-    order = replace(_limited(tracer, select, keys), key=value, value=value, window_keys=values)
+    order = replace(limited(tracer, select, keys), key=value, value=value, window_keys=values)
     return _of_groups(tracer, order, groups), traced
 
 
@@ -119,13 +119,13 @@ def _by_first_of_group(
         return None
     reference = (column := tracer.column_at(outer_keys[0].value)) and tracer.scopes.resolve(column)
     shown = reference and reference.output.inputs and tracer.written(reference.output.inputs[0])
-    takes_all = select.clauses.keys() <= {"select", "from", "where", "order"} and not _windows(tracer, select)
+    takes_all = select.clauses.keys() <= {"select", "from", "where", "order"} and not windows(tracer, select)
     passes_all = outer_select.clauses.keys() <= {"select", "from", "order", "limit", "offset", "fetch"}
-    is_plain = passes_all and not outer.args.get("distinct") and not _windows(tracer, outer_select)
+    is_plain = passes_all and not outer.args.get("distinct") and not windows(tracer, outer_select)
     if not (shown and takes_all and is_plain and outer_keys[0][2:] == nearest[2:]):
         raise unsupported(_SEES_ALL_ROWS)
     _check_no_spreading(tracer, select)
-    order = _limited(tracer, outer_select, outer_keys)
+    order = limited(tracer, outer_select, outer_keys)
     order = replace(order, key=nearest.value, value=nearest.value, window_keys=(shown,))
     return _of_groups(tracer, order, tuple(key.value for key in keys[:count])), traced
 
@@ -176,7 +176,7 @@ def _grouped(tracer: Tracer, node: exp.Select, key: range) -> range:
     return key if reference and any(output is reference.output for output in reference.source.outputs) else key[:0]
 
 
-def _limited(tracer: Tracer, select: Select, keys: Sequence[SortKey]) -> Order:
+def limited(tracer: Tracer, select: Select, keys: Sequence[SortKey]) -> Order:
     words, clauses = tracer.words, select.clauses
     count, offset = clauses.get("limit"), clauses.get("offset")
     if fetch := clauses.get("fetch"):
@@ -201,7 +201,7 @@ def _check_no_spreading(tracer: Tracer, select: Select) -> None:
         raise unsupported(f"{spreading[0]} may give any number of rows for one")
 
 
-def _windows(tracer: Tracer, select: Select) -> list[int]:
+def windows(tracer: Tracer, select: Select) -> list[int]:
     outputs = (*select.clauses["select"], *select.clauses["order"])
     return [at for at in outputs if tracer.words[at - 1 : at + 1] == (")", "over")]
 

@@ -111,7 +111,7 @@ class RepeatedSearches:
     searches: Sequence[PlannedSearch]
     session: SessionState
     plans: Plans | None  # if they differ from the first execution's
-    can_run_as_written = True
+    can_run_as_written, asks = True, False
 
     @property
     def mirrored(self) -> Sequence[Mirrored]:

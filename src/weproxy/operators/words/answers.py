@@ -23,6 +23,7 @@ from weproxy.index.rounding import rounding
 from weproxy.index.threads import SearchThreads
 from weproxy.kernels.jit import Floats
 from weproxy.kernels.scores import cosines, normalize
+from weproxy.operators.snapshot import MirrorSnapshot
 from weproxy.sql.functions import Operation
 
 Answer = list[Any]
@@ -47,6 +48,7 @@ QueryTerms = Sequence[Term]
 class SearchSet:
     index: KeyedIndex
     entries: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of the members that are no word as they stand
+    snapshot: MirrorSnapshot | None = None  # of the mirror that has its vectors
 
 
 def has_target(operation: Operation) -> bool:
@@ -71,6 +73,7 @@ class WordSearch:
     min_similarity: float | None
     threads: SearchThreads
     scan: IndexScan | None = None
+    are_keys: bool = False  # the set is all of a store's values, which go by their keys
 
     def answer(self, queries: Sequence[QueryTerms]) -> list[Answer | None]:
         """None where the query is best left to Postgres."""
@@ -142,7 +145,9 @@ class WordSearch:
         if bound is not None and (len(shortlist) < self.k or ranked[self.k - 1] - error <= bound):
             return []
         answer = ["".join(term.fingerprint for term in query), bound, shortlist]
-        if not is_cosine or min(map(sub, ranked, ranked[1:]), default=1) <= 2 * error:
+        # Only Postgres has the value behind a store's digest.
+        has_digests = self.are_keys and any(key[:1] == "#" for key in shortlist)
+        if has_digests or not is_cosine or min(map(sub, ranked, ranked[1:]), default=1) <= 2 * error:
             return answer
         if (floor := self.min_similarity) is None:
             return [*answer, _array(ranked[: self.k])]

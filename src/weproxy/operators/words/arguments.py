@@ -22,6 +22,7 @@ from weproxy.sql.shape import Template
 
 _PLAIN_OPTIONS = {
     "k": re.compile(r"[1-9][0-9]{0,17}"),
+    "skipped": re.compile(r"[0-9]{1,17}"),
     "recall": re.compile(r"1(\.0*)?|0?\.[0-9]{0,8}[1-9][0-9]*"),
     "plan": re.compile("|".join(PLAN_NAMES)),
     "probes": re.compile(r"[1-9][0-9]{0,17}"),
@@ -74,7 +75,9 @@ async def probe(call: BoundCall, tokens: Sequence[Token], arguments: Arguments, 
     for contexts, k, tuning, is_vector, texts, *own_set in rows:
         members, digest = shared_set[0] if shared_set else own_set
         if k is not None and k > 0 and None not in texts and None not in contexts:
-            queries = batches[Batch(tuple(contexts), k, _tuning(call, read_tuning(tuning)), is_vector, digest, members)]
+            queries = batches[
+                Batch(tuple(contexts), k, _tuning(call, read_tuning(tuning)), is_vector, digest, members or ())
+            ]
             room += len(queries)
             queries.update([(text,) for text in texts[: room + 1]] if is_batch else [tuple(texts)])
             room -= len(queries)
@@ -85,10 +88,10 @@ async def probe(call: BoundCall, tokens: Sequence[Token], arguments: Arguments, 
 
 def read_constants(call: BoundCall, values: Values) -> Probed | None:
     """Spares a call its probe. None unless all of its arguments can be read."""
-    if not call.probes or not (placeholders := call.probes.constants) or not values.has(placeholders.values()):
+    if not call.probes or call.probes.constants.others or not (contexts := read_contexts(call, values)):
         return None
-    texts, arrays, function = {"k": "1", "context": "default"}, {}, call.function
-    for name, placeholder in placeholders.items():
+    texts, arrays, function = {"k": "1", "skipped": "0", **call.probes.constants.fixed}, {}, call.function
+    for name, placeholder in call.probes.constants.placeholders.items():
         if name in ARRAY_PARAMETERS and (array := values.texts(placeholder)):
             arrays[name] = array
         elif (
@@ -102,14 +105,36 @@ def read_constants(call: BoundCall, values: Values) -> Probed | None:
     counts = (int(texts[name]) if name in texts else None for name in ("probes", "verify"))
     tuning = _tuning(call, Tuning(float(texts["recall"]) if "recall" in texts else None, texts.get("plan"), *counts))
     members = sorted(arrays[function.set_parameter]) if function.set_parameter else None
-    contexts = (texts["context"],) * len(function.texts)
-    batch = Batch(contexts, int(texts["k"]), tuning, False, _digest(members) if members else None, members or ())
+    if not (k := int(texts["k"]) + int(texts["skipped"])):
+        return None
+    batch = Batch(contexts, k, tuning, False, digest_of(members) if members else None, members or ())
     if (first := function.parameters[0]) in arrays:
         return Probed({batch: {(text,) for text in arrays[first]}}, True)
     return Probed({batch: {tuple(texts[name] for name in function.texts if name in texts)}}, True)
 
 
-def _digest(members: Sequence[str]) -> str:
+def read_contexts(call: BoundCall, values: Values) -> tuple[str, ...] | None:
+    """None if only a probe can tell."""
+    if not call.probes or (constants := call.probes.constants).others & {"context", "contexts"}:
+        return None
+    if not values.has(constants.placeholders.values()):
+        return None
+    if named := constants.placeholders.get("context"):
+        return (name,) * call.function.context_count if (name := values.text(named)) else None
+    return constants.contexts or ("default",) * call.function.context_count
+
+
+def read_narrowed(call: BoundCall, values: Values) -> tuple[str, ...] | None:
+    """Of a narrowed call, if its query is a constant: the contexts of that and of the column, and the query."""
+    if not (call.probes and call.probes.is_narrowed and (contexts := read_contexts(call, values))):
+        return None
+    for name, order in (("q", 1), ("a", 1), ("b", -1)):
+        if (placeholder := call.probes.constants.placeholders.get(name)) and (text := values.text(placeholder)):
+            return *contexts[::order], text
+    return None
+
+
+def digest_of(members: Sequence[str]) -> str:
     """As `weproxy.digest` has it, from the text of an array."""
     escaped = (member.replace("\\", "\\\\").replace('"', '\\"') for member in members)
     text = ",".join(f'"{member}"' if _NEEDS_QUOTES.search(member) else member for member in escaped)

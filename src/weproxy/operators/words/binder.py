@@ -14,6 +14,9 @@ from sqlglot import exp
 
 from weproxy.errors import StatementError
 from weproxy.operators.words.lineage import Lineage
+from weproxy.operators.words.narrowing import Narrower
+from weproxy.operators.words.pairing import Pairer
+from weproxy.operators.words.written import WrittenCalls
 from weproxy.sql.calls import Call
 from weproxy.sql.capacity import WorkBudget
 from weproxy.sql.catalog import Catalog
@@ -22,6 +25,8 @@ from weproxy.sql.lexer import bracketed, outermost, quoted
 from weproxy.sql.query import ParsedQuery
 from weproxy.sql.scopes import Output, Scopes
 from weproxy.sql.splice import Edits
+
+NARROWED = "narrowed_options"
 
 _AFTER_ITEM = frozenset(
     {",", ")", "from", "into", "where", "group", "having", "window", "order", "limit", "offset", "fetch", "for"}
@@ -39,11 +44,19 @@ class Binder:
         self._budget = WorkBudget(len(query.shape))
         self._scopes = Scopes(catalog, calls, self._budget)
         self._lineage = Lineage(self._scopes)
-        self._edits = Edits()
+        self._written = WrittenCalls(query, calls, self._scopes, self._lineage)
+        self._edits, self._narrowed = Edits(), set[Call]()
+        self._has_distances = bool(query.names.distances)
 
     def bind(self) -> Edits:
+        replaced = set[Call]()
+        if self._options:
+            if any(relation.stored for relation in self._scopes.catalog.relations.values()):
+                self._narrowed = Narrower(self._written, self._edits, self._options).narrow()
+            replaced = Pairer(self._written, self._edits, self._options).pair()
         for call in self._calls:
-            self._bind_call(call)
+            if call not in replaced:
+                self._bind_call(call)
         if all(call.is_qualified for call in self._calls):  # these get neither synonyms nor NULLS LAST
             return self._edits
         for column in self._parsed.tree.find_all(exp.Column):
@@ -57,19 +70,12 @@ class Binder:
         return self._edits
 
     def _bind_call(self, call: Call) -> None:
-        name_at = self._parsed.position(call.name_node)
-        written, closing = bracketed(self._shape, name_at + 1)
-        self._budget.spend(closing - name_at)
-        spans = {
-            parameter: span[2:] if self._shape[span[0] + 1] in ("=>", ":=") else span
-            for parameter, span in zip(call.arguments, written, strict=True)
-        }
-        added = ""
-        if contexts := self._lineage.argument_contexts(call):
-            added += ", contexts => ARRAY['{}']".format(
-                "', '".join(contexts.values())
-            )  # a constraint keeps names plain
-        if (hint := self._options) and (call.function.operation or self._to_all) and "options" not in call.arguments:
+        name_at, spans = self._parsed.position(call.name_node), self._written.spans(call)
+        closing, added = self._written.span(call)[-1], self._written.bound_contexts(call)
+        is_vector = call.name in ("embed", "centroid") and not call.item and self._has_distances
+        if is_vector and all(map(self._is_same_for_all_rows, call.arguments.values())):  # or it runs for each row
+            self._edits.wrap(self._written.span(call), "(SELECT ", ")")
+        if (hint := self._hint_for(call)) and "options" not in call.arguments:
             if parameter := call.function.set_parameter:
                 before, after = ("(SELECT ", ")") if self._is_same_for_all_rows(call.arguments[parameter]) else ("", "")
                 self._edits.wrap(spans[parameter], f"NULL, options => {before}weproxy.within(", f", {hint}){after}")
@@ -91,6 +97,12 @@ class Binder:
                 self._edits.wrap(
                     spans[parameter], "ARRAY(SELECT unnest(weproxy.elements(e)) FROM ", " AS elements (e))"
                 )
+
+    def _hint_for(self, call: Call) -> str | None:
+        contexts = self._lineage.argument_contexts(call).values() or call.default_contexts
+        if not (call.function.operation or self._to_all or self._scopes.catalog.may_have_model(contexts)):
+            return None
+        return f"(SELECT weproxy.{NARROWED}({self._options}))" if call in self._narrowed else self._options
 
     def _is_same_for_all_rows(self, argument: exp.Expr) -> bool:
         """Whether putting the argument in a sub-select, which Postgres may evaluate just once, keeps its meaning."""
@@ -118,9 +130,15 @@ class Binder:
             self._edits.wrap(range(end, end + 1), after=f" AS {column.name} ")
         for position in span[1:]:
             self._edits.replace(position, "")
-        self._edits.replace(
-            span[0], reference.synonym.format(f"{quoted(reference.source.name)}.{reference.output.name}")
-        )
+        value = f"{quoted(reference.source.name)}.{reference.output.name}"
+        if column.name == "similarity" and (
+            call := reference.output.call
+        ):  # `groups` gives only the token and the label
+            token = f"{quoted(reference.source.name)}.{quoted(reference.source.outputs[0].name)}"
+            options = f", options => {self._options}" if self._options else ""
+            value = f"weproxy.cosine_similarity({token}, {value}{self._written.reading(call)}{options})"
+            self._edits.has_copies = True
+        self._edits.replace(span[0], reference.synonym.format(value))
 
     def _end_of_item(self, item: exp.Expr, column: exp.Expr, column_end: int) -> int:
         """The last position of a select-list item that is a column in brackets and casts."""

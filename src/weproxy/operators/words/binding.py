@@ -11,11 +11,11 @@ from cachetools.keys import hashkey
 from weproxy.errors import NotAccelerated, StatementError
 from weproxy.operators.hint import left_hint
 from weproxy.operators.words.binder import Binder
-from weproxy.operators.words.probes import Probes, write_probes
+from weproxy.operators.words.probes import Probes, may_use_model, write_probes
 from weproxy.sql.calls import Call, find_calls
 from weproxy.sql.capacity import WorkBudget
 from weproxy.sql.catalog import Catalog
-from weproxy.sql.functions import Function
+from weproxy.sql.functions import FUNCTIONS, INNER_FUNCTIONS, Function
 from weproxy.sql.printing import Printer
 from weproxy.sql.query import ParsedQuery
 from weproxy.sql.scopes import Scopes
@@ -23,7 +23,7 @@ from weproxy.sql.shape import Shape, parse
 from weproxy.sql.splice import Edits
 
 _LONGEST_CACHED = 1000  # tokens; a longer query is rarely repeated, and its trees are large
-_SEARCHES_NOTHING = "it searches nothing"
+SEARCHES_NOTHING = "it searches nothing"
 _FAILED = "weproxy failed to write its probe"
 _TOO_COMPLEX = "the statement is too complex to fetch its arguments ahead"
 
@@ -34,6 +34,7 @@ class BoundCall:
     probes: Probes | None = None
     reason: str = ""  # why there are no probes
     stage: int = 0  # its probes contain only calls of earlier stages
+    may_use_model: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,15 +65,17 @@ def _bind(query: ParsedQuery, catalog: Catalog, theirs: frozenset[Call], ticket:
     except (NotAccelerated, RecursionError):
         hint = "Split it, or write each call as weproxy.name(..., context => 'name')."
         raise StatementError("54001", "the statement is too complex for weproxy to bind", hint) from None
-    if not any(call.function.operation for call in calls):
-        return Binding(edits, [BoundCall(call.function, reason=_SEARCHES_NOTHING) for call in calls])
+    if not catalog.with_model and not any(call.function.operation for call in calls):
+        return Binding(edits, [BoundCall(call.function, reason=SEARCHES_NOTHING) for call in calls])
     probed, reason = None, "its bound form cannot be read"
     try:
         probed = _with_probes(edits.on_shape(query.shape), catalog) if ticket is not None else None
     except Exception:  # probes are only for speed
         logging.getLogger(__name__).exception("failed to write a probe")
         reason = _FAILED
-    return Binding(edits, probed or [BoundCall(call.function, reason=reason) for call in calls])
+    return Binding(
+        edits, probed or [BoundCall(call.function, None, reason, 0, bool(catalog.with_model)) for call in calls]
+    )
 
 
 def _with_probes(words: Shape, catalog: Catalog) -> list[BoundCall] | None:
@@ -80,21 +83,23 @@ def _with_probes(words: Shape, catalog: Catalog) -> list[BoundCall] | None:
     if (bound := parse(words)) is None:
         return None
     budget = WorkBudget(len(words), _TOO_COMPLEX)
-    scopes = Scopes(catalog, (call for call in find_calls(bound.tree) if call.is_qualified), budget)
+    scopes = Scopes(
+        catalog, (call for call in find_calls(bound.tree, FUNCTIONS | INNER_FUNCTIONS) if call.is_qualified), budget
+    )
     printer = Printer(budget)
     outcomes = {key: _probes_or_reason(call, scopes, printer) for key, call in scopes.calls.items()}
     stages = _stages({key: outcome.needs for key, outcome in outcomes.items() if isinstance(outcome, Probes)})
     return [
-        BoundCall(scopes.calls[key].function, outcome, stage=stages[key])
-        if isinstance(outcome, Probes)
-        else BoundCall(scopes.calls[key].function, reason=outcome)
-        for key, outcome in outcomes.items()
+        BoundCall(call.function, outcome, "", stages[key], may_use_model(call, catalog))
+        if isinstance(outcome := outcomes[key], Probes)
+        else BoundCall(call.function, None, outcome, 0, may_use_model(call, catalog))
+        for key, call in scopes.calls.items()
     ]
 
 
 def _probes_or_reason(call: Call, scopes: Scopes, printer: Printer) -> Probes | str:
-    if call.function.operation is None:
-        return _SEARCHES_NOTHING
+    if call.function.operation is None and not may_use_model(call, scopes.catalog):
+        return SEARCHES_NOTHING
     try:
         scopes.budget.spend(1)  # once it is used up, no further call gets to start
         return write_probes(call, scopes, printer)

@@ -9,7 +9,6 @@ from hashlib import sha256
 from typing import NamedTuple
 
 import numpy as np
-import orjson
 
 from weproxy.kernels.jit import Doubles, Floats
 from weproxy.mirror.mirror import Mirror
@@ -17,6 +16,7 @@ from weproxy.operators.backend import Backend
 from weproxy.operators.describing import ContextState
 from weproxy.operators.probing import guarded_request, probe_result
 from weproxy.operators.words.answers import Term
+from weproxy.postgres.vectors import vector_text
 from weproxy.protocol.messages import Parameter
 
 _WORD, _SPACING = re.compile(r"[^\W_]+"), re.compile(r"[\s_]+", re.ASCII)
@@ -45,8 +45,7 @@ class Guess(NamedTuple):
         """For `weproxy.options`."""
         if self.term is None:
             return [self.context, self.value, [], None]
-        vector = orjson.dumps(_unit(self.term.vector).astype(np.float32), option=orjson.OPT_SERIALIZE_NUMPY)
-        return [self.context, self.value, self.term.entries, vector.decode()]
+        return [self.context, self.value, self.term.entries, vector_text(_unit(self.term.vector).astype(np.float32))]
 
 
 _languages: dict[tuple[int, str], Language] = {}

@@ -131,7 +131,7 @@ class Lineage:
                 return None
             return self.argument_contexts(call).get(call.function.texts[-1])
         if origin.call:
-            return self.argument_contexts(origin.call).get(origin.call.function.columns[origin.call_column] or "")
+            return self.argument_contexts(origin.call).get(origin.call.function.columns.get(origin.call_column) or "")
         if missing := origin.may_be:
             message = (
                 f'cannot tell which context column "{origin.name}" has: it may be {missing.name},'

@@ -14,7 +14,9 @@ from dataclasses import dataclass
 from sqlglot import exp
 
 from weproxy.errors import unsupported
+from weproxy.operators.words.binder import NARROWED
 from weproxy.sql.calls import Call
+from weproxy.sql.catalog import Catalog
 from weproxy.sql.constants import read_constant
 from weproxy.sql.functions import ARRAY_PARAMETERS, TUNING_PARAMETERS, Operation
 from weproxy.sql.lexer import tokenize
@@ -32,6 +34,16 @@ _MOST_MEMBERS = 5_000_000  # in all the sets of a call whose set differs from ro
 
 
 @dataclass(frozen=True)
+class Constants:
+    """Those of a call's arguments that need no probe."""
+
+    placeholders: Mapping[str, Placeholder]  # by parameter
+    fixed: Mapping[str, str]  # small numbers that binding has written
+    contexts: tuple[str, ...] | None  # that binding has written
+    others: frozenset[str]  # the parameters whose arguments are neither
+
+
+@dataclass(frozen=True)
 class Probes:
     """Queries that give one JSON value: at most $0 rows [contexts, k, tuning, is_vector, texts, members, digest].
 
@@ -41,22 +53,30 @@ class Probes:
     narrow: Template
     wide: Template | None
     shared_set: Template | None
-    constants: Mapping[str, Placeholder] | None  # by parameter, if every argument is a constant or parameter
+    constants: Constants
     is_filter: bool  # Postgres evaluates a filter as early as it can
     runs_once: bool  # for certain
     needs: frozenset[int]  # the ids of the call nodes that these queries contain
+    is_exhaustive: bool  # `narrow` finds every value that matters. Only a model's calls need to know.
+    is_narrowed: bool = False  # it gets only the rows that a call of nearest_rows keeps
+    has_filter: bool = False  # of nearest_rows: not all of those may pass
+
+
+def may_use_model(call: Call, catalog: Catalog) -> bool:
+    contexts = call.default_contexts or ("context" not in call.arguments and _bound_contexts(call)) or None
+    return call.function.name != "certainty" and catalog.may_have_model(contexts)
 
 
 def write_probes(call: Call, scopes: Scopes, printer: Printer) -> Probes:
-    arguments, sql = call.arguments, printer.sql
+    if call.function.operation is Operation.JOIN:
+        return _join_probes(call, scopes, printer)
+    arguments, sql, with_model = call.arguments, printer.sql, may_use_model(call, scopes.catalog)
     set_parameter = call.function.set_parameter
     members = _members(call) if set_parameter else None
     shares_set = members is not None and not _is_row_dependent(members, scopes)
     values = {
-        "contexts": "weproxy.context_names({}, ({})::text, ({})::text[])".format(
-            len(call.function.texts), *(sql(arguments.get(name, exp.Null())) for name in ("context", "contexts"))
-        ),
-        "k": f"({sql(arguments['k'])})::bigint" if "k" in arguments else "1",
+        "contexts": _context_names(call, printer),
+        "k": " + ".join(f"({sql(arguments[name])})::bigint" for name in ("k", "skipped") if name in arguments) or "1",
         "tuning": "weproxy.tuning({})".format(
             ", ".join(f"({sql(arguments.get(name, exp.Null()))})::{kind}" for name, kind in TUNING_PARAMETERS.items())
         ),
@@ -66,17 +86,22 @@ def write_probes(call: Call, scopes: Scopes, printer: Printer) -> Probes:
     values |= {
         name: _distinct(sql(arguments[name])) if name in ARRAY_PARAMETERS else sql(arguments[name]) for name in texts
     }
-    used = [arguments[name] for name in (*texts, "k", "context", "contexts", *TUNING_PARAMETERS) if name in arguments]
+    used = [
+        arguments[name]
+        for name in (*texts, "k", "skipped", "context", "contexts", *TUNING_PARAMETERS)
+        if name in arguments
+    ]
     used += [members] if members is not None and not shares_set else []
 
     projection = ", ".join(f"{value} AS {name}" for name, value in values.items())
     is_pair = call.function.operation is Operation.SIMILARITY
-    surroundings = ProbeBuilder(call.node, scopes, printer, is_wide=False, is_cheap=is_pair)
+    surroundings = ProbeBuilder(call.node, scopes, printer, is_wide=False, is_cheap=is_pair and not with_model)
     narrow = surroundings.select(projection, used)
     queries = [narrow]
     wide = shared_set = None
-    is_limited_pair = is_pair and may_stop_early(call.node, scopes)
-    if narrow.reads_rows and not narrow.aggregates and not is_limited_pair:
+    is_search = call.function.operation not in (None, Operation.SIMILARITY)
+    is_worth_widening = is_search or (is_pair and not with_model and not may_stop_early(call.node, scopes))
+    if narrow.reads_rows and not narrow.aggregates and is_worth_widening:
         candidate = ProbeBuilder(call.node, scopes, printer, is_wide=True).select(projection, used)
         if candidate.sql != narrow.sql:
             queries.append(wide := candidate)
@@ -84,32 +109,78 @@ def write_probes(call: Call, scopes: Scopes, printer: Printer) -> Probes:
         queries.append(shared_set := surroundings.select(f"{_distinct(sql(members))} AS members", [members]))
 
     def rows(query: Query) -> Template:
-        return printer.template(_as_rows(query, texts, has_own_sets=members is not None and not shares_set))
+        return printer.template(_as_rows(query, texts, members is not None and not shares_set, with_model))
 
-    contained = parts((node for query in queries for node in query.used), exp.Anonymous, scopes)
-    levels = scopes.levels(call.node)
+    options = arguments.get("options", exp.Null())
     return Probes(
         rows(narrow),
         rows(wide) if wide else None,
         printer.template(_SHARED_SET.format(shared_set.sql)) if shared_set else None,
         _constants(call, members, printer),
-        any(level.clause is Clause.FILTER for level in levels),
-        len(levels) == 1 and not levels[0].sources,
-        frozenset(id(node) for node in contained if id(node) in scopes.calls),
+        any(level.clause is Clause.FILTER for level in scopes.levels(call.node)),
+        _runs_once(call, scopes),
+        _calls_in(queries, scopes),
+        with_model and surroundings.is_exhaustive(narrow),
+        any(node.name == NARROWED for node in options.find_all(exp.Anonymous) if _owner(node, scopes) is call),
+        bool(arguments.get("is_filtered", exp.false()).this),
     )
+
+
+def _join_probes(call: Call, scopes: Scopes, printer: Printer) -> Probes:
+    """Its `narrow` gives the rows of `SetPair`, with digests if $0 is true."""
+    given = {name: printer.sql(argument) for name, argument in call.arguments.items()}
+    qs, members, *_ = *(given[name] for name in call.function.texts), "NULL"
+    one_to_one = given.get("one_to_one", "false" if "one_to_one" in call.function.optional else "NULL")
+    projection = f"""{_context_names(call, printer)} AS contexts, ({one_to_one})::boolean AS one_to_one,
+        ({given.get("min_similarity", "NULL")})::float8 AS floor,
+        ({qs})::text[] AS qs, ({members})::text[] AS members"""
+    used = [argument for name, argument in call.arguments.items() if name != "options"]
+    query = (builder := ProbeBuilder(call.node, scopes, printer, is_wide=False)).select(projection, used)
+    rows = f"""SELECT json_agg(json_build_array(
+        weproxy.join_key('{call.function.name}', contexts, one_to_one, floor),
+        CASE WHEN $0 THEN weproxy.digests(qs, members) ELSE '' END,
+        contexts, one_to_one, floor::text, ARRAY(SELECT unnest(qs)), ARRAY(SELECT unnest(members))))
+      FROM (SELECT {"DISTINCT" * query.reads_rows} * FROM ({query.sql} OFFSET 0) probe) probe"""
+    constants = Constants({}, {}, None, frozenset(call.arguments))
+    parts = printer.template(rows), None, None, constants, False, _runs_once(call, scopes), _calls_in([query], scopes)
+    return Probes(*parts, builder.is_exhaustive(query))
+
+
+def _context_names(call: Call, printer: Printer) -> str:
+    given = (printer.sql(call.arguments.get(name, exp.Null())) for name in ("context", "contexts"))
+    return "weproxy.context_names({}, ({})::text, ({})::text[])".format(call.function.context_count, *given)
+
+
+def _runs_once(call: Call, scopes: Scopes) -> bool:
+    return len(levels := scopes.levels(call.node)) == 1 and not levels[0].sources
+
+
+def _calls_in(queries: Sequence[Query], scopes: Scopes) -> frozenset[int]:
+    contained = parts((node for query in queries for node in query.used), exp.Anonymous, scopes)
+    return frozenset(id(node) for node in contained if id(node) in scopes.calls)
+
+
+def _owner(node: exp.Expr | None, scopes: Scopes) -> Call | None:
+    """The innermost call around a node."""
+    while node is not None and id(node) not in scopes.calls:
+        node = node.parent
+    return scopes.calls.get(id(node))
 
 
 _SHARED_SET = "SELECT json_build_array(weproxy.digest(members), array_to_json(members, true)) FROM ({} OFFSET 0) probe"
 
 
-def _as_rows(query: Query, texts: Sequence[str], has_own_sets: bool) -> str:
+def _as_rows(query: Query, texts: Sequence[str], has_own_sets: bool, reads_all: bool) -> str:
+    """A model's call fails for a value that is missed, so its probe `reads_all` rows."""
     is_batch = texts[0] in ARRAY_PARAMETERS
     is_vector = "weproxy.is_vector(q)" if texts == ["q"] else "false"
-    array = texts[0] if is_batch else "ARRAY[{}]".format(", ".join(f'{name}::text COLLATE "C"' for name in texts))
+    as_texts = ("weproxy.query_text(q)" if name == "q" else f"{name}::text" for name in texts)
+    array = texts[0] if is_batch else "ARRAY[{}]".format(", ".join(f'{text} COLLATE "C"' for text in as_texts))
     columns = f"contexts, k, tuning, {is_vector} AS is_vector, {array} AS texts, members"
     rows = f"SELECT {columns} FROM ({query.sql}) probe"
     if query.reads_rows:
-        rows = f"SELECT DISTINCT * FROM ({rows} LIMIT {_ROWS_READ_PER_ROW_FOUND} * $0) probe"
+        limit = "" if reads_all else f"LIMIT {_ROWS_READ_PER_ROW_FOUND} * $0"
+        rows = f"SELECT DISTINCT * FROM ({rows} {limit}) probe"
     if has_own_sets:
         running = f"SELECT *, sum(cardinality(members)) OVER (ROWS UNBOUNDED PRECEDING) AS total FROM ({rows}) probe"
         rows = f"SELECT * FROM ({running}) probe WHERE total <= {_MOST_MEMBERS}"
@@ -118,23 +189,28 @@ def _as_rows(query: Query, texts: Sequence[str], has_own_sets: bool) -> str:
     return f"SELECT json_agg({row}) FROM ({rows} LIMIT $0) probe"
 
 
-def _constants(call: Call, members: exp.Expr | None, printer: Printer) -> dict[str, Placeholder] | None:
-    if "contexts" in call.arguments:
-        return None
-    placeholders = {}
-    for name in call.arguments.keys() & {*call.function.parameters, "context", *TUNING_PARAMETERS}:
+def _constants(call: Call, members: exp.Expr | None, printer: Printer) -> Constants:
+    placeholders, fixed, contexts = dict[str, Placeholder](), dict[str, str](), _bound_contexts(call)
+    names = call.arguments.keys() & {*call.function.texts, "k", "skipped", "context", *TUNING_PARAMETERS}
+    for name in names:
         argument = members if members is not None and name == call.function.set_parameter else call.arguments[name]
+        if isinstance(argument, exp.Dot) and argument.expression.name == "if_text":
+            argument = argument.expression.expressions[0]
         words = tuple(token.text for token in tokenize(printer.sql(argument)))
         constant = read_constant(words, range(len(words)))
-        if (
-            not constant
-            or not constant.placeholder
-            or constant.is_negated
-            or not _PLAIN_TYPES.issuperset(constant.casts)
-        ):
-            return None
-        placeholders[name] = constant.placeholder
-    return placeholders
+        if constant and not constant.is_negated and _PLAIN_TYPES.issuperset(constant.casts):
+            placeholders |= {name: constant.placeholder} if constant.placeholder else {}
+            fixed |= {} if constant.placeholder or name not in ("k", "skipped") else {name: constant.spelling}
+    unread = {"contexts"} if "contexts" in call.arguments and not contexts else set()
+    return Constants(placeholders, fixed, contexts, frozenset(names - placeholders.keys() - fixed.keys() | unread))
+
+
+def _bound_contexts(call: Call) -> tuple[str, ...] | None:
+    """A constant of the client's would be a placeholder here."""
+    if not isinstance(array := call.arguments.get("contexts"), exp.Array):
+        return None
+    are_names = all(name.is_string and name.name[:1] != "#" for name in array.expressions)
+    return tuple(name.name for name in array.expressions) if are_names else None
 
 
 def _members(call: Call) -> exp.Expr:

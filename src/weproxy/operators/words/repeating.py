@@ -1,4 +1,4 @@
-"""Repeat a bound statement whose calls have only constants and parameters, for other values of those."""
+"""Repeat a bound statement for other values of its constants and parameters, if its calls need no probe."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -33,12 +33,14 @@ class RepeatedCalls:
     mirrors: Mirrors
     mirrored: Sequence[Mirrored | None]
     table: str | None  # of the space, if the first execution searched one
+    asks: bool  # about a store
     can_run_as_written = False
 
     @property
     def arguments(self) -> Collection[Placeholder]:
-        constants = ((call.function, call.probes and call.probes.constants) for call in self.bound.binding.calls)
-        return [placeholders[name] for function, placeholders in constants if placeholders for name in function.texts]
+        calls = self.bound.binding.calls
+        constants = ((call.function, call.probes.constants.placeholders) for call in calls if call.probes)
+        return [found[name] for function, found in constants for name in function.texts if name in found]
 
     def rewrite(self, hints: Sequence[str], tokens: Sequence[Token]) -> Edits:
         """By naming the space's table, the stand-in locks it, needs the right to read it, and follows its DDL."""
@@ -46,23 +48,25 @@ class RepeatedCalls:
         naming = f" WHERE NOT EXISTS (SELECT word, embedding FROM {self.table} WHERE false)" if self.table else ""
         calls = [call for call in bound.query.calls if call not in bound.theirs]
         options = f"(SELECT weproxy.options({hint}){naming})"
-        return Binder(bound.query, calls, bound.description.catalog, options, to_all=True).bind()
+        return Binder(bound.query, calls, bound.description.catalog, options, to_all=True).bind().filled(tokens)
 
     def start(self, values: Values, execution: ExecutionContext) -> Repetition | None:
         known, session = {}, self.bound.description.session
         for call in self.bound.binding.calls:
-            if call.function.operation:
+            if call.probes and not call.probes.is_narrowed:
                 if not (probed := read_constants(call, values)):
                     return None
                 ((batch, queries),), known[call] = probed.batches.items(), probed
                 context, (mirrored,) = session.contexts.get(batch.contexts[0]), self.mirrored
-                if not context or len(queries) > _MOST_QUERIES or (mirrored and mirrored.space != context.space):
+                if not context or len(queries) > _MOST_QUERIES:
+                    return None
+                if mirrored and call.function.operation and not context.model and mirrored.space != context.space:
                     return None
         return self._run(_PresumingOperator(self.bound, values, execution, self.mirrors, known))
 
     async def _run(self, operator: WordOperator) -> tuple[list[Hint | None], Plans]:
         hint, plans = await operator.run(()), operator.plans
-        if not _is_all_or_nothing(plans, hint) or (hint and [*map(Mirrored.of, hint.snapshots)] != self.mirrored):
+        if not _is_all_or_nothing(plans, hint) or (hint and [*map(Mirrored.of, hint.snapshots)] != [*filter(None, self.mirrored)]):
             raise NotAccelerated("it needs a probe")
         return [hint], plans
 
@@ -82,27 +86,36 @@ class _PresumingOperator(WordOperator):
         self._known = known
 
     async def _arguments_of(self, call: BoundCall, arguments: Arguments) -> Probed:
+        if call not in self._known:
+            raise NotAccelerated("it needs a probe")
         return self._known[call]
 
 
 async def repeatable(
     bound: BoundStatement, operator: WordOperator, hint: Hint | None, execution: ExecutionContext, mirrors: Mirrors
 ) -> RepeatedCalls | None:
-    """After the operator has run. Only a call without columns means the same whatever the rules say of those."""
-    are_constant = not any(
-        "options" in call.arguments or call.node.find(exp.Column, exp.Query) for call in bound.query.calls
-    )
-    searches = [call for call in bound.binding.calls if call.function.operation]
-    are_readable = all(call.probes and call.probes.constants and not call.stage for call in searches)
-    snapshots = operator.snapshots
-    if not (are_constant and are_readable and _is_all_or_nothing(operator.plans, hint)) or len(snapshots) > 1:
+    """After the operator has run. A column's context may change with the rules, and asking a store checks those."""
+    calls, asks = bound.binding.calls, bool(operator.readers.stores)
+    has_columns = any(call.node.find(exp.Column, exp.Query) for call in bound.query.calls)
+    is_narrowed = any(call.probes and call.probes.is_narrowed for call in calls)
+    if any("options" in call.arguments for call in bound.query.calls) or (has_columns and not (is_narrowed and asks)):
         return None
-    for name in operator.contexts:
+    snapshots = operator.snapshots
+    if not (all(map(_is_readable, calls)) and _is_all_or_nothing(operator.plans, hint)) or len(snapshots) > 1:
+        return None
+    for name in operator.contexts - operator.readers.models.keys():
         with suppress(NotAccelerated):
             await learn_language(bound.description.session.contexts[name], execution)
     if not snapshots:
-        return RepeatedCalls(bound, mirrors, [None], None)
-    return RepeatedCalls(bound, mirrors, [Mirrored.of(snapshots[0])], snapshots[0].table)
+        return RepeatedCalls(bound, mirrors, [None], None, asks)
+    return RepeatedCalls(bound, mirrors, [Mirrored.of(snapshots[0])], snapshots[0].table, asks)
+
+
+def _is_readable(call: BoundCall) -> bool:
+    if not call.probes:
+        return not (call.function.operation or call.may_use_model)
+    others = call.probes.constants.others
+    return len(others) == 1 if call.probes.is_narrowed else not (others or call.stage)
 
 
 def _is_all_or_nothing(plans: Plans, hint: Hint | None) -> bool:

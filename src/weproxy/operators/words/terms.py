@@ -1,7 +1,7 @@
 """The vectors of one execution's values in one space, and the index of each set that it searches."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Hashable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any, Literal
@@ -43,8 +43,13 @@ def _size(search_set: SearchSet) -> int:
 
 
 # Both go by the mirror's version, the rules' version and the context.
-_sets: LRUCache[Hashable, SearchSet] = LRUCache(_CACHED_SET_BYTES, _size)
+cached_sets: LRUCache[Hashable, SearchSet] = LRUCache(_CACHED_SET_BYTES, _size)
 _terms: LRUCache[Hashable, Term | None] = LRUCache(_CACHED_TERMS)
+
+
+def cache_set(key: Hashable, search_set: SearchSet) -> None:
+    if _size(search_set) <= cached_sets.maxsize:
+        cached_sets[key] = search_set
 
 
 class Terms:
@@ -77,20 +82,22 @@ class Terms:
                 _terms.update({self._key(snapshot, context, value): terms.get(value) for value in some})
         return terms
 
-    async def search_set(self, batch: Batch) -> SearchSet:
+    async def search_set(
+        self, batch: Batch, from_store: Callable[[], Awaitable[SearchSet | None]] | None = None
+    ) -> SearchSet:
         if self.snapshot is None:  # the queries were read in another space
             await self.terms([""], batch.contexts[-1], replace(batch, is_vector=False))
         assert self.snapshot
         if batch.digest is None:
-            return SearchSet(self.snapshot.mirror.everything)
-        key = self._key(self.snapshot, batch.contexts[-1], batch.digest)
-        if search_set := self._last_set.get(key) or _sets.get(key):
-            return search_set
-        search_set = await self._index(Selection(self.snapshot.mirror), batch.members, batch.contexts[-1])
-        self._last_set = {key: search_set}
-        if not self.snapshot.changed and _size(search_set) <= _sets.maxsize:  # else it is one transaction's own view
-            _sets[key] = search_set
-        return search_set
+            return SearchSet(self.snapshot.mirror.everything, snapshot=self.snapshot)
+        key = self._key(self.snapshot, batch.contexts[-1], batch.digest), from_store is None
+        if not (search_set := self._last_set.get(key) or cached_sets.get(key)):
+            stored = await from_store() if from_store else None
+            search_set = stored or await self._index(Selection(self.snapshot.mirror), batch.members, batch.contexts[-1])
+            self._last_set = {key: search_set}
+            if not self.snapshot.changed:  # else it is one transaction's own view
+                cache_set(key, search_set)
+        return replace(search_set, snapshot=search_set.snapshot or self.snapshot)
 
     def _seconds_without_waiting(self, rows: int, width: int, changed: int | None) -> float:
         """Postgres matches each member of a set. The proxy caches that only from a current mirror."""

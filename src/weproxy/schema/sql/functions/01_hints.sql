@@ -76,9 +76,12 @@ BEGIN
   RETURN weproxy.checked_in_full(hint, guard);
 END $$;
 
+-- What only the proxy can compute stays.
 CREATE OR REPLACE FUNCTION weproxy.void(hint jsonb, cause text) RETURNS jsonb
 LANGUAGE sql IMMUTABLE
-RETURN jsonb_build_object('on_miss', (hint -> 'on_miss') || jsonb_build_object('cause', cause));
+RETURN CASE WHEN hint ? 'supplied' THEN jsonb_build_object('supplied', hint -> 'supplied', 'is_whole', hint -> 'is_whole', 'fuzzy', hint -> 'fuzzy')
+            ELSE '{}' END
+  || jsonb_build_object('on_miss', (hint -> 'on_miss') || jsonb_build_object('cause', cause));
 
 -- Adds to the hint's `changed` the keys on which its mirrors and the statement disagree.
 CREATE OR REPLACE FUNCTION weproxy.checked_in_full(hint jsonb, guard weproxy.guard) RETURNS jsonb

@@ -63,6 +63,32 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   RETURNING token
 $$;
 
+-- The keys whose changes the caller sees and a snapshot lacks. NULL if the log cannot tell, or if there are more than `most`.
+CREATE OR REPLACE FUNCTION weproxy.logged_since(space_id integer, earlier pg_snapshot, in_all_columns boolean, most integer)
+RETURNS text[] LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan
+SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+  logs boolean[] := CASE WHEN in_all_columns THEN '{true, false}' ELSE '{true}' END;
+  running xid8[];
+  keys text[];
+  listed bigint;
+BEGIN
+  IF EXISTS (SELECT FROM weproxy.change_logs WHERE space = space_id AND of_vectors = ANY (logs) AND trimmed >= pg_snapshot_xmin(earlier)) THEN
+    RETURN NULL;
+  ELSIF pg_snapshot_xmin(earlier) < pg_snapshot_xmax(earlier) THEN
+    running := ARRAY(SELECT pg_snapshot_xip(earlier));
+  END IF;
+  -- The limit counts repeated keys too, so that a huge change is not read to its end.
+  SELECT coalesce(array_agg(DISTINCT key COLLATE "C"), '{}'), count(*) INTO keys, listed FROM (
+    SELECT json_array_elements_text(concat('[', coalesce(entries.keys, 'null'), ']')::json) AS key FROM (
+      SELECT c.keys FROM weproxy.readable_changes c WHERE space = space_id AND of_vectors = ANY (logs) AND xid >= pg_snapshot_xmax(earlier)
+      UNION ALL
+      SELECT c.keys FROM weproxy.readable_changes c WHERE space = space_id AND of_vectors = ANY (logs) AND xid = ANY (running)
+    ) entries
+    LIMIT 4 * most + 1) changed;
+  RETURN CASE WHEN listed <= 4 * most AND cardinality(keys) <= most AND array_position(keys, NULL) IS NULL THEN keys END;
+END $$;
+
 -- `mirror` has a space, the tokens of some of its versions, newest first, and a signature unless a guard has checked that.
 -- `token` is the first that the caller sees, and `keys` are those whose changes the caller sees and that version lacks.
 -- They are NULL if the log cannot tell, if there are more than the mirror's `most`, or if the role may not read the
@@ -72,11 +98,7 @@ LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET plan_cache_mod
 SET enable_seqscan = off SET jit = off AS $$
 DECLARE
   space_id integer := mirror ->> 'space';
-  most integer := mirror ->> 'most';
-  logs boolean[] := CASE WHEN mirror ? 'all_columns' THEN '{true, false}' ELSE '{true}' END;
   mirrored pg_snapshot;
-  running xid8[];
-  listed bigint;
 BEGIN
   FOR i IN 0 .. coalesce(jsonb_array_length(mirror -> 'tokens'), 0) - 1 LOOP
     -- A row that another transaction has written than the one it names is a copy, from a dump or by logical replication.
@@ -86,24 +108,8 @@ BEGIN
   END LOOP;
   PERFORM FROM weproxy.readable_spaces s
   WHERE s.id = space_id AND mirrored IS NOT NULL
-    AND (NOT mirror ? 'signature' OR weproxy.signature(ROW(s.*)::weproxy.spaces) = mirror ->> 'signature')
-    AND NOT EXISTS (SELECT FROM weproxy.change_logs
-                    WHERE space = space_id AND of_vectors = ANY (logs) AND trimmed >= pg_snapshot_xmin(mirrored));
-  IF NOT FOUND THEN
-    RETURN;
-  END IF;
-  IF pg_snapshot_xmin(mirrored) < pg_snapshot_xmax(mirrored) THEN
-    running := ARRAY(SELECT pg_snapshot_xip(mirrored));
-  END IF;
-  -- The limit counts repeated keys too, so that a huge change is not read to its end.
-  SELECT coalesce(array_agg(DISTINCT key COLLATE "C"), '{}'), count(*) INTO keys, listed FROM (
-    SELECT json_array_elements_text(concat('[', coalesce(entries.keys, 'null'), ']')::json) AS key FROM (
-      SELECT c.keys FROM weproxy.readable_changes c WHERE space = space_id AND of_vectors = ANY (logs) AND xid >= pg_snapshot_xmax(mirrored)
-      UNION ALL
-      SELECT c.keys FROM weproxy.readable_changes c WHERE space = space_id AND of_vectors = ANY (logs) AND xid = ANY (running)
-    ) entries
-    LIMIT 4 * most + 1) changed;
-  IF listed > 4 * most OR cardinality(keys) > most OR array_position(keys, NULL) IS NOT NULL THEN
-    keys := NULL;
+    AND (NOT mirror ? 'signature' OR weproxy.signature(ROW(s.*)::weproxy.spaces) = mirror ->> 'signature');
+  IF FOUND THEN
+    keys := weproxy.logged_since(space_id, mirrored, mirror ? 'all_columns', (mirror ->> 'most')::integer);
   END IF;
 END $$;

@@ -32,6 +32,7 @@ DECLARE
   context_name text;
   home weproxy.spaces;
   homes integer[] := '{}';
+  models text[];
   chosen integer[];
 BEGIN
   FOREACH context_name IN ARRAY context_names LOOP
@@ -41,17 +42,26 @@ BEGIN
       RAISE undefined_object USING MESSAGE = format('context "%s" does not exist', context_name), HINT = coalesce(
         'Pass one of these as context => ''name'', or define it in a rule file: '
           || (SELECT string_agg(name, ', ' ORDER BY name) FROM weproxy.contexts) || '.',
-        'Load word vectors first: weproxy load FILE --space NAME');
+        'Load word vectors with weproxy load FILE --space NAME, or give a context a model in a rule file.');
     ELSIF home.is_attached THEN
       RAISE invalid_parameter_value USING
         MESSAGE = format('context "%s" is that of the attached column %s, which has no words', context_name, home.name);
-    ELSIF NOT has_column_privilege(home.relation, home.vector_column, 'SELECT') THEN
+    ELSIF home.contents <> 'values' AND NOT has_column_privilege(home.relation, home.vector_column, 'SELECT') THEN
       PERFORM weproxy.refuse_reader(home);
     END IF;
     homes := homes || home.id;
   END LOOP;
   IF homes[1] = ALL (homes) THEN
     RETURN homes;
+  END IF;
+  models := ARRAY(SELECT model FROM weproxy.contexts WHERE name = ANY (context_names COLLATE "default"));
+  IF models[1] = ALL (models) THEN
+    RETURN homes;
+  ELSIF array_remove(models, NULL) <> '{}' THEN
+    RAISE invalid_parameter_value USING
+      MESSAGE = format('cannot compare vectors of the contexts "%s", as they do not have the same model',
+                       array_to_string(weproxy.distinct_values(context_names), '" and "')),
+      HINT = 'Pass context => ''name'' to read every argument in one context.';
   END IF;
   SELECT array_agg(reading ORDER BY place) INTO chosen
   FROM unnest(homes) WITH ORDINALITY AS listed (space, place) JOIN weproxy.readings USING (space)
@@ -145,7 +155,7 @@ BEGIN
   $matcher$, space.id, space.relation);
 END $$;
 
-SELECT weproxy.write_matcher(s) FROM weproxy.spaces s WHERE NOT is_attached;
+SELECT weproxy.write_matcher(s) FROM weproxy.spaces s WHERE NOT is_attached AND contents = 'vectors';
 
 -- Those of some distinct values that a step of the context finds, each with the first such step.
 CREATE OR REPLACE FUNCTION weproxy.matches(texts text[], context weproxy.contexts, entry_vectors boolean)
@@ -171,10 +181,10 @@ BEGIN
   END LOOP;
 END $$;
 
--- The distinct values that have a vector, in no order: by the lexicon, else by the context's steps.
+-- The distinct values that have a vector, in no order: by the context's model, or by its lexicon and else its steps.
 -- `reading` may name a translation of the context's space.
 CREATE OR REPLACE FUNCTION weproxy.terms(
-  texts text[], context_name text, entry_vectors boolean DEFAULT true, reading integer DEFAULT NULL
+  texts text[], context_name text, entry_vectors boolean DEFAULT true, reading integer DEFAULT NULL, options jsonb DEFAULT NULL
 ) RETURNS SETOF weproxy.term
 LANGUAGE plpgsql STABLE @search_path@ SET jit = off SET plan_cache_mode = force_generic_plan SET row_security = on AS $$
 DECLARE
@@ -184,7 +194,10 @@ DECLARE
 BEGIN
   SELECT * INTO context FROM weproxy.contexts WHERE name = context_name COLLATE "default";
   context.space := coalesce(reading, home);
-  IF NOT EXISTS (SELECT FROM weproxy.contexts_with_lexicon WHERE name = context.name) THEN
+  IF context.model IS NOT NULL THEN
+    RETURN QUERY SELECT * FROM weproxy.model_terms(distinct_texts, context, options);
+    RETURN;
+  ELSIF NOT EXISTS (SELECT FROM weproxy.contexts_with_lexicon WHERE name = context.name) THEN
     RETURN QUERY SELECT value, entries, embedding FROM weproxy.matches(distinct_texts, context, entry_vectors);
     RETURN;
   END IF;
@@ -209,7 +222,7 @@ DECLARE
 BEGIN
   FOREACH given IN ARRAY vectors LOOP
     embedding := given::vector;
-    IF vector_dims(embedding) <> space.dimensions THEN
+    IF vector_dims(embedding) <> space.dimensions AND (space.contents, space.dimensions) <> ('values', 1) THEN  -- 1: not known yet
       RAISE data_exception USING MESSAGE = format(
         'the vector has %s dimensions, and those of space "%s" have %s',
         vector_dims(embedding), space.name, space.dimensions);

@@ -33,7 +33,7 @@ RETURN encode(substr(sha256(
 -- The best k rows, ranked among `shortlist` if there is one, and else among the whole set or space.
 CREATE OR REPLACE FUNCTION weproxy.rank(
   operation text, terms weproxy.term[], k bigint, members text[], context_names text[], space_ids integer[],
-  shortlist text[]
+  shortlist text[], options jsonb
 ) RETURNS TABLE (word text, similarity real, score real)
 LANGUAGE plpgsql STABLE @search_path@ SET jit = off AS $$
 DECLARE
@@ -50,12 +50,15 @@ DECLARE
     WHEN '3cosmul' THEN '(1 - (embedding <=> $4) / 2) * (1 - (embedding <=> $5) / 2) / (1.001 - (embedding <=> $3) / 2)'
     ELSE '1 - (embedding <=> $2)'
   END;
+  with_model weproxy.contexts := CASE WHEN members IS NULL THEN (
+    SELECT rule FROM weproxy.contexts rule WHERE name = context_names[cardinality(context_names)] COLLATE "default" AND model IS NOT NULL) END;
   source text := CASE
     WHEN members IS NULL THEN format(
-      '%s WHERE word <> ALL ($6) AND weproxy.has_direction(embedding) %s',
-      (SELECT relation FROM weproxy.spaces WHERE id = space_ids[cardinality(space_ids)]),
-      CASE WHEN shortlist IS NOT NULL THEN 'AND word = ANY ($8)' END)
-    ELSE 'weproxy.terms($8, $9, true, $10) member (word) ' || CASE operation
+      '%s WHERE %2$s <> ALL ($6) AND weproxy.has_direction(embedding)' || CASE WHEN shortlist IS NULL THEN '' ELSE ' AND %2$s = ANY ($8)' END,
+      CASE WHEN with_model.name IS NULL THEN (SELECT relation::text FROM weproxy.spaces WHERE id = space_ids[cardinality(space_ids)])
+           ELSE weproxy.own_values_sql(with_model) END,
+      CASE WHEN with_model.name IS NULL THEN 'word' ELSE 'key' END)
+    ELSE 'weproxy.terms($8, $9, true, $10, $11) member (word) ' || CASE operation
       WHEN 'most_similar' THEN 'WHERE word <> $7[1]'
       WHEN '3cosadd_in' THEN 'WHERE word <> ALL ($7) AND (cardinality(entries) = 0 OR NOT entries <@ $6)'
       ELSE ''
@@ -69,7 +72,8 @@ BEGIN
       ) best WHERE score IS NOT NULL
     $sql$, formula, source)
     USING k, target, a, b, c, used_entries, used_values, coalesce(shortlist, members),
-      context_names[cardinality(context_names)], space_ids[cardinality(space_ids)];
+      context_names[cardinality(context_names)], space_ids[cardinality(space_ids)],
+      CASE WHEN with_model.name IS NULL THEN options ELSE weproxy.supplied(with_model, NULL, options) END;
   END IF;
 END $$;
 
@@ -88,13 +92,14 @@ DECLARE
   fingerprint text := '';
   best weproxy.neighbour[];
   is_proven boolean;
+  is_narrowed boolean := coalesce(options ? 'is_narrowed', false);  -- see weproxy.narrowed_options
   cause CONSTANT text := 'the hint had no usable answer for one of its values';
 BEGIN
   FOR i IN 1 .. cardinality(texts) LOOP
     IF operation IN ('knn_vector', 'knn_in_vector', 'nearest_vector') THEN
       SELECT * INTO term FROM weproxy.given_terms(texts, context_names[i], space_ids[i]);
     ELSE
-      SELECT * INTO term FROM weproxy.terms(texts[i:i], context_names[i], true, space_ids[i]);
+      SELECT * INTO term FROM weproxy.terms(texts[i:i], context_names[i], true, space_ids[i], options);
     END IF;
     IF NOT FOUND THEN
       RETURN;
@@ -104,7 +109,7 @@ BEGIN
   END LOOP;
 
   IF operation = 'similarity' THEN
-    IF hinted IS NULL THEN  -- else one of its words has changed, which is no fault of the hint
+    IF hinted IS NULL AND NOT is_narrowed THEN  -- else one of its words has changed, which is no fault of the hint
       PERFORM weproxy.report_miss(options -> 'on_miss', operation, cause);
     END IF;
     RETURN NEXT (texts[2], 1 - ((terms[1]).embedding <=> (terms[2]).embedding))::weproxy.neighbour;
@@ -117,16 +122,16 @@ BEGIN
            hinted ->> 1 IS NULL OR count(*) FILTER (WHERE score > (hinted ->> 1)::float8) = k
     INTO best, is_proven
     FROM weproxy.rank(operation, terms, k, members, context_names, space_ids,
-                      ARRAY(SELECT jsonb_array_elements_text(hinted -> 2 || coalesce(options -> 'changed', '[]')))
+                      ARRAY(SELECT jsonb_array_elements_text(hinted -> 2 || coalesce(options -> 'changed', '[]'))), options
     ) WITH ORDINALITY;
   END IF;
   IF is_proven IS NOT TRUE THEN
-    IF weproxy.report_miss(options -> 'on_miss', operation, cause) THEN
+    IF NOT is_narrowed AND weproxy.report_miss(options -> 'on_miss', operation, cause) THEN
       RETURN;
     END IF;
     best := ARRAY(
       SELECT (word, similarity)::weproxy.neighbour
-      FROM weproxy.rank(operation, terms, k, members, context_names, space_ids, NULL));
+      FROM weproxy.rank(operation, terms, k, members, context_names, space_ids, NULL, options));
   END IF;
   IF EXISTS (SELECT FROM weproxy.contexts
              WHERE name = ANY (context_names COLLATE "default") AND num_nonnulls(contexts.min_similarity, min_certainty) > 0) THEN
@@ -157,6 +162,18 @@ BEGIN
   IF hinted IS NOT NULL AND options ? 'spellings' THEN
     is_touched := options -> 'spellings' ?| weproxy.spellings(texts);
     is_settled := is_settled AND NOT is_touched AND (operation = 'similarity' OR options -> 'changed' = '[]');
+  END IF;
+  IF operation = 'similarity' AND options ? 'is_narrowed' THEN
+    FOR side IN 1 .. 2 LOOP
+      hinted := options #> ARRAY['nearest', '', context_names[side], context_names[3 - side], texts[side], 'scores'];
+      IF hinted = 'null' THEN  -- the query has no vector
+        RETURN;
+      ELSIF hinted ? weproxy.value_key(texts[3 - side]) THEN
+        RETURN NEXT (texts[2], hinted ->> weproxy.value_key(texts[3 - side]))::weproxy.neighbour;
+        RETURN;
+      END IF;
+    END LOOP;
+    hinted := options #> (ARRAY['answers', operation] || context_names || k::text || texts);
   END IF;
   IF is_settled THEN
     FOR i IN 1 .. cardinality(similarities) LOOP
@@ -195,7 +212,7 @@ BEGIN
   END IF;
   labels := weproxy.distinct_values(coalesce(labels, ARRAY(SELECT jsonb_array_elements_text(options -> 'members'))));
   unknown := ARRAY(
-    SELECT unnest(labels) COLLATE "C" EXCEPT SELECT value FROM weproxy.terms(labels, context_name, false) ORDER BY 1);
+    SELECT unnest(labels) COLLATE "C" EXCEPT SELECT value FROM weproxy.terms(labels, context_name, false, NULL, options) ORDER BY 1);
   IF unknown <> '{}' THEN
     RAISE invalid_parameter_value USING
       MESSAGE = format('context "%s" has no vector for the %s %s%s', context_name,

@@ -83,14 +83,14 @@ $$;
 
 CREATE OR REPLACE FUNCTION weproxy.embed(value text, @reading@) RETURNS @vector@
 LANGUAGE sql STABLE COST 1000 AS $$
-  SELECT t.embedding FROM weproxy.terms(ARRAY[value], (@names(1)@)[1]) t
+  SELECT t.embedding FROM weproxy.terms(ARRAY[value], (@names(1)@)[1], options => options) t
 $$;
 
 CREATE OR REPLACE FUNCTION weproxy.centroid(tokens text[], @reading@) RETURNS @vector@
 LANGUAGE sql STABLE COST 1000 @search_path@ AS $$
   SELECT weproxy.unit(mean) FROM (
     SELECT avg(weproxy.unit(embedding) ORDER BY value COLLATE "C") AS mean
-    FROM weproxy.terms(tokens, (@names(1)@)[1])
+    FROM weproxy.terms(tokens, (@names(1)@)[1], options => options)
   ) averaged WHERE weproxy.has_direction(mean)
 $$;
 
@@ -105,7 +105,7 @@ BEGIN
     RAISE invalid_parameter_value USING MESSAGE = format('k must be 1 or more, not %s', k);
   END IF;
   SELECT array_agg(value ORDER BY value COLLATE "C"), array_agg(weproxy.unit(embedding) ORDER BY value COLLATE "C")
-  INTO words, units FROM weproxy.terms(tokens, (@names(1)@)[1]);
+  INTO words, units FROM weproxy.terms(tokens, (@names(1)@)[1], options => options);
   labels := weproxy.kmeans(units, k);
   RETURN QUERY
     SELECT value COLLATE "default", numbered.number FROM unnest(weproxy.distinct_values(tokens)) value LEFT JOIN (

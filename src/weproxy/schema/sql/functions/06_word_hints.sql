@@ -31,7 +31,7 @@ BEGIN
     END IF;
   END LOOP;
   IF hint ? 'changed' THEN
-    RETURN hint || jsonb_build_object('spellings', (
+    RETURN hint - '{stores, is_answered}'::text[] || jsonb_build_object('spellings', (
       SELECT jsonb_object_agg(weproxy.spelling(word), true) FROM jsonb_array_elements_text(hint -> 'changed') word));
   END IF;
   RETURN hint;
@@ -51,6 +51,9 @@ DECLARE
   options jsonb := jsonb_build_object('members', sorted, 'answers', hint #> ARRAY['sets', weproxy.digest(sorted)],
                                       'refusal', hint -> 'refusal', 'on_miss', hint -> 'on_miss');
 BEGIN
+  IF hint ?| '{supplied, is_narrowed}' THEN
+    options := options || (SELECT jsonb_object_agg(key, hint -> key) FROM unnest('{supplied, is_whole, is_answered, is_narrowed}'::text[]) key WHERE hint ? key);
+  END IF;
   IF spellings IS NULL THEN
     RETURN options;
   END IF;

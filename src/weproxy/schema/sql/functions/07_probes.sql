@@ -56,7 +56,12 @@ BEGIN
         'has_invokers_rights', reloptions && '{security_invoker=true, security_invoker=on}',
         'is_temporary', c.relpersistence = 't',
         'spaces', (SELECT json_object_agg(id, json_build_array(weproxy.key_columns(s), weproxy.key_types(s)) ORDER BY id)
-                   FROM weproxy.spaces s WHERE relation = c.oid AND is_attached),
+                   FROM weproxy.spaces s WHERE relation = c.oid AND is_attached AND contents = 'vectors'),
+        'stored', (
+          SELECT json_object_agg(column_name, json_build_array(sc.id, context, weproxy.key_columns(s),
+                                                               CASE WHEN s.id IS NOT NULL THEN weproxy.key_types(s) END) ORDER BY sc.id)
+          FROM weproxy.stored_columns sc JOIN weproxy.stores USING (space) LEFT JOIN weproxy.spaces s ON s.id = log
+          WHERE sc.relation = c.oid),
         'sharded', ARRAY(SELECT vector_column FROM weproxy.sharded_columns WHERE relation = c.oid AND c.relkind = 'p' ORDER BY 1),
         'vector_indexes', CASE WHEN c.oid IN (SELECT relation FROM weproxy.spaces) THEN weproxy.vector_indexes(c.oid) END,
         'stored_types', (
@@ -100,6 +105,8 @@ BEGIN
     'strays', strays,
     'routines', CASE WHEN expands THEN weproxy.describe_routines(ARRAY(SELECT jsonb_array_elements_text(names -> 'searchers')::name)) END,
     'ruled', ARRAY(SELECT DISTINCT column_name FROM weproxy.context_columns ORDER BY 1),
+    'with_model', ARRAY(SELECT name FROM weproxy.contexts WHERE model IS NOT NULL ORDER BY 1),
+    'with_certainty', ARRAY(SELECT name FROM weproxy.contexts WHERE min_certainty > 0 ORDER BY 1),
     'users_operators', ARRAY(  -- on Postgres's own types, and not an extension's immutable ones
       SELECT DISTINCT oprname FROM pg_catalog.pg_operator o JOIN pg_catalog.pg_proc f ON f.oid = oprcode
       WHERE o.oid >= 16384 AND oprleft < 16384 AND oprright < 16384 AND (f.provolatile <> 'i' OR f.probin IS NULL)
@@ -130,7 +137,8 @@ BEGIN
     'contexts', (
       SELECT json_object_agg(name, json_build_array(
         space, min_similarity::float8, min_certainty > 0, match, language,
-        name IN (SELECT name FROM weproxy.contexts_with_lexicon), recall, plan, probes, verify))
+        name IN (SELECT name FROM weproxy.contexts_with_lexicon), model, (SELECT space FROM weproxy.stores WHERE context = name),
+        recall, plan, probes, verify))
       FROM weproxy.contexts),
     'derived', (SELECT json_agg(json_build_array(space, frame, sources)) FROM weproxy.derived_spaces)));
 END $$;
@@ -153,7 +161,7 @@ BEGIN
       FROM weproxy.spaces s WHERE id = (mirror ->> 'space')::integer AND relation = to_regclass(mirror ->> 'table')
         AND weproxy.may_read_columns(relation, vector_column || weproxy.key_columns(s))), '{}'));
   END IF;
-  EXECUTE format('SELECT FROM ONLY %s LIMIT 0', space.relation);
+  EXECUTE format('SELECT FROM ONLY %s LIMIT 0', CASE space.contents WHEN 'values' THEN weproxy.readable_values(space.id) ELSE space.relation::text END);
   IF mirror ->> 'table' IS NOT NULL AND to_regclass(mirror ->> 'table') IS DISTINCT FROM space.relation THEN
     RAISE 'it was renamed meanwhile';
   END IF;
@@ -192,6 +200,12 @@ LANGUAGE sql STABLE AS $$ SELECT format('(%L::%s)', value, format_type(pg_typeof
 
 CREATE OR REPLACE FUNCTION weproxy.is_vector(text) RETURNS boolean LANGUAGE sql IMMUTABLE RETURN false;
 CREATE OR REPLACE FUNCTION weproxy.is_vector(@vector@) RETURNS boolean LANGUAGE sql IMMUTABLE RETURN true;
+CREATE OR REPLACE FUNCTION weproxy.is_vector(float8[]) RETURNS boolean LANGUAGE sql IMMUTABLE RETURN true;
+
+-- A query as weproxy.answer gets it.
+CREATE OR REPLACE FUNCTION weproxy.query_text(q text) RETURNS text LANGUAGE sql IMMUTABLE RETURN q;
+CREATE OR REPLACE FUNCTION weproxy.query_text(q @vector@) RETURNS text LANGUAGE sql IMMUTABLE RETURN q::text;
+CREATE OR REPLACE FUNCTION weproxy.query_text(q float8[]) RETURNS text LANGUAGE sql IMMUTABLE RETURN q::@vector@::text;
 
 -- The SQLSTATE that Postgres would give while parsing a script, or while analysing a query; NULL if there is none.
 -- Nothing runs: the script is parsed whole, and then its added first statement fails.

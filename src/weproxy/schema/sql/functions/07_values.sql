@@ -28,7 +28,7 @@ BEGIN
     'unmatched', CASE WHEN is_brief AND matched_values IS NOT NULL
       THEN ARRAY(SELECT unnest(texts) COLLATE "C" EXCEPT SELECT unnest(matched_values) COLLATE "C") END));
 EXCEPTION WHEN OTHERS THEN
-  reply := weproxy.encoded(json_build_object('error', SQLERRM));
+  reply := weproxy.encoded(json_build_object('error', SQLERRM, 'code', SQLSTATE));
 END $$;
 
 CREATE OR REPLACE FUNCTION weproxy.commonest_words(space_id integer, most integer) RETURNS SETOF text

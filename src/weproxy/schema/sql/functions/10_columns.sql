@@ -43,6 +43,7 @@ RETURN (SELECT concat_ws('.', quote_ident(nullif(nspname, 'public')), quote_iden
         FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace WHERE c.oid = relation);
 
 -- Makes a column a space, for a table's owner who need not own this schema. The owner then adds weproxy.triggers.
+-- A text column has the width 0.
 CREATE OR REPLACE FUNCTION weproxy.register(attached regclass, by_key name[], vectors name, width integer) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -78,6 +79,7 @@ BEGIN
     UPDATE weproxy.spaces SET relation = attached, key_column = by_key[1], more_key_columns = by_key[2:]
     WHERE id = space.id RETURNING * INTO space;
   END IF;
+  UPDATE weproxy.spaces SET contents = CASE width WHEN 0 THEN 'texts' ELSE 'vectors' END WHERE id = space.id;
   PERFORM weproxy.write_logger(space);
   EXECUTE format('GRANT EXECUTE ON FUNCTION weproxy.%I TO %s', weproxy.logger(space_name), table_owner);
   PERFORM weproxy.admit_dumpers();

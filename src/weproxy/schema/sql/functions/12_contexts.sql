@@ -7,6 +7,14 @@ DECLARE
   home integer := (weproxy.spaces_of(ARRAY[context]))[1];
   rule weproxy.contexts := (SELECT c FROM weproxy.contexts c WHERE name = context COLLATE "default");
 BEGIN
+  IF rule.model IS NOT NULL THEN
+    RETURN QUERY SELECT CASE WHEN rows = 0 THEN 'model' ELSE 'stored' END, rule.model, '{}'::text[], CASE
+      WHEN rows = 0 THEN 'the proxy embeds it for each statement'
+      WHEN rule.describe IS NOT NULL THEN format('from the descriptions of %s of its rows', rows) END
+    FROM (SELECT count(*) AS rows FROM weproxy.readable_rows WHERE word = (SELECT weproxy.value_key(value))
+            AND source IN (SELECT id FROM weproxy.stored_columns c WHERE c.space = home)) counted;
+    RETURN;
+  END IF;
   SELECT l.kind, l.entries, nullif(concat_ws(': ', 'as ' || nullif(listed_as COLLATE "C", l.value),
     CASE WHEN weproxy.has_direction(l.embedding) THEN l.note ELSE 'it has no vector' END), '')
   INTO step, words, note FROM weproxy.listed(ARRAY[resolve.value], rule) l;
@@ -27,7 +35,9 @@ DECLARE
   context_name text := (@names(1)@)[1];
   home integer := (weproxy.spaces_of(ARRAY[context_name]))[1];
   learnt weproxy.axes := (SELECT ROW(a.*)::weproxy.axes FROM weproxy.readable_axes a WHERE name = axis COLLATE "default");
-  in_frame integer := (SELECT reading FROM weproxy.readings WHERE space = home AND frame = learnt.space);
+  in_frame integer := coalesce(
+    (SELECT reading FROM weproxy.readings WHERE space = home AND frame = learnt.space),
+    (SELECT home FROM weproxy.contexts own JOIN weproxy.contexts other USING (model) WHERE (own.space, other.space) = (home, learnt.space)));
 BEGIN
   IF axis IS NULL THEN
     RETURN NULL;
@@ -39,7 +49,7 @@ BEGIN
     PERFORM weproxy.refuse_mixing(ARRAY[learnt.space, home]);
   END IF;
   RETURN (SELECT learnt.shift - (learnt.weights <#> weproxy.unit(embedding))
-          FROM weproxy.terms(ARRAY[value], context_name, true, in_frame));
+          FROM weproxy.terms(ARRAY[value], context_name, true, in_frame, options));
 END $$;
 
 -- Fisher's transformation, after which the cosines of unrelated texts are about normally distributed.
@@ -48,7 +58,7 @@ LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN atanh(float8larger(float8smaller(nullif(similarity, 'NaN'), 0.999999), -0.999999));
 
 -- The context with its measure of chance: the 50%, 90% and 99% points of the stretched cosines between `samples` and
--- common words of its space. A space with too few words gets those of random directions.
+-- common words of its space. A space with too few words has the samples in their place, or else gets random directions.
 CREATE OR REPLACE FUNCTION weproxy.calibrated(context weproxy.contexts, samples @vector@[]) RETURNS weproxy.contexts
 LANGUAGE plpgsql STABLE @search_path@ SET jit = off SET max_parallel_workers_per_gather = 0 AS $$
 DECLARE
@@ -65,6 +75,9 @@ DECLARE
 BEGIN
   EXECUTE format('SELECT ARRAY(SELECT embedding FROM (%s) sample), count(*) FROM %s',
                  format(common, space.relation, ''), space.relation) INTO words, context.words;
+  IF context.model IS NOT NULL AND cardinality(words) < 10 THEN
+    words := samples;
+  END IF;
   SELECT percentile_cont('{0.5, 0.9, 0.99}'::float8[]) WITHIN GROUP (ORDER BY weproxy.stretched(1 - (a <=> b))) INTO points
   FROM unnest(CASE WHEN cardinality(samples) >= 10 THEN samples ELSE words END) a, unnest(words) b
   WHERE a <> b AND cardinality(words) >= 10;
@@ -108,7 +121,7 @@ BEGIN
 END $$;
 
 SELECT weproxy.calibrate(c.name) FROM weproxy.contexts c JOIN weproxy.readable_spaces s ON s.id = c.space
-WHERE chance IS NULL AND NOT is_attached;
+WHERE chance IS NULL AND NOT is_attached AND model IS NULL;
 
 -- How likely it is that so many unrelated candidates all stay below a similarity.
 CREATE OR REPLACE FUNCTION weproxy.beats_chance(similarity float8, candidates bigint, context weproxy.contexts)
@@ -124,7 +137,7 @@ DECLARE
 BEGIN
   IF context.chance IS NULL THEN
     RAISE object_not_in_prerequisite_state USING MESSAGE = format('context "%s" is not calibrated', context.name),
-      HINT = 'Run: weproxy adapt refresh';
+      HINT = CASE WHEN context.model IS NULL THEN 'Run: weproxy adapt refresh' ELSE 'It will be once its values are embedded.' END;
   ELSIF candidates < 1 THEN
     RAISE invalid_parameter_value USING MESSAGE = format('candidates must be 1 or more, not %s', candidates);
   END IF;

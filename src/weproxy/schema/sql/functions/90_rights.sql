@@ -3,14 +3,16 @@
 -- The tables that tell of users' data. Most roles read their share of them through views.
 CREATE OR REPLACE FUNCTION weproxy.private_tables() RETURNS SETOF regclass
 LANGUAGE sql STABLE AS $$
-  SELECT oid FROM pg_catalog.pg_class WHERE relnamespace = 'weproxy'::regnamespace AND relname IN (
-    'changes', 'lexicon', 'adapted_lexicon', 'adapted_from', 'adaptations', 'indexes', 'translations', 'axes')
+  SELECT oid FROM pg_catalog.pg_class WHERE relnamespace = 'weproxy'::regnamespace AND (relname ~ '^values_[0-9]+$' OR relname IN (
+    'changes', 'lexicon', 'adapted_lexicon', 'adapted_from', 'adaptations', 'indexes', 'translations', 'axes', 'stored_rows'))
 $$;
 
 -- The tables that they tell of.
 CREATE OR REPLACE FUNCTION weproxy.source_tables() RETURNS SETOF regclass
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-  SELECT c.oid FROM weproxy.spaces JOIN pg_class c ON c.oid = relation
+  SELECT c.oid FROM weproxy.spaces JOIN pg_class c ON c.oid = relation WHERE contents <> 'values'
+  UNION
+  SELECT c.oid FROM weproxy.stored_columns JOIN pg_class c ON c.oid = relation
   UNION
   SELECT c.oid FROM weproxy.adapted_from JOIN pg_namespace n ON nspname = schema_name
   JOIN pg_class c ON relnamespace = n.oid AND relname = table_name
@@ -72,7 +74,8 @@ BEGIN
   BEGIN
     FOR private IN
       SELECT oid FROM pg_class WHERE relrowsecurity <> hides_rows
-        AND oid = ANY ('{weproxy.changes, weproxy.indexes, weproxy.adapted_lexicon}'::regclass[])
+        AND oid = ANY ('{weproxy.changes, weproxy.indexes, weproxy.adapted_lexicon, weproxy.stored_rows}'::regclass[]
+                       || ARRAY(SELECT relation FROM weproxy.spaces WHERE contents = 'values'))
     LOOP
       EXECUTE format('ALTER TABLE %s %s ROW LEVEL SECURITY', private, CASE WHEN hides_rows THEN 'ENABLE' ELSE 'DISABLE' END);
     END LOOP;
@@ -120,12 +123,13 @@ BEGIN
     SELECT 'GRANT USAGE ON SCHEMA weproxy TO PUBLIC' FROM pg_namespace WHERE nspname = 'weproxy' AND nspacl IS NULL
     UNION ALL
     SELECT format('GRANT SELECT ON %s TO PUBLIC', oid::regclass) FROM pg_class
-    WHERE relnamespace = 'weproxy'::regnamespace AND relname = ANY (@own_names@) AND relkind IN ('r', 'v', 'S')
+    WHERE relnamespace = 'weproxy'::regnamespace AND (relname = ANY (@own_names@) OR relname ~ '^readable_values_[0-9]+$')
+      AND relkind IN ('r', 'v', 'S')
       AND relacl IS NULL AND oid NOT IN (SELECT weproxy.private_tables())
     UNION ALL
     SELECT format('REVOKE EXECUTE ON FUNCTION %s FROM PUBLIC', oid::regprocedure) FROM pg_proc
     WHERE pronamespace = 'weproxy'::regnamespace AND proacl IS NULL
-      AND proname ~ '^(register|renew_rules_version|weproxy_[0-9a-f]{10})$'
+      AND proname ~ '^(register|renew_rules_version|outdate_store|weproxy_[0-9a-f]{10})$'
   LOOP
     EXECUTE command;
   END LOOP;

@@ -17,6 +17,7 @@ DECLARE
   orphans regproc[];
   adopted weproxy.spaces[];
   orphan regproc;
+  unlisted regclass;
 BEGIN
   IF weproxy.orphans() = '{}' THEN
     RETURN;
@@ -36,13 +37,21 @@ BEGIN
     WHERE relnamespace = 'weproxy'::regnamespace AND starts_with(relname, 'space_') AND refobjid = 'weproxy.spelling'::regproc
       AND NOT EXISTS (SELECT FROM weproxy.spaces WHERE relation = c.oid)
   ), added AS (
-    INSERT INTO weproxy.spaces (name, relation, key_column, more_key_columns, vector_column, is_attached, dimensions)
-    SELECT candidates.*, greatest(atttypmod, 1) FROM candidates JOIN pg_attribute ON attrelid = relation AND attname = vector_column
+    INSERT INTO weproxy.spaces (name, relation, key_column, more_key_columns, vector_column, is_attached, dimensions, contents)
+    SELECT candidates.*, CASE WHEN is_text THEN 0 ELSE greatest(atttypmod, 1) END, CASE WHEN is_text THEN 'texts' ELSE 'vectors' END
+    FROM candidates JOIN pg_attribute ON attrelid = relation AND attname = vector_column,
+      LATERAL (SELECT weproxy.vector_type(relation, vector_column) IS NULL) typed (is_text)
     ORDER BY name ON CONFLICT DO NOTHING RETURNING spaces AS space)
   SELECT array_agg(space) INTO adopted FROM added;
   FOREACH orphan IN ARRAY orphans LOOP
     CONTINUE WHEN orphan IN (SELECT to_regproc('weproxy.' || weproxy.logger(name)) FROM unnest(adopted));
     EXECUTE format('DROP FUNCTION %s CASCADE', orphan);
+  END LOOP;
+  FOR unlisted IN  -- the tables of stores, which applying the rules makes anew
+    SELECT oid FROM pg_class WHERE relnamespace = 'weproxy'::regnamespace AND relname ~ '^values_[0-9]+$'
+      AND oid NOT IN (SELECT relation FROM weproxy.spaces)
+  LOOP
+    EXECUTE format('DROP TABLE %s CASCADE', unlisted);
   END LOOP;
   PERFORM weproxy.write_logger(s) FROM unnest(adopted) s WHERE to_regproc('weproxy.' || weproxy.logger(name)) IS NOT NULL;
   PERFORM weproxy.write_matcher(s) FROM unnest(adopted) s WHERE NOT is_attached;

@@ -1,0 +1,232 @@
+"""The vectors of one execution's values in a context that has a model: from its store, and else from the model.
+
+They are those of the moment just before the statement, which cannot run the model for a row that is committed later.
+"""
+
+import asyncio
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import orjson
+from cachetools import LRUCache
+
+from weproxy.errors import NotAccelerated, StatementError
+from weproxy.kernels.jit import Floats
+from weproxy.models.model import ModelError, Prompt
+from weproxy.models.registry import LoadedModel, Models, Revision
+from weproxy.operators.execution import ExecutionContext
+from weproxy.operators.snapshot import MirrorSnapshot
+from weproxy.operators.words.answers import SearchSet, Term
+from weproxy.operators.words.arguments import Batch
+from weproxy.operators.words.store import Located, Store, Vectors, value_key
+from weproxy.operators.words.terms import cache_set, cached_sets
+from weproxy.planner import plans
+from weproxy.postgres.vectors import has_direction, vector_text
+
+_Result = TypeVar("_Result")
+
+_MOST_EARLY = 8  # texts that the model starts on while Postgres is asked about the store
+_TEXTS_PER_TURN = 1024  # of the event loop, which other clients need too
+
+_embedded: LRUCache[Hashable, Floats] = LRUCache(64 << 20, lambda unit: unit.nbytes + 300)
+
+
+class _Pending(NamedTuple):
+    """A row of weproxy.pending_values."""
+
+    word: str
+    value: str | None
+    total: Sequence[float] | None
+    descriptions: Sequence[str]
+
+
+class ModelTerms:
+    def __init__(self, context: str, model: str, store: Store, models: Models, execution: ExecutionContext) -> None:
+        self.store = store
+        self._context, self._model, self._models, self._execution = context, model, models, execution
+        self._own: Vectors = {}  # of the texts that the store lacks, or has outdated
+        self._sent = set[str]()  # those of them that the statement gets
+        self._replaced: dict[str, str | None] | None = None  # all pending values by their keys, once they are embedded
+        self._whole: MirrorSnapshot | None = None
+
+    @property
+    def supplied(self) -> object:
+        """See 02_models.sql."""
+        texts = {value: None if (unit := self._own[value]) is None else vector_text(unit) for value in self._sent}
+        return {"texts": texts} if self._replaced is None else {"texts": texts, "replaced": self._replaced}
+
+    @property
+    def has_unsent(self) -> bool:
+        return len(self._own) > len(self._sent)
+
+    async def supply(self, values: Collection[str], queries: int = 1, is_sent: bool = True) -> Located:
+        """Embed those that need it. If they are not `sent`, the hint must have every answer that depends on them."""
+        await self._open(values, queries)
+        pending = await self._pending_among(values)
+        located = await self.store.locate([v for v in values if v not in self._own and v not in pending])
+        located.missing.extend(value for value, one in pending.items() if one.value is None)
+        unstored = [*located.missing, *(value for value in values if value in self._own or value in pending)]
+        await self._embed_pending([one for one in pending.values() if one.value is not None])
+        if is_sent:
+            await self._send(unstored)
+        self._own |= await self._embed(located.missing, Prompt.QUERY)
+        return Located(located.mirrored, located.loose | {value: self._own[value] for value in unstored}, [])
+
+    async def supply_own_values(self, queries: int) -> None:
+        """For a search among all of them."""
+        await self._open((), queries)
+        if self._replaced is None and self.store.is_usable:
+            pending = self._read(self.store.state["pending"])
+            await self._send([one.value for one in pending if one.value is not None])
+            await self._embed_pending([one for one in pending if one.value is not None])
+            self._replaced = {one.word: one.value for one in pending}
+
+    async def terms(self, values: Collection[str], context: str, batch: Batch) -> dict[str, Term]:
+        if batch.is_vector:
+            return await self._given_terms(values)
+        listed = [*values]
+        units = await self.units(listed)
+        found = zip(listed, units, strict=True)
+        return {value: Term(value, [value_key(value)], "", unit) for value, unit in found if unit.any()}
+
+    async def units(self, values: Sequence[str]) -> Floats:
+        located = await self.supply(values, is_sent=False)
+        mirror = self.store.snapshot(await self._width()).mirror
+        if len(values) <= _TEXTS_PER_TURN:
+            return located.units(values, mirror)
+        return await asyncio.to_thread(located.units, values, mirror)
+
+    async def search_set(self, batch: Batch) -> SearchSet:
+        if batch.digest is None:
+            return SearchSet((whole := await self.own_values()).mirror.everything, snapshot=whole)
+        await self._open((), 1)
+        snapshot = self.store.snapshot(await self._width())
+        is_as_mirrored = self.store.has_mirror and not snapshot.changed and self.store.state["pending"] == []
+        key = snapshot.mirror.token, self._context, batch.digest
+        if not (is_as_mirrored and (search_set := cached_sets.get(key))):
+            located = await self.supply([*batch.members], is_sent=False)
+            index = await asyncio.to_thread(lambda: located.selected(snapshot.mirror).indexed())
+            search_set = SearchSet(index, snapshot=snapshot)
+            if is_as_mirrored:
+                cache_set(key, search_set)
+        return search_set
+
+    async def own_values(self) -> MirrorSnapshot:
+        if self._replaced is None:
+            raise NotAccelerated("the role may not read every row of its context's columns")
+        if not self.store.state["seen"]["signatures"]:
+            raise NotAccelerated("its context has no columns")
+        if self._whole is None:
+            replaced = {word: None if value is None else self._own[value] for word, value in self._replaced.items()}
+            self._whole = await self.store.current_mirror(replaced)
+        return self._whole
+
+    async def _open(self, values: Collection[str], queries: int) -> None:
+        """A text that the mirror lacks most likely needs the model, which can then run beside Postgres."""
+        if self.store.state:
+            return
+        loaded, mirror, early = self._models.ready(self._model), self.store.follower.mirror, None
+        if loaded and mirror and len(values) <= _MOST_EARLY:
+            stored = mirror.has([*map(value_key, values)])
+            texts = [value for value, is_stored in zip(values, stored, strict=True) if not is_stored]
+            early = self._start(loaded, texts, Prompt.QUERY)
+        await self.store.open(queries)
+        await self._finish(early)
+
+    async def _pending_among(self, values: Collection[str]) -> dict[str, _Pending]:
+        """By value. Those that have been embedded are left out."""
+        if not self.store.is_usable or (pending := self.store.state["pending"]) == []:
+            return {}
+        by_key = {value_key(value): value for value in values if value not in self._own}
+        if pending is None and by_key:
+            pending = await self.store.pending_among(by_key)
+        return {by_key[one.word]: one for one in self._read(pending if by_key else []) if one.word in by_key}
+
+    def _read(self, pending: Sequence[Any] | None) -> list[_Pending]:
+        if pending is None:
+            done, due, fault = self.store.state["progress"] or (0, 0, None)
+            progress = (
+                f"it waits, as {fault}"
+                if fault
+                else f"{done:,} of {due:,} are done"
+                if done < due
+                else "it is starting"
+            )
+            message = f'context "{self._context}" has more than {plans.MOST_PENDING_ROWS:,} rows to embed: {progress}'
+            raise StatementError(
+                "55000", message, "Try again later. weproxy embed waits until all committed rows are embedded."
+            )
+        return [_Pending(*row) for row in pending]
+
+    async def _embed_pending(self, pending: Sequence[_Pending]) -> None:
+        described = await self._embed({text for one in pending for text in one.descriptions}, Prompt.DOCUMENT)
+        for one in pending:
+            parts = [part for part in (one.total, *map(described.get, one.descriptions)) if part is not None]
+            total: Floats = np.array(parts, np.float32).sum(axis=0)
+            length = float(np.linalg.norm(total))
+            self._own[one.value or ""] = np.asarray(total / np.float32(length)) if has_direction(length) else None
+
+    async def _send(self, values: Collection[str]) -> None:
+        self._sent.update(values)
+        if self._sent and len(self._sent) > (most := plans.MOST_SUPPLIED_NUMBERS // await self._width()):
+            message = f'the statement has more than {most:,} texts that context "{self._context}" has not stored'
+            raise StatementError("54000", message, "List their column in the context's rule, or split the statement.")
+
+    async def _embed(self, texts: Collection[str], prompt: Prompt) -> Vectors:
+        if not texts:
+            return {}
+        loaded, listed, units = await self._load(), [*texts], Vectors()
+        for start in range(0, len(listed), _TEXTS_PER_TURN):
+            keys = {text: _cache_key(loaded, text, prompt) for text in listed[start : start + _TEXTS_PER_TURN]}
+            found = {text: _embedded[key] for text, key in keys.items() if key in _embedded}
+            found |= await self._finish(self._start(loaded, [text for text in keys if text not in found], prompt))
+            units |= {text: unit if unit.any() else None for text, unit in found.items()}
+        return units
+
+    def _start(
+        self, loaded: LoadedModel, texts: Sequence[str], prompt: Prompt
+    ) -> "asyncio.Future[Mapping[str, Floats]] | None":
+        async def run() -> Mapping[str, Floats]:
+            found = {text: unit.copy() for text, unit in zip(new, (await running).units, strict=True)}
+            _embedded.update({_cache_key(loaded, text, prompt): unit for text, unit in found.items()})
+            return found
+
+        if not (new := [text for text in texts if _cache_key(loaded, text, prompt) not in _embedded]):
+            return None
+        running = loaded.embed(new, prompt, self._execution.threads)
+        return self._execution.detach(run())
+
+    async def _finish(self, work: "asyncio.Future[Mapping[str, Floats]] | None") -> Mapping[str, Floats]:
+        return await self._result(work) if work else {}
+
+    async def _load(self) -> LoadedModel:
+        recorded = (revision := self.store.state["revision"]) and Revision.read(*revision)
+        if ready := self._models.ready(self._model, recorded):
+            return ready
+        return await self._result(self._execution.detach(self._models.get(self._model, recorded)))
+
+    async def _result(self, work: "asyncio.Future[_Result]") -> _Result:
+        if not work.done():
+            await self._execution.wait(work)
+        self._execution.check()
+        try:
+            return work.result()
+        except ModelError as error:
+            raise StatementError("58000", str(error), "") from None
+
+    async def _width(self) -> int:
+        return self.store.state["width"] if self.store.state["revision"] else len((await self._load()).revision.sample)
+
+    async def _given_terms(self, vectors: Collection[str]) -> dict[str, Term]:
+        await self._open((), 1)
+        found, width = {text: np.array(orjson.loads(text), np.float32) for text in vectors}, await self._width()
+        if any(len(vector) != width for vector in found.values()):
+            raise NotAccelerated("a vector is not as wide as the model's")
+        return {
+            text: Term(text, [], "", one) for text, one in found.items() if has_direction(float(np.linalg.norm(one)))
+        }
+
+
+def _cache_key(loaded: LoadedModel, text: str, prompt: Prompt) -> Hashable:
+    return loaded.number, prompt, value_key(text)
