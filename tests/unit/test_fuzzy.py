@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from weproxy.fuzzy.folding import Folder
-from weproxy.fuzzy.joining import Names, duplicates, fuzzy_join, warm_up
+from weproxy.fuzzy.joining import Names, duplicates, fuzzy_join
 from weproxy.index.threads import SearchCancelled, SearchThreads
 
 CLOSE = 2e-5
@@ -279,8 +279,6 @@ def test_cancelling_at_any_step_gives_no_result(search):
 
 
 def test_memory_is_not_quadratic():
-    warm_up()
-
     def peak(count):
         queries, targets = random_names(1, count, width=16), random_names(2, count, width=16)
         tracemalloc.start()
@@ -291,4 +289,5 @@ def test_memory_is_not_quadratic():
         finally:
             tracemalloc.stop()
 
+    peak(100)  # the kernels load
     assert peak(4000) < 5 * peak(1000)

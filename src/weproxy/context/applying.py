@@ -182,8 +182,7 @@ def _store_for_model(connection: Connection, rule: Rule, columns: Sequence[Table
 
 def _store_context(connection: Connection, rule: Rule, space: int) -> None:
     context = rule.context
-    query = "SELECT (model, describe) IS DISTINCT FROM (%s::text, %s::text) FROM weproxy.contexts WHERE name = %s"
-    has_other_model = scalar(connection, query, context.model, context.describe, rule.name) in (True, None)
+    before = connection.execute("SELECT model, describe FROM weproxy.contexts WHERE name = %s", (rule.name,)).fetchone()
     with _blaming(rule, "language"):
         check_language(connection, context.language)
     keeps_frame = """SELECT count(DISTINCT frame) = 1 FROM weproxy.readings
@@ -191,9 +190,9 @@ def _store_context(connection: Connection, rule: Rule, space: int) -> None:
     if not scalar(connection, keeps_frame, space, rule.name):
         spaces.refuse_losing_lexicon(connection, [rule.name], "give a context another space")
     connection.execute(_STORE.encode(), [Jsonb(context.model_dump() | {"name": rule.name, "space": space})])
-    if has_other_model:
+    if before != (context.model, context.describe):
         connection.execute("UPDATE weproxy.contexts SET digest = NULL WHERE name = %s", (rule.name,))
-        stores.start_over(connection, rule.name)
+        stores.start_over(connection, rule.name, not before or before[0] != context.model)
 
 
 def _take_column(connection: Connection, rule: Rule, column: TableColumn) -> str | None:

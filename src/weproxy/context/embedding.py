@@ -111,6 +111,9 @@ async def record_revision(transaction: Transaction, name: str, revision: Revisio
     await transaction.fetch("DELETE FROM weproxy.models WHERE name = $1", name)
     query = "INSERT INTO weproxy.models VALUES ($1, $2, $3)"
     await transaction.fetch(query, name, revision.name, vector_text(revision.sample))
+    await transaction.fetch(
+        "DELETE FROM weproxy.axes a USING weproxy.contexts c WHERE c.space = a.space AND model = $1", name
+    )
     await transaction.fetch("SELECT weproxy.empty_store(space) FROM weproxy.contexts WHERE model = $1", name)
 
 

@@ -92,10 +92,11 @@ def sync(connection: Connection, context: str | None = None, added: Collection[T
             connection.execute("SELECT weproxy.drop_store(%s)", (space,))
 
 
-def start_over(connection: Connection, context: str) -> None:
+def start_over(connection: Connection, context: str, has_other_model: bool) -> None:
     """The context has another model or description. Its columns are stored anew by the next `sync`."""
-    query = "DELETE FROM weproxy.stored_columns WHERE space = (SELECT space FROM weproxy.stores WHERE context = %s)"
-    connection.execute(query, (context,))
+    for table in ("stored_columns", "axes")[: 1 + has_other_model]:
+        query = f"DELETE FROM weproxy.{table} WHERE space = (SELECT space FROM weproxy.stores WHERE context = %s)"
+        connection.execute(query, (context,))
     connection.execute("SELECT weproxy.empty_store(space) FROM weproxy.stores WHERE context = %s", (context,))
 
 

@@ -71,13 +71,6 @@ def duplicates(names: Names, min_similarity: float, most_pairs: int, threads: Se
     return Pairs(left[order], right[order], scores[order])
 
 
-def warm_up() -> None:
-    """Compile or load every kernel that a join needs."""
-    names = [Names([f"{side}{i:02}" for i in range(64)], np.eye(64, dtype=np.float32)) for side in "ab"]
-    fuzzy_join(names[0], names[1], SearchThreads())
-    duplicates(names[0], 0.9, 0, SearchThreads())
-
-
 def _floor(min_similarity: float | None) -> float:
     return max(0.0, float(min_similarity or 0))
 

@@ -73,7 +73,7 @@ def match_names(
                 meaning = dot(corpus.meanings[name], corpus.meanings[row])
                 work += corpus.meanings.shape[1] // 4
                 if upper_bound(cosines[row], meaning) >= max(best, held.scores[row]):
-                    score = similarity(corpus.spellings, name, row, cosines[row], meaning, room[2])
+                    score = float(similarity(corpus.spellings, name, row, cosines[row], meaning, room[2]))
                     work += _letters(corpus, name) * _letters(corpus, row)
                     is_free = _beats(score, name, held.scores[row], held.partners[row])
                     if is_free and _beats(score, row, best, best_row):
@@ -112,7 +112,7 @@ def pair_names(
                 score = similarity(corpus.spellings, name, row, cosines[row], meaning, room[2])
                 work += _letters(corpus, name) * _letters(corpus, row)
                 pairs[0, count], pairs[1, count], scores[count] = row, name, score
-                count += score >= floor
+                count += int(score >= floor)
             row = _first_reaching(bounds, row + 1, np.float32(floor))
     return len(names), count
 

@@ -14,6 +14,8 @@ from weproxy.postgres.pool import Database
 from weproxy.schema.release import OTHER_RELEASE
 from weproxy.sql.catalog import AttachedColumn
 
+_STATEMENT_SECONDS = 0.03
+
 
 class Poller(Protocol):
     async def poll(self) -> Inventory:
@@ -58,7 +60,8 @@ class Mirrors:
                 follower.start_catching_up(scored)
 
     async def embed_soon(self) -> None:
-        """A store lacks some rows."""
+        """A statement has found that a store lacks some rows. It gets to finish first, as both need the cores."""
+        await asyncio.sleep(_STATEMENT_SECONDS)
         with suppress(ConnectionError):
             await self._poller.embed_soon()
 

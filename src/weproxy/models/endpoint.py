@@ -19,6 +19,7 @@ _HARMLESS = "a test"
 class EndpointModel(Model):
     def __init__(self, name: str, settings: ModelSettings) -> None:
         self.name = name
+        self.prompts = {Prompt.QUERY: settings.query_prompt or "", Prompt.DOCUMENT: settings.document_prompt or ""}
         self.revision = "+".join(str(part) for part in (settings.model, settings.dimensions, settings.revision) if part)
         self._settings = settings
         self._client = EndpointClient(name, settings)
@@ -27,7 +28,7 @@ class EndpointModel(Model):
     def embed(self, texts: Sequence[str], prompt: Prompt, threads: SearchThreads | None = None) -> Embedded:
         """The requests go one by one from the calling thread, as the helpers are for computing."""
         cancelled = (threads or SearchThreads()).cancelled
-        prefix = (self._settings.query_prompt if prompt is Prompt.QUERY else self._settings.document_prompt) or ""
+        prefix = self.prompts[prompt]
         is_cut = np.array([len(text) > self._settings.max_characters for text in texts], np.bool_)
         found: dict[int, Floats] = {}
         for batch in self._batches(prefix, texts):

@@ -1,4 +1,4 @@
-"""A model's ONNX graph, run by onnxruntime on the calling thread."""
+"""A model's ONNX graph, run by onnxruntime."""
 
 import re
 from collections.abc import Sequence
@@ -45,10 +45,11 @@ def _external_files(graph: Path) -> set[str]:
 
 
 class Graph:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, threads: int) -> None:
         onnxruntime.disable_telemetry_events()  # in case it was imported before this package
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # so it starts no threads; batches run side by side instead
+        options.intra_op_num_threads = threads
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # or they keep their cores after a run
         options.enable_mem_pattern = False  # it would keep a plan for every shape
         options.log_severity_level = 4  # errors are raised too
         try:

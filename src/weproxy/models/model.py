@@ -1,7 +1,7 @@
 """What every model offers, wherever it runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -42,6 +42,7 @@ class Embedded(NamedTuple):
 class Model(ABC):
     name: str
     revision: str  # changes when the vectors do
+    prompts: Mapping[Prompt, str]  # what it puts before a text
 
     @abstractmethod
     def embed(self, texts: Sequence[str], prompt: Prompt, threads: SearchThreads | None = None) -> Embedded:

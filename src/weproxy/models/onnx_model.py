@@ -25,19 +25,19 @@ _TOKENIZED_TOGETHER = 64
 
 
 class OnnxModel(Model):
-    def __init__(self, name: str, files: Files, settings: ModelSettings | None) -> None:
+    def __init__(self, name: str, files: Files, settings: ModelSettings | None, threads_per_run: int) -> None:
         self.name = name
         path = find_graph(files)
         self._recipe = read_recipe(files)
         self._tokenizer = Tokenizer(files, self._recipe)
-        self._graph = Graph(path)
-        self._prompts = dict(self._recipe.prompts)
+        self._graph = Graph(path, threads_per_run)
+        self.prompts = dict(self._recipe.prompts)
         if settings:
             chosen = {Prompt.QUERY: settings.query_prompt, Prompt.DOCUMENT: settings.document_prompt}
-            self._prompts |= {prompt: text for prompt, text in chosen.items() if text is not None}
+            self.prompts = {prompt: self.prompts[prompt] if text is None else text for prompt, text in chosen.items()}
         self._unpooled = {
             prompt: 0 if self._recipe.pools_prompt else self._tokenizer.prompt_length(text)
-            for prompt, text in self._prompts.items()
+            for prompt, text in self.prompts.items()
         }
         self._output = self._chosen_output()
         self._width = self._units(self._tokenizer.encode("", ["a test"]), Prompt.DOCUMENT).shape[1]
@@ -58,7 +58,7 @@ class OnnxModel(Model):
 
         def tokenize(start: int) -> None:
             some = texts[start : start + _TOKENIZED_TOGETHER]
-            tokens.update(enumerate(self._tokenizer.encode(self._prompts[prompt], some), start))
+            tokens.update(enumerate(self._tokenizer.encode(self.prompts[prompt], some), start))
 
         def run(rows: list[int]) -> None:
             result.units[rows] = self._units([tokens[row] for row in rows], prompt)

@@ -68,8 +68,8 @@ class _Loading(NamedTuple):
 
 
 class Models:
-    def __init__(self, configured: Callable[[], Mapping[str, ModelSettings]]) -> None:
-        self._configured = configured
+    def __init__(self, configured: Callable[[], Mapping[str, ModelSettings]], threads_per_run: int = 1) -> None:
+        self._configured, self._threads_per_run = configured, threads_per_run
         self._loadings: dict[str, _Loading] = {}
 
     def ready(self, name: str, recorded: Revision | None = None) -> LoadedModel | None:
@@ -96,7 +96,7 @@ class Models:
         last, now = self._loadings.get(name), time.monotonic()
         is_recent = last and (not last.outcome.done() or now < last.started + _RETRY_SECONDS)
         if not (last and is_recent and last.settings == self._settings(name)):
-            arguments = name, self._configured(), recorded.name if recorded else None
+            arguments = name, self._configured(), recorded.name if recorded else None, self._threads_per_run
             outcome = asyncio.get_running_loop().run_in_executor(_threads, _loaded, *arguments)
             last = self._loadings[name] = _Loading(self._settings(name), now, outcome)
         return last.outcome
@@ -105,9 +105,9 @@ class Models:
         return self._configured().get(name)
 
 
-def _loaded(name: str, configured: Mapping[str, ModelSettings], revision: str | None) -> LoadedModel:
+def _loaded(name: str, configured: Mapping[str, ModelSettings], revision: str | None, threads: int) -> LoadedModel:
     with _logging_faults(name):
-        model = load_model(name, configured, revision)
+        model = load_model(name, configured, revision, threads)
         sample = model.embed([_SAMPLE], Prompt.DOCUMENT).units[0]
     return LoadedModel(model, Revision(model.revision, sample), next(_numbers))
 

@@ -45,6 +45,10 @@ class UnderPolicy(Exception):
         self.snapshot = snapshot
 
 
+class NothingBeside(Exception):
+    """The query beside an inspection has given no row, so Postgres has skipped the inspection too."""
+
+
 def unready(follower: SpaceFollower) -> NotAccelerated:
     return NotAccelerated(
         follower.fault or "the mirror of its space is being built, or is catching up", Scope.STATEMENT
@@ -111,7 +115,9 @@ class Inspection:
         if beside:
             sql = f"SELECT weproxy.inspect(${len(beside.parameters) + 1}), * FROM ({beside.sql}) beside"
             request = Request(sql, [*beside.parameters, *request.parameters])
-        ((answer, *row),) = await self._execution.fetch(request)
+        if not (rows := await self._execution.fetch(request)):
+            raise NothingBeside
+        ((answer, *row),) = rows
         if not (reply := orjson.loads(answer or b"")):
             raise NotAccelerated("the role may not read the key and the vector of every row", Scope.SESSION)
         if table := reply.get("under_policy"):

@@ -32,6 +32,7 @@ from weproxy.server.leases import LeasedDatabase, LeasesRpc
 from weproxy.server.proxy import Proxy, WorkerPoolRpc
 
 _CLOSING_SECONDS, _ACTIVITY_SECONDS = 2, 0.5
+_MOST_THREADS_PER_RUN = 4  # of a model; a short text gains little from more
 
 
 class SupervisorRpc(WorkerPoolRpc, LeasesRpc, Poller, Protocol):
@@ -51,7 +52,7 @@ class Worker:
         configure_logs(configuration.settings.log_format, configuration.settings.log_level)
         keep_temporary_files_in(configuration.settings.cache)
         database, settings = LeasedDatabase(self._supervisor), configuration.settings
-        models = Models(lambda: self._proxy.policy.settings.models)
+        models = Models(lambda: self._proxy.policy.settings.models, min(settings.threads, _MOST_THREADS_PER_RUN))
         self._mirrors = Mirrors(database, self._supervisor, settings.cache, settings.filter_megabytes << 20, models)
         self._proxy = Proxy(configuration.policy(), self._mirrors, self._supervisor)
         self._inbox.setblocking(False)

@@ -163,7 +163,7 @@ class TopKOperator:
                     )
             accepted[form] = True
         self._take(expansion)
-        if not reasons and not expansion.has_calls:
+        if not reasons and not expansion.has_calls(described.catalog):
             self._require_a_ready_column(expansion.query)
         return expansion.query, reasons
 

@@ -4,19 +4,19 @@ They are those of the moment just before the statement, which cannot run the mod
 """
 
 import asyncio
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
-from cachetools import LRUCache
 
 from weproxy.errors import NotAccelerated, StatementError
 from weproxy.kernels.jit import Floats
-from weproxy.models.model import ModelError, Prompt
+from weproxy.models.model import Prompt
 from weproxy.models.registry import LoadedModel, Models, Revision
 from weproxy.operators.execution import ExecutionContext
 from weproxy.operators.snapshot import MirrorSnapshot
+from weproxy.operators.words import model_runs
 from weproxy.operators.words.answers import SearchSet, Term
 from weproxy.operators.words.arguments import Batch
 from weproxy.operators.words.store import Located, Store, Vectors, value_key
@@ -24,12 +24,8 @@ from weproxy.operators.words.terms import cache_set, cached_sets
 from weproxy.planner import plans
 from weproxy.postgres.vectors import has_direction, vector_text
 
-_Result = TypeVar("_Result")
-
-_MOST_EARLY = 8  # texts that the model starts on while Postgres is asked about the store
-_TEXTS_PER_TURN = 1024  # of the event loop, which other clients need too
-
-_embedded: LRUCache[Hashable, Floats] = LRUCache(64 << 20, lambda unit: unit.nbytes + 300)
+_MOST_ON_THE_LOOP = 1024  # values
+_MOST_IN_ONE_RUN = 8  # pending texts that share a run of the model with the queries
 
 
 class _Pending(NamedTuple):
@@ -47,6 +43,7 @@ class ModelTerms:
         self._context, self._model, self._models, self._execution = context, model, models, execution
         self._own: Vectors = {}  # of the texts that the store lacks, or has outdated
         self._sent = set[str]()  # those of them that the statement gets
+        self._examined = set[str]()  # for whether they are pending
         self._replaced: dict[str, str | None] | None = None  # all pending values by their keys, once they are embedded
         self._whole: MirrorSnapshot | None = None
 
@@ -62,7 +59,7 @@ class ModelTerms:
 
     async def supply(self, values: Collection[str], queries: int = 1, is_sent: bool = True) -> Located:
         """Embed those that need it. If they are not `sent`, the hint must have every answer that depends on them."""
-        await self._open(values, queries)
+        await self.store.open(queries)
         pending = await self._pending_among(values)
         located = await self.store.locate([v for v in values if v not in self._own and v not in pending])
         located.missing.extend(value for value, one in pending.items() if one.value is None)
@@ -73,12 +70,15 @@ class ModelTerms:
         self._own |= await self._embed(located.missing, Prompt.QUERY)
         return Located(located.mirrored, located.loose | {value: self._own[value] for value in unstored}, [])
 
-    async def supply_own_values(self, queries: int) -> None:
-        """For a search among all of them."""
-        await self._open((), queries)
+    async def supply_own_values(self, queries: int, beside: Collection[str]) -> None:
+        """For a search among all of them. The queries go `beside` them, as each run of a model has a fixed cost."""
+        await self.store.open(queries)
         if self._replaced is None and self.store.is_usable:
             pending = self._read(self.store.state["pending"])
             await self._send([one.value for one in pending if one.value is not None])
+            texts = {text for one in pending for text in one.descriptions}
+            if 0 < len(texts) <= _MOST_IN_ONE_RUN and len({*(await self._load()).model.prompts.values()}) == 1:
+                await self._embed(texts.union((await self.store.locate(beside)).missing), Prompt.DOCUMENT)
             await self._embed_pending([one for one in pending if one.value is not None])
             self._replaced = {one.word: one.value for one in pending}
 
@@ -93,14 +93,14 @@ class ModelTerms:
     async def units(self, values: Sequence[str]) -> Floats:
         located = await self.supply(values, is_sent=False)
         mirror = self.store.snapshot(await self._width()).mirror
-        if len(values) <= _TEXTS_PER_TURN:
+        if len(values) <= _MOST_ON_THE_LOOP:
             return located.units(values, mirror)
         return await asyncio.to_thread(located.units, values, mirror)
 
     async def search_set(self, batch: Batch) -> SearchSet:
         if batch.digest is None:
             return SearchSet((whole := await self.own_values()).mirror.everything, snapshot=whole)
-        await self._open((), 1)
+        await self.store.open(1)
         snapshot = self.store.snapshot(await self._width())
         is_as_mirrored = self.store.has_mirror and not snapshot.changed and self.store.state["pending"] == []
         key = snapshot.mirror.token, self._context, batch.digest
@@ -122,42 +122,23 @@ class ModelTerms:
             self._whole = await self.store.current_mirror(replaced)
         return self._whole
 
-    async def _open(self, values: Collection[str], queries: int) -> None:
-        """A text that the mirror lacks most likely needs the model, which can then run beside Postgres."""
-        if self.store.state:
-            return
-        loaded, mirror, early = self._models.ready(self._model), self.store.follower.mirror, None
-        if loaded and mirror and len(values) <= _MOST_EARLY:
-            stored = mirror.has([*map(value_key, values)])
-            texts = [value for value, is_stored in zip(values, stored, strict=True) if not is_stored]
-            early = self._start(loaded, texts, Prompt.QUERY)
-        await self.store.open(queries)
-        await self._finish(early)
-
     async def _pending_among(self, values: Collection[str]) -> dict[str, _Pending]:
-        """By value. Those that have been embedded are left out."""
+        """By value. Each is given only the first time."""
         if not self.store.is_usable or (pending := self.store.state["pending"]) == []:
             return {}
-        by_key = {value_key(value): value for value in values if value not in self._own}
+        by_key = {value_key(value): value for value in values if value not in self._examined}
+        self._examined.update(values)
         if pending is None and by_key:
             pending = await self.store.pending_among(by_key)
         return {by_key[one.word]: one for one in self._read(pending if by_key else []) if one.word in by_key}
 
     def _read(self, pending: Sequence[Any] | None) -> list[_Pending]:
-        if pending is None:
-            done, due, fault = self.store.state["progress"] or (0, 0, None)
-            progress = (
-                f"it waits, as {fault}"
-                if fault
-                else f"{done:,} of {due:,} are done"
-                if done < due
-                else "it is starting"
-            )
-            message = f'context "{self._context}" has more than {plans.MOST_PENDING_ROWS:,} rows to embed: {progress}'
-            raise StatementError(
-                "55000", message, "Try again later. weproxy embed waits until all committed rows are embedded."
-            )
-        return [_Pending(*row) for row in pending]
+        if pending is not None:
+            return [_Pending(*row) for row in pending]
+        done, due, fault = self.store.state["progress"] or (0, 0, None)
+        message = f'context "{self._context}" has more than {plans.MOST_PENDING_ROWS:,} rows that are not embedded yet'
+        message += f", as {fault}" if fault else f" ({done:,} of {due:,} are done)" * (done < due)
+        raise StatementError("55000", message, "Try again later. weproxy embed waits until all are embedded.")
 
     async def _embed_pending(self, pending: Sequence[_Pending]) -> None:
         described = await self._embed({text for one in pending for text in one.descriptions}, Prompt.DOCUMENT)
@@ -174,59 +155,20 @@ class ModelTerms:
             raise StatementError("54000", message, "List their column in the context's rule, or split the statement.")
 
     async def _embed(self, texts: Collection[str], prompt: Prompt) -> Vectors:
-        if not texts:
-            return {}
-        loaded, listed, units = await self._load(), [*texts], Vectors()
-        for start in range(0, len(listed), _TEXTS_PER_TURN):
-            keys = {text: _cache_key(loaded, text, prompt) for text in listed[start : start + _TEXTS_PER_TURN]}
-            found = {text: _embedded[key] for text, key in keys.items() if key in _embedded}
-            found |= await self._finish(self._start(loaded, [text for text in keys if text not in found], prompt))
-            units |= {text: unit if unit.any() else None for text, unit in found.items()}
-        return units
-
-    def _start(
-        self, loaded: LoadedModel, texts: Sequence[str], prompt: Prompt
-    ) -> "asyncio.Future[Mapping[str, Floats]] | None":
-        async def run() -> Mapping[str, Floats]:
-            found = {text: unit.copy() for text, unit in zip(new, (await running).units, strict=True)}
-            _embedded.update({_cache_key(loaded, text, prompt): unit for text, unit in found.items()})
-            return found
-
-        if not (new := [text for text in texts if _cache_key(loaded, text, prompt) not in _embedded]):
-            return None
-        running = loaded.embed(new, prompt, self._execution.threads)
-        return self._execution.detach(run())
-
-    async def _finish(self, work: "asyncio.Future[Mapping[str, Floats]] | None") -> Mapping[str, Floats]:
-        return await self._result(work) if work else {}
+        return await model_runs.embed(await self._load(), texts, prompt, self._execution) if texts else {}
 
     async def _load(self) -> LoadedModel:
         recorded = (revision := self.store.state["revision"]) and Revision.read(*revision)
-        if ready := self._models.ready(self._model, recorded):
-            return ready
-        return await self._result(self._execution.detach(self._models.get(self._model, recorded)))
-
-    async def _result(self, work: "asyncio.Future[_Result]") -> _Result:
-        if not work.done():
-            await self._execution.wait(work)
-        self._execution.check()
-        try:
-            return work.result()
-        except ModelError as error:
-            raise StatementError("58000", str(error), "") from None
+        return await model_runs.load(self._model, recorded, self._models, self._execution)
 
     async def _width(self) -> int:
         return self.store.state["width"] if self.store.state["revision"] else len((await self._load()).revision.sample)
 
     async def _given_terms(self, vectors: Collection[str]) -> dict[str, Term]:
-        await self._open((), 1)
+        await self.store.open(1)
         found, width = {text: np.array(orjson.loads(text), np.float32) for text in vectors}, await self._width()
         if any(len(vector) != width for vector in found.values()):
             raise NotAccelerated("a vector is not as wide as the model's")
         return {
             text: Term(text, [], "", one) for text, one in found.items() if has_direction(float(np.linalg.norm(one)))
         }
-
-
-def _cache_key(loaded: LoadedModel, text: str, prompt: Prompt) -> Hashable:
-    return loaded.number, prompt, value_key(text)

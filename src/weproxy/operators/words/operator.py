@@ -168,10 +168,12 @@ class WordOperator:
         for batch, queries in probed.batches.items() if needs_answers or operation is not Operation.SIMILARITY else ():
             texts = [set() if batch.is_vector else set(some) for some in zip(*queries, strict=True)]
             members = [[*batch.members]] if batch.digest and self.readers.with_model(batch.contexts[-1]) else []
-            await self.readers.supply(batch.contexts, [*texts, *members], len(queries), has_answers)
             searches_store = operation not in (None, Operation.SIMILARITY) and not call.function.set_parameter
             if searches_store and (reader := self.readers.with_model(batch.contexts[-1])):
-                await reader.supply_own_values(len(queries))
+                await reader.supply_own_values(
+                    len(queries), texts[0] if batch.contexts[0] == batch.contexts[-1] else ()
+                )
+            await self.readers.supply(batch.contexts, [*texts, *members], len(queries), has_answers)
         self.readers.is_whole = was_whole and probed.is_complete and call.probes.is_exhaustive
         return probed
 

@@ -8,17 +8,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
+from cachetools import TTLCache
 
 from weproxy.errors import NotAccelerated
 from weproxy.index.arrays import slices
 from weproxy.kernels.jit import Floats
+from weproxy.mirror.follower import SpaceFollower
 from weproxy.mirror.mirror import Mirror, Selection
 from weproxy.mirror.mirrors import Mirrors
 from weproxy.operators.backend import Request
 from weproxy.operators.execution import ExecutionContext
-from weproxy.operators.snapshot import Inspection, MirrorSnapshot
+from weproxy.operators.snapshot import Inspection, MirrorSnapshot, NothingBeside
 from weproxy.planner import plans
 from weproxy.postgres.vectors import Anomaly, DecodedRows, decode_vectors
+from weproxy.protocol.messages import Parameter
 
 Vectors = dict[str, Floats | None]
 """None for a text that is known to have no vector."""
@@ -26,6 +29,11 @@ Vectors = dict[str, Floats | None]
 _LONGEST_OWN_KEY = 48  # bytes
 _SLICE_WORDS = 1024
 _MOST_ON_THE_LOOP = 500  # values
+_UNLESS_STAMPED = " WHERE (weproxy.store_stamp($2) OPERATOR(pg_catalog.=) weproxy.decoded($3)) IS NOT TRUE"
+
+_Seen = tuple[Mapping[str, Any], MirrorSnapshot | None]
+
+_last_seen: TTLCache[SpaceFollower, _Seen] = TTLCache(100, 60)  # an entry keeps its mirror's files from being freed
 
 
 def value_key(value: str) -> str:
@@ -93,21 +101,18 @@ class Store:
         """So many `queries` will search it."""
         if self.state:
             return
-
-        def without_waiting(rows: int, _: int, changed: int | None) -> float:
-            return plans.seconds_in_sql(queries, *[rows if changed is None else changed] * 2)
-
+        last = _last_seen.get(self.follower)
+        stamp = last[0]["stamp"] if last and last[1] and last[1].mirror is self.follower.mirror else None
         try:
-            snapshot, (reply,) = await Inspection(self.follower, self._execution).take(without_waiting, self._request())
-        except NotAccelerated:
-            snapshot, ((reply,),) = None, await self._execution.fetch(self._request())
-        state = orjson.loads(reply or b"")
+            state, snapshot = await self._ask(queries, stamp or "")
+            _last_seen[self.follower] = state, snapshot
+        except NothingBeside:
+            assert last
+            state, snapshot = last
         self._execution.limit_unless_limited(state["timeout"])
         if state["rules"] != self._rules and self._execution.is_cached:
             raise NotAccelerated("the rules or the role's rights have changed")
-        self.state = state
-        if snapshot and self.is_usable and snapshot.mirror.base.width == state["width"]:
-            self._snapshot = None if snapshot.mirror.unscored[Anomaly.IRREGULAR].size else snapshot
+        self.state, self._snapshot = state, snapshot
         if self.is_usable and state["keys"] != []:
             self._execution.detach(self._mirrors.embed_soon())
 
@@ -137,6 +142,24 @@ class Store:
         kept = {key: vector for key, vector in changes.items() if vector is not None}
         rows = DecodedRows([*kept], np.array([*kept.values()], np.float32).reshape(-1, mirror.base.width), [])
         return snapshot._replace(mirror=mirror.advanced(mirror.history, changes.keys(), rows), changed=())
+
+    async def _ask(self, queries: int, stamp: str) -> _Seen:
+        """Raises NothingBeside if the store still has that stamp."""
+
+        def without_waiting(rows: int, _: int, changed: int | None) -> float:
+            return plans.seconds_in_sql(queries, *[rows if changed is None else changed] * 2)
+
+        plain, inspection = self._request(), Inspection(self.follower, self._execution)
+        stamped = Parameter.of(self.follower.space), Parameter.of(stamp.encode())
+        beside = Request(plain.sql + _UNLESS_STAMPED, [*plain.parameters, *stamped])
+        try:
+            snapshot, (reply,) = await inspection.take(without_waiting, beside)
+        except NotAccelerated:
+            ((reply,),) = await self._execution.fetch(plain)
+            return orjson.loads(reply or b""), None
+        state, mirror = orjson.loads(reply or b""), snapshot.mirror
+        fits = mirror.base.width == state["width"] and not mirror.unscored[Anomaly.IRREGULAR].size
+        return state, snapshot if state["is_usable"] and fits else None
 
     def _request(self, **more: object) -> Request:
         asked = {"space": self.follower.space, "most": plans.MOST_PENDING_ROWS, **more}

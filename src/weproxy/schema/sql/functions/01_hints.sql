@@ -55,7 +55,9 @@ DECLARE
     ' ', pg_current_snapshot(), hint #>> '{mirrors, 0, tokens, 0}', hint ->> 'rules', guard.triggers, guard.trigger_versions,
     hint #>> '{mirrors, 0, all_columns}') END;
 BEGIN
-  IF weproxy.void_by_session(hint) IS NULL AND (hint ? 'pass' OR NOT row_security_active(guard.relation))
+  IF hint -> 'mirrors' = '[]' AND weproxy.takes_hints() THEN  -- weproxy.options checks the rules
+    RETURN hint;
+  ELSIF weproxy.void_by_session(hint) IS NULL AND (hint ? 'pass' OR NOT row_security_active(guard.relation))
     AND guard.log_files = weproxy.log_files() THEN
     IF inputs = current_setting('weproxy.checked', true) THEN
       RETURN hint;

@@ -111,7 +111,7 @@ END $$;
 -- the model's vectors for the `descriptions`. If `value` is NULL, no row has it any more.
 CREATE OR REPLACE FUNCTION weproxy.pending_values(space_id integer, differences weproxy.difference[])
 RETURNS TABLE (word text, value text, total @vector@, descriptions text[])
-LANGUAGE plpgsql STABLE @search_path@ SET jit = off AS $$
+LANGUAGE plpgsql STABLE @search_path@ SET jit = off SET plan_cache_mode = force_generic_plan SET enable_nestloop = off AS $$
 DECLARE
   sources integer[] := ARRAY(SELECT id FROM weproxy.stored_columns WHERE space = space_id);
   are_described boolean := EXISTS (SELECT FROM weproxy.stored_columns WHERE space = space_id AND template IS NOT NULL);
@@ -161,6 +161,16 @@ LANGUAGE sql STABLE AS $$
   WHERE space = space_id AND (words IS NULL OR word IN (SELECT unnest(words)))
 $$;
 
+-- While this stays the same, so do weproxy.store_state and weproxy.inspect. Two snapshots that read alike may still
+-- differ on a standby, which lists no running transactions, and by one's own writes. It is NULL then.
+CREATE OR REPLACE FUNCTION weproxy.store_stamp(space_id integer) RETURNS text
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN CASE WHEN pg_current_xact_id_if_assigned() IS NULL AND NOT pg_is_in_recovery() AND weproxy.takes_hints() THEN concat_ws(
+    ' ', pg_current_snapshot(), extract(epoch FROM pg_postmaster_start_time()), current_setting('statement_timeout'),
+    weproxy.may_read_store(space_id), current_user) END;
+END $$;
+
 -- What the proxy asks about a store before a statement. Messages have the form of those in 07_probes.sql.
 -- It has no `pending` and no `keys` if the role cannot use the store, or if there are more differences than `most`.
 CREATE OR REPLACE FUNCTION weproxy.store_state(request bytea) RETURNS bytea
@@ -204,6 +214,7 @@ BEGIN
   END IF;
   RETURN convert_to(json_build_object(
     'rules', (SELECT version FROM weproxy.rules_seen), 'is_usable', is_usable, 'pending', pending, 'keys', keys,
+    'stamp', weproxy.store_stamp(store.space),
     'width', (SELECT dimensions FROM weproxy.spaces WHERE id = store.space),
     'timeout', extract(epoch FROM current_setting('statement_timeout')::interval),
     'revision', (SELECT json_build_array(revision, sample) FROM weproxy.models WHERE name = rule.model),
