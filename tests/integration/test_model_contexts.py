@@ -164,7 +164,7 @@ def test_the_store_follows_and_embeds_only_what_has_changed(site, films):
         UPDATE {films} SET genre = 'war' WHERE genre = 'comedy'; DELETE FROM {films} WHERE body = 'Jaws'
     """)
     site.await_stored(films)
-    assert site.endpoint.texts == ["Heat, a war film"]
+    assert site.embedded_texts() == ["Heat, a war film"]
     with site.direct() as direct:
         vector = direct.value("SELECT weproxy.embed('Heat', %s)::real[]", [films])
         assert vector == pytest.approx(unit("Heat, a crime film", "Heat, a war film"), abs=1e-6)
@@ -187,7 +187,7 @@ def test_the_store_follows_what_no_trigger_sees(site, client, change):
     with site.direct() as direct:
         table = direct.value("SELECT weproxy.readable_values(space) FROM weproxy.stores WHERE context = %s", [name])
         rig.wait_until(lambda: direct.column(f"SELECT value FROM {table} ORDER BY 1") == ["kept", "new"])
-    assert site.endpoint.texts == ["new"]
+    assert site.embedded_texts() == ["new"]
     assert client.column("SELECT word FROM knn('kept', 5, context => %s)", [name]) == ["new"]
 
 

@@ -89,6 +89,10 @@ class Site:
             self.await_stored(name)
         return name
 
+    def embedded_texts(self):
+        """Without the sentence by which the proxy recognises the model."""
+        return [text for text in self.endpoint.texts if not text.startswith("Three old maps")]
+
     def await_stored(self, context):
         with self.direct() as direct:
             rig.wait_until(lambda: context not in [name for _, name in direct.rows(DUE)])

@@ -17,6 +17,8 @@ _HARMLESS = "a test"
 
 
 class EndpointModel(Model):
+    can_change = True
+
     def __init__(self, name: str, settings: ModelSettings) -> None:
         self.name = name
         self.prompts = {Prompt.QUERY: settings.query_prompt or "", Prompt.DOCUMENT: settings.document_prompt or ""}

@@ -43,6 +43,7 @@ class Model(ABC):
     name: str
     revision: str  # changes when the vectors do
     prompts: Mapping[Prompt, str]  # what it puts before a text
+    can_change = False  # while it is loaded, and without its revision showing that
 
     @abstractmethod
     def embed(self, texts: Sequence[str], prompt: Prompt, threads: SearchThreads | None = None) -> Embedded:

@@ -49,16 +49,21 @@ class Revision(NamedTuple):
 class LoadedModel(NamedTuple):
     model: Model
     revision: Revision
+    samples: Mapping[Prompt, Floats]
     number: int  # it differs from that of every other in the process
 
     def embed(self, texts: Sequence[str], prompt: Prompt, threads: SearchThreads) -> "asyncio.Future[Embedded]":
         """It starts at once."""
+        return asyncio.get_running_loop().run_in_executor(_threads, self._embed, texts, prompt, threads)
 
-        def run() -> Embedded:
-            with _logging_faults(self.model.name):
+    def _embed(self, texts: Sequence[str], prompt: Prompt, threads: SearchThreads) -> Embedded:
+        with _logging_faults(self.model.name):
+            if not self.model.can_change:
                 return self.model.embed(texts, prompt, threads)
-
-        return asyncio.get_running_loop().run_in_executor(_threads, run)
+            units, is_cut = self.model.embed([*texts, _SAMPLE], prompt, threads)
+            if units[-1] @ self.samples[prompt] < _SAME_MODEL:
+                raise _has_changed(self.model.name, self.revision)
+            return Embedded(units[:-1], is_cut[:-1])
 
 
 class _Loading(NamedTuple):
@@ -85,10 +90,7 @@ class Models:
         """At the recorded revision, if there is one."""
         found = self.ready(name, recorded) or await asyncio.shield(self._load(name, recorded))
         if recorded and not found.revision.matches(recorded):
-            raise ModelError(
-                f'model "{name}" is no longer the one that the stored vectors came from (revision {recorded.name});'
-                " put that one back, or run: weproxy embed --anew"
-            )
+            raise _has_changed(name, recorded)
         return found
 
     def _load(self, name: str, recorded: Revision | None) -> "asyncio.Future[LoadedModel]":
@@ -108,8 +110,15 @@ class Models:
 def _loaded(name: str, configured: Mapping[str, ModelSettings], revision: str | None, threads: int) -> LoadedModel:
     with _logging_faults(name):
         model = load_model(name, configured, revision, threads)
-        sample = model.embed([_SAMPLE], Prompt.DOCUMENT).units[0]
-    return LoadedModel(model, Revision(model.revision, sample), next(_numbers))
+        samples = {prompt: model.embed([_SAMPLE], prompt).units[0] for prompt in Prompt}
+    return LoadedModel(model, Revision(model.revision, samples[Prompt.DOCUMENT]), samples, next(_numbers))
+
+
+def _has_changed(name: str, recorded: Revision) -> ModelError:
+    return ModelError(
+        f'model "{name}" is no longer the one that the stored vectors came from (revision {recorded.name});'
+        " put that one back, or run: weproxy embed --anew"
+    )
 
 
 @contextmanager
