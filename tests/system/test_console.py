@@ -5,6 +5,7 @@ import re
 import shutil
 import ssl
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,11 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support import browsing, rig
 from tests.support.browsing import Visitor
+from tests.support.endpoint import Endpoint
 from tests.support.helpers import Client
 from tests.support.items import attach, create_items, find_pgvector
 from tests.support.programs import require
+from tests.support.stores import MODEL, Site, model_settings
 from weproxy.context import adaptations
 from weproxy.demo import samples
 from weproxy.index.building import quietly
@@ -25,6 +28,7 @@ from weproxy.schema import indexes
 pytestmark = pytest.mark.newest_postgres_only
 
 MARKUP = """<img/src="x"/onerror="document.title='ran'">"""  # without spaces, so that it can be a word
+LONG_TITLE = "Alien" + " and more aliens" * 9
 SLEEPERS = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()"
 
 expect.set_options(timeout=20_000)
@@ -54,8 +58,38 @@ def browser():
         yield running
 
 
+@pytest.fixture(scope="module")
+def wordless(new_database, tmp_path_factory):
+    """A database with no word vectors, whose films have a model."""
+    with Endpoint() as endpoint:
+        site = Site(new_database(), endpoint, tmp_path_factory.mktemp("rules"))
+        with connect(site.database) as connection:
+            samples.create_tables(connection)
+        site.execute("INSERT INTO movies (title) VALUES (%s)", [LONG_TITLE])
+        rule = {"columns": ["movies.title"], "model": MODEL, "describe": "{title} by {director}"}
+        site.apply(films=rule, bare={"model": MODEL})
+        settings = {"models": model_settings(endpoint), "always_accelerate": True}
+        with browsing.console(site.database, tmp_path_factory.mktemp("cache"), **settings) as site.proxy:
+            site.await_stored("films")
+            yield site
+
+
 @pytest.fixture
 def door(site, browser):
+    with opened(site, browser) as page:
+        yield page
+
+
+@pytest.fixture
+def wordless_page(wordless, browser, cluster):
+    with opened(wordless.proxy, browser) as page:
+        sign_in(page, "owner", cluster.password)
+        expect(page.get_by_role("textbox", name="SQL")).to_contain_text("Inception")
+        yield page
+
+
+@contextmanager
+def opened(site, browser):
     """No test may cause a script error, or a request to another host, or get its markup run."""
     with browser.new_context() as context:
         page, faults = context.new_page(), []
@@ -227,6 +261,90 @@ def test_status(page, site):
     expect(statement).to_contain_text("not accelerated, because")
 
 
+def test_without_word_vectors_every_example_works_and_a_stored_column_is_no_vector_column(wordless, cluster):
+    visitor = Visitor(wordless.proxy.console).signed_in(role="owner", password=cluster.password)
+    offered = {example["title"]: example["sql"] for example in visitor.ask("catalog")["examples"]}
+    assert "Search movies.title for any text" in offered
+    assert [title for title, sql in offered.items() if not visitor.ask("run", sql=sql)["rows"]] == []
+
+
+def test_queries_with_a_model(wordless_page):
+    page = wordless_page
+    expect(page.get_by_role("listitem").filter(has_text="title").locator(".tag")).to_have_text(["films"])
+    page.get_by_role("textbox", name="SQL").fill("")
+    page.keyboard.type("SELECT fuzzy")
+    expect(page.get_by_role("option", name="fuzzy_join")).to_contain_text("[, one_to_one]")
+    page.get_by_text("Settings", exact=True).click()
+    page.get_by_label("Recall").fill("0.9")
+    run(page, "SELECT target FROM fuzzy_join('{Godfater}', (SELECT title FROM movies))")
+    expect(table(page, "Rows").get_by_role("cell")).to_have_text(["The Godfather"])
+    page.get_by_role("button", name="Plan").click()
+    expect(table(page, "Result")).to_contain_text("by spelling and meaning")
+
+
+def test_comparing_with_a_model(wordless_page, wordless):
+    page = wordless_page
+    page.get_by_role("link", name="Compare").click()
+    run(page, "SELECT title FROM movies ORDER BY cosine_similarity('Godfathers', title) DESC LIMIT 2")
+    rows = table(page, "Plans").locator("tbody tr")
+    expect(rows).to_have_text([re.compile("Postgres alone.*100%"), re.compile(r"through weproxy\s*exact\d.*100%")])
+    with connect(wordless.database) as connection:
+        indexes.build(connection, "films", "bits", {}, None, quietly)
+    with wordless.client() as client:
+        explain = "EXPLAIN SELECT knn('Godfathers', 5, context => 'films', plan => 'bits')"
+        rig.wait_until(lambda: "chosen: bits" in str(client.rows(explain)))
+    run(page, "SELECT word FROM knn('Godfathers', 5, context => 'films')")
+    expect(rows.locator(".plan")).to_have_text(["exact", "bits", "bits, verified", "recall 0.9", "recall 0.99"])
+
+
+def test_exploring_a_model(wordless_page):
+    page = wordless_page
+    page.get_by_role("link", name="Explore").click()
+    expect(page.get_by_label("Context").first.get_by_role("option")).to_have_text(["films"])
+    drawn, caption = page.get_by_label("Words in the context films").first, page.locator("figcaption").first
+    expect(caption).to_contain_text("apple: by the model")
+    page.get_by_label("Word", exact=True).fill(LONG_TITLE)
+    page.keyboard.press("Enter")
+    expect(caption).to_contain_text("aliens: stored")
+    expect(drawn).to_contain_text(LONG_TITLE[:31] + "…")
+    page.get_by_role("button", name="Analogy").click()
+    for label, title in {"This": "Jaws", "is to this": "Alien", "as this is to…": "The Godfather"}.items():
+        page.get_by_label(label, exact=True).fill(title)
+    page.keyboard.press("Enter")
+    expect(drawn.locator("[font-weight='700']")).to_have_text(
+        ["Jaws", "Alien", "The Godfather", "The Godfather Part II"]
+    )
+
+
+def test_advice_without_word_vectors(wordless_page):
+    page = wordless_page
+    page.get_by_role("link", name="Explore").click()
+    page.get_by_label("How well").select_option("movies.title")
+    page.get_by_role("button", name="Advise").click()
+    expect(page.get_by_role("group", name="The proposed rule")).to_contain_text(f'model = "{MODEL}"')
+
+
+def test_the_status_of_a_store(wordless_page, wordless, cluster):
+    page = wordless_page
+    page.get_by_role("link", name="Status").click()
+    films = table(page, "Stored values").get_by_role("row", name="films")
+    expect(films).to_contain_text(re.compile(f"movies.title{MODEL}309 values of 309 rows; up to date"))
+    expect(table(page, "Spaces")).to_have_text("SpacesNone.")
+    outsider = Visitor(wordless.proxy.console).signed_in(role="outsider", password=cluster.password)
+    assert [store["counts"] for store in outsider.ask("status")["stores"] if store["columns"]] == [None]
+    assert "permission denied" in outsider.refusal("map", words=["Jaws"], context="films")
+    wordless.endpoint.status = 401
+    try:
+        wordless.execute("INSERT INTO movies (title) VALUES ('Unread')")
+        with wordless.direct() as direct:
+            rig.wait_until(lambda: direct.value("SELECT fault FROM weproxy.stores WHERE context = 'films'"))
+        page.get_by_role("button", name="Refresh").click()
+        expect(films.locator(".bad")).to_contain_text("1 row to do; waiting, as")
+    finally:
+        wordless.endpoint.status = None
+        wordless.execute("DELETE FROM movies WHERE title = 'Unread'")
+
+
 def test_a_role_without_rights(door, cluster):
     sign_in(door, "outsider", cluster.password)
     expect(door.get_by_text("outsider on")).to_be_visible()
@@ -237,7 +355,9 @@ def test_a_role_without_rights(door, cluster):
     expect(door.get_by_role("alert").first).to_contain_text("GRANT SELECT ON weproxy.space_english TO outsider")
     door.get_by_role("link", name="Status").click()
     expect(table(door, "Spaces").get_by_role("row", name="english")).to_contain_text("this role may not read it")
-    expect(door.get_by_text("None yet that this role may see.")).to_be_visible()
+    statements = table(door, "Statements, the costliest first")
+    expect(statements).to_be_visible()
+    expect(statements.get_by_role("cell", name="owner", exact=True)).to_have_count(0)
 
 
 @pytest.mark.parametrize("view", ["Query", "Compare", "Explore", "Status"])

@@ -33,6 +33,7 @@ def test_probes_alone_leave_a_call_its_recall():
             "SELECT 'knn(1, 2)'; -- é\nSELECT analogy_3cosmul(a, b, c, recall => 0.9);",
         ),
         ("SELECT knn_in_pq('a', 1, '{}'), own.knn('a')", "SELECT knn_in_pq('a', 1, '{}', recall => 0.9), own.knn('a')"),
+        ("SELECT fuzzy_join('{a}', '{b}'), duplicates('{a}', 0.5)", None),
         ("SELECT knn('a", None),
     ],
 )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 
 from weproxy.console.running import Failure, StatementResult, execute, explain_query, read_only, statements_of
-from weproxy.console.tuning import RunSettings, searching_functions, tuned
+from weproxy.console.tuning import RunSettings, scores_texts, searching_functions, tuned
 from weproxy.errors import UserError
 from weproxy.metric import has_distance
 from weproxy.postgres.upstream import Connection
@@ -20,7 +20,7 @@ _MOST_ROWS = 100_000
 _MOST_RUNS, _ENOUGH_SECONDS = 7, 1.0
 _RECALLS = (0.9, 0.99)
 _TOLERANCE = 1e-5
-_SEARCH = re.compile(r": accelerated: (.+?) search of")
+_SEARCH = re.compile(r": accelerated: (?!only for)(.+?) search of")
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def compare(connection: Connection, text: str, settings: RunSettings) -> PlanCom
             if truth:
                 if (plan := explain_query(connection, sql.text)).error:
                     return PlanComparison(error=plan.error)
-                kind = " and ".join(dict.fromkeys(_SEARCH.findall("\n".join(plan.weproxy)))) or "Postgres"
+                kind = _kind_of("\n".join(plan.weproxy))
                 if variant.settings.plan and variant.settings.plan not in kind:
                     skipped.append(variant.name)
                     continue
@@ -112,8 +112,19 @@ def _variants(connection: Connection, statement: Statement, given: RunSettings) 
         yield _Variant("", plain, "SET enable_indexscan = off")
         yield _Variant("Postgres alone", plain, "SET weproxy.accelerate = off")
         yield _Variant("through weproxy", plain)
+    elif scores_texts(statement):  # its recall comes from its context's rule
+        yield _Variant("Postgres alone", plain, "SET weproxy.accelerate = off")
+        yield _Variant("through weproxy", plain)
     else:
-        raise UserError("This query has no search to compare. Try one with knn, an analogy or a pgvector distance.")
+        raise UserError(
+            "This query has no search with plans to compare. "
+            "Try one with knn, an analogy, cosine_similarity or a pgvector distance."
+        )
+
+
+def _kind_of(plan: str) -> str:
+    """Scores that the proxy computes without a search are exact."""
+    return " and ".join(dict.fromkeys(_SEARCH.findall(plan))) or ("exact" if ": accelerated" in plan else "Postgres")
 
 
 def _needs_another(results: Sequence[StatementResult]) -> bool:

@@ -12,6 +12,7 @@ from weproxy.kernels.jit import Floats
 from weproxy.postgres.upstream import Connection
 
 _NEIGHBOURS, _ANSWERS = 20, 6
+_MODEL_STEPS = {"stored": "stored", "model": "by the model"}
 _READ = """
     SELECT value, weproxy.embed(value, %(context)s)::real[], step, note
     FROM unnest(%(words)s::text[]) WITH ORDINALITY AS given (value, place), weproxy.resolve(value, %(context)s)
@@ -55,14 +56,18 @@ def draw(connection: Connection, words: Sequence[str], context: str) -> Map:
     places = _by_spread(units) if len(words) == 1 else _by_analogy(units)
     labelled = [*((word, None) for word in words), *found]
     points = [Point(word, x, y, score) for (word, score), (x, y) in zip(labelled, places.tolist(), strict=True)]
-    notes = (f"{word}: by {step}" + f" ({note})" * bool(note) for word, _, step, note in given if step != "exact")
-    return Map(points, "; ".join(notes))
+    return Map(points, "; ".join(_note(word, step, note) for word, _, step, note in given if step != "exact"))
+
+
+def _note(word: str, step: str, note: str | None) -> str:
+    return f"{word}: {_MODEL_STEPS.get(step, f'by {step}')}" + f" ({note})" * bool(note)
 
 
 def _answers(connection: Connection, units: Floats, words: Sequence[str], context: str) -> list[tuple[str, float]]:
     target = str((units[2] - units[0] + units[1]).tolist())
     query = "SELECT ARRAY(SELECT unnest(words) FROM unnest(%s::text[]) value, weproxy.resolve(value, %s))"
     ((used,),) = connection.execute(query, ([*words], context)).fetchall()
+    used = {*used, *words}  # a model's values are made of no words
     found = connection.execute(_NEAREST.format(_AS_VECTOR).encode(), (target, context, _ANSWERS + len(used), context))
     return [(word, similarity) for word, similarity in found if word not in used][:_ANSWERS]
 

@@ -1,18 +1,17 @@
 """What a role can see of the database and the proxy."""
 
-import tomllib
-from collections.abc import Iterator, Mapping, Sequence
-from importlib.resources import files
 from typing import Any
 
 from psycopg.rows import dict_row
 
+from weproxy.console import examples
 from weproxy.console.running import read_only
+from weproxy.context.progress import store_statuses
 from weproxy.errors import UserError
 from weproxy.postgres.upstream import Connection
 from weproxy.schema import indexes, installation, spaces
 from weproxy.schema.installation import scalar
-from weproxy.sql.functions import FUNCTIONS
+from weproxy.sql.functions import FUNCTIONS, Function
 
 _MOST_TABLES, _MOST_STATEMENTS = 2000, 200
 _TABLES = f"""
@@ -21,7 +20,8 @@ _TABLES = f"""
       SELECT json_agg(json_build_object(
         'name', attname, 'sql', quote_ident(attname), 'type', format_type(atttypid, atttypmod), 'context', context,
         'is_text', coalesce(e.typcategory, t.typcategory) IN ('S', 'E'),
-        'key', (SELECT quote_ident(key_column) FROM weproxy.spaces WHERE (relation, vector_column) = (c.oid, attname))
+        'key', (SELECT quote_ident(key_column) FROM weproxy.spaces
+                WHERE (relation, vector_column, contents) = (c.oid, attname, 'vectors'))
       ) ORDER BY attnum)
       FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
       LEFT JOIN pg_type e ON e.oid = t.typelem AND t.typcategory = 'A'
@@ -35,7 +35,8 @@ _TABLES = f"""
     ORDER BY NOT pg_table_is_visible(c.oid), nspname, relname LIMIT {_MOST_TABLES}
 """
 _CONTEXTS = """
-    SELECT c.name, s.name AS space FROM weproxy.contexts c JOIN weproxy.spaces s ON s.id = space
+    SELECT c.name, model, model IS NULL OR EXISTS (SELECT FROM weproxy.stored_columns WHERE space = s.id) AS has_values
+    FROM weproxy.contexts c JOIN weproxy.spaces s ON s.id = c.space
     WHERE NOT is_attached ORDER BY c.name <> 'default', c.name
 """
 
@@ -44,19 +45,17 @@ def catalog(connection: Connection) -> dict[str, Any]:
     with read_only(connection):
         _require_schema(connection)
         tables, contexts = (_rows(connection, query) for query in (_TABLES, _CONTEXTS))
-        axes = scalar(connection, "SELECT ARRAY(SELECT 'axis ' || name FROM weproxy.readable_axes)")
+        axes = scalar(connection, "SELECT ARRAY(SELECT name FROM weproxy.readable_axes)")
         kinds = indexes.built_kinds(connection)
     tables = [table for table in tables if table["columns"]]
-    there = {*(table["sql"] for table in tables), *(f"context {context['name']}" for context in contexts), *axes}
-    written = tomllib.loads((files(__package__) / "examples.toml").read_text(encoding="utf-8"))["example"]
     return {
         "role": connection.info.user,
         "database": connection.info.dbname,
         "tables": tables,
         "contexts": contexts,
         "indexes": kinds,
-        "functions": {name: function.usage for name, function in FUNCTIONS.items()},
-        "examples": [example for example in written if there >= {*example.get("needs", ())}] + [*_searches(tables)],
+        "functions": {name: _usage(function) for name, function in FUNCTIONS.items()},
+        "examples": examples.offered(tables, contexts, axes),
     }
 
 
@@ -65,6 +64,7 @@ def status(connection: Connection) -> dict[str, Any]:
         _require_schema(connection)
         return {
             "spaces": spaces.statuses(connection),
+            "stores": [vars(store) | {"state": str(store)} for store in store_statuses(connection)],
             "mirrors": _rows(connection, "SHOW weproxy.mirrors"),
             "indexes": [
                 vars(index) | {"rebuild": index.rebuild_command * index.needs_rebuild}
@@ -80,16 +80,8 @@ def _require_schema(connection: Connection) -> None:
         raise UserError(f"This database has no spaces yet; {installation.FIRST_STEPS}")
 
 
-def _searches(tables: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, str]]:
-    """An example for each attached column."""
-    for table in tables:
-        for column in (column for column in table["columns"] if column["key"]):
-            name, vector, key = table["sql"], column["sql"], column["key"]
-            sql = (
-                f"SELECT q.{key} AS query, n.*\nFROM (SELECT {key}, {vector} FROM {name} ORDER BY {key} LIMIT 20) q,\n"
-            )
-            sql += f"  LATERAL (SELECT {key} FROM {name} ORDER BY {vector} <=> q.{vector} LIMIT 5) n;"
-            yield {"group": "pgvector", "title": f"Neighbours of 20 rows of {name}", "sql": sql}
+def _usage(function: Function) -> str:
+    return function.usage.removesuffix(")") + "".join(f" [, {name}]" for name in function.optional) + ")"
 
 
 def _rows(connection: Connection, query: str) -> list[dict[str, Any]]:

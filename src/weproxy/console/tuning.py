@@ -36,6 +36,11 @@ def searching_functions(statement: Statement) -> list[Function]:
     return [call.function for call in query.calls if _searches(call)] if query else []
 
 
+def scores_texts(statement: Statement) -> bool:
+    query = _parsed(statement)
+    return query is not None and any(call.function.operation is Operation.SIMILARITY for call in query.calls)
+
+
 def tuned(statement: Statement, settings: RunSettings) -> Spliced:
     """A setting takes the place of the call's own. A recall or a plan takes the place of all the call's tuning."""
     if not (query := _parsed(statement)):
@@ -59,7 +64,7 @@ def tuned(statement: Statement, settings: RunSettings) -> Spliced:
 
 
 def _searches(call: Call) -> bool:
-    return call.function.operation not in (None, Operation.SIMILARITY)
+    return call.function.operation not in (None, Operation.SIMILARITY, Operation.JOIN)  # which take no tuning
 
 
 def _parsed(statement: Statement) -> ParsedQuery | None:

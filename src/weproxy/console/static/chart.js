@@ -3,6 +3,7 @@ import { dot, plot, text, useEffect, useRef } from "./libraries/bundle.js";
 import { html } from "./parts.js";
 
 const [LETTER, LINE, GAP] = [6.8, 14, 8]; // pixels
+const LONGEST_LABEL = 32; // a model's values may be whole paragraphs
 const ANCHORS = ["end", "middle", "start"];
 const HALO = { fill: "currentColor", stroke: "var(--behind)", strokeWidth: 4 };
 
@@ -14,9 +15,11 @@ export function Scatter({ points, label, options, marks = [] }) {
     function draw(width) {
       const base = { width, style: { fontSize: "12px", fontFamily: "inherit" }, ariaLabel: label, ...options };
       const dots = () => dot(points, { x: "x", y: "y", fill: "colour", r: 4.5 });
-      const names = placed(points, plot({ ...base, marks: [dots()] }), width).map(({ point, side, dy }) => {
+      const trial = plot({ ...base, marks: [dots()] });
+      const names = placed(points.map(shortened), trial, width).map(({ point, side, dy }) => {
         const position = { x: "x", y: "y", dx: side * GAP, dy, textAnchor: ANCHORS[side + 1] };
-        return text([point], { ...position, ...HALO, text: "label", fontWeight: point.isStrong ? 700 : 400 });
+        const fontWeight = point.isStrong ? 700 : 400;
+        return text([point], { ...position, ...HALO, text: "label", title: "whole", fontWeight });
       });
       place.current?.replaceChildren(plot({ ...base, marks: [...marks, dots(), ...names] }));
     }
@@ -24,6 +27,12 @@ export function Scatter({ points, label, options, marks = [] }) {
     return () => observer.disconnect();
   }, [JSON.stringify(points)]);
   return html`<div class="chart" ref=${place} style=${{ height: `${options.height}px` }} />`;
+}
+
+function shortened(point) {
+  const letters = [...point.label.replaceAll(/\s+/g, " ")];
+  if (letters.length <= LONGEST_LABEL) return point;
+  return { ...point, label: `${letters.slice(0, LONGEST_LABEL - 1).join("")}…`, whole: point.label };
 }
 
 /** Each label takes the nearest place around its dot that covers least. */

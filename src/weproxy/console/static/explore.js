@@ -12,7 +12,7 @@ export const Explore = ({ catalog }) =>
 function Maps({ contexts }) {
   const [words, setWords] = useState(WORD);
   const isAnalogy = words.length > 1;
-  const names = contexts.map(({ name }) => name);
+  const names = contexts.filter(({ has_values }) => has_values).map(({ name }) => name);
   const firsts = ["brands", "fruit"].every((name) => names.includes(name))
     ? ["brands", "fruit"]
     : [names[0], names[1] ?? names[0]];
@@ -30,7 +30,10 @@ function Maps({ contexts }) {
     ${
       names.length
         ? html`<div class="pair">${firsts.map((first) => html`<${WordMap} ...${{ words, names, first }} />`)}</div>`
-        : html`<p class="note">There are no word vectors yet. <code>weproxy load FILE --space NAME</code> adds some.</p>`
+        : html`<p class="note">
+            There is nothing to draw yet. <code>weproxy load FILE --space NAME</code> adds word vectors, and a rule with
+            a model adds the values of its columns.
+          </p>`
     }
   </section>`;
 }
@@ -80,7 +83,7 @@ function Advisor({ tables }) {
 }
 
 function Report({ advice, sections, rule }) {
-  const steps = Object.keys(advice.spaces[0].steps);
+  const steps = Object.keys(advice.spaces[0]?.steps ?? {});
   const row = (space) => [
     space.name,
     ...steps.map((step) => space.steps[step].toLocaleString("en")),
@@ -90,12 +93,13 @@ function Report({ advice, sections, rule }) {
   const line = (text) => html`<li class=${text.startsWith(" ") ? "nested note" : undefined}>${text.trim()}</li>`;
   const section = ([title, lines]) => html`<div><h3>${title}</h3><ul class="plain">${lines.map(line)}</ul></div>`;
   const columns = headings("space", ...steps.map((step) => `#${step}`), "#coverage", "#fit");
+  const rows = advice.spaces.map(row);
   const source = (advice.is_sampled ? "a sample of about " : "") + count(advice.rows, "row");
   return html`<div class="pair">
     <div class="stack">
       <div>
         <h3>${count(advice.values, "distinct value")} in ${source}</h3>
-        <${Table} label="Coverage" columns=${columns} rows=${advice.spaces.map(row)} />
+        ${rows.length > 0 && html`<${Table} label="Coverage" columns=${columns} rows=${rows} />`}
       </div>
       ${Object.entries(sections).map(section)}
     </div>

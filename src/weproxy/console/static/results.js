@@ -59,7 +59,7 @@ function Plan({ fields }) {
   return html`<div class="inset stack">
     ${!calls.length && html`<p class="note">weproxy passes this statement through untouched.</p>`}
     ${calls.map(Call)}
-    ${reply.bound && listing("Bound SQL, which also runs without the proxy", reply.bound, true)}
+    ${reply.bound && listing("Bound SQL", reply.bound, true)}
     ${listing("Postgres's plan", reply.postgres, false)}
   </div>`;
 }

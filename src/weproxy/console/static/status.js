@@ -1,4 +1,4 @@
-// Spaces, mirrors, indexes and the statements seen.
+// Spaces, stores, mirrors, indexes and the statements seen.
 import { useRequest } from "./api.js";
 import { useEffect } from "./libraries/bundle.js";
 import { count, duration, headings, html, percent, Problem, Table } from "./parts.js";
@@ -10,7 +10,7 @@ export function Status() {
   const { start, reply, error, isBusy } = useRequest("status");
   useEffect(() => void start(), []);
   if (!reply) return html`<${Problem} error=${error} />${isBusy && html`<p class="note" role="status">Loading…</p>`}`;
-  const { spaces, mirrors, indexes, statements, totals } = reply;
+  const { spaces, stores, mirrors, indexes, statements, totals } = reply;
   const spaceRow = ({ name, rows, dimensions, size, is_tracked }) => [
     name,
     rows === null ? "" : number(rows),
@@ -22,6 +22,18 @@ export function Status() {
           mirrors.filter(({ space }) => space === name),
           is_tracked,
         ),
+  ];
+  const storeRow = ({ context, columns, model, revision, fault, counts, state }) => [
+    context,
+    columns.join(", ") || html`<span class="note">none</span>`,
+    model ? html`<span title=${revision}>${model}</span>` : html`<span class="note">word vectors</span>`,
+    fault ? bad(state) : state,
+    counts?.[0]
+      ? freshness(
+          mirrors.filter(({ space }) => space === `context:${context}`),
+          true,
+        )
+      : "",
   ];
   const indexRow = ({ name, space, kind, parameters, built_at, drift, rebuild }) => [
     name,
@@ -52,6 +64,12 @@ export function Status() {
       columns=${headings("space", "#rows", "#dimensions", "#size", "mirror")}
       rows=${spaces.map(spaceRow)}
       none="None."
+    />
+    <${Listing}
+      title="Stored values"
+      columns=${headings("context", "columns", "model", "state", "mirror")}
+      rows=${stores.map(storeRow)}
+      none="None. A context with a model stores those of its columns."
     />
     <${Listing}
       title="Indexes"

@@ -156,7 +156,9 @@ function Settings({ text, settings, setSettings, kinds, isComparing }) {
       tuned.reply &&
       !isComparing &&
       (tuned.reply === tuned.fields.sql
-        ? html`<p class="note">No call in this statement takes these. A pgvector search gets its recall from a rule.</p>`
+        ? html`<p class="note">
+            No call in this statement takes these. A search by pgvector or cosine_similarity gets its recall from a rule.
+          </p>`
         : html`<${Code} text=${tuned.reply} label="The statement with these settings" />`)
     }
   </details>`;
