@@ -12,9 +12,10 @@ import typer
 from filelock import FileLock, Timeout
 
 from weproxy.cli.data import DATABASE, load_with_progress
+from weproxy.cli.embedding import embed_with_progress
 from weproxy.context.applying import apply_rules
 from weproxy.context.rules import read_rules
-from weproxy.demo import downloads, samples
+from weproxy.demo import downloads, films, samples
 from weproxy.demo.cluster import Cluster
 from weproxy.errors import UserError
 from weproxy.formats import open_vectors
@@ -31,9 +32,15 @@ Listen = Annotated[
 ]
 ConsoleAddress = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve the web console here.")]
 
-_FIRST_QUERIES = """\
+_FILM_QUERIES = """\
+    SELECT * FROM knn('Inception', 5, context => 'films');
+    SELECT analogy_in('The Godfather', 'Francis Ford Coppola', 'Inception', (SELECT director FROM movies), context => 'films');
+    SELECT title FROM movies ORDER BY cosine_similarity('shark attack', title) DESC LIMIT 3;
+    SELECT * FROM fuzzy_join('{Godfater, jurasic park, Matrix}', (SELECT title FROM movies));
+"""  # noqa: E501
+_WORD_QUERIES = """\
     SELECT analogy('man', 'king', 'woman');
-    SELECT m.title, t.term, t.score FROM movies m, kNN(m.title, 3) t;
+    SELECT c.name, t.term, t.score FROM companies c, kNN(c.name, 3) t;
 """
 
 
@@ -74,8 +81,9 @@ def demo(listen: Listen = None, console: ConsoleAddress = "127.0.0.1:0") -> None
         with FileLock(downloads.home() / "demo.lock", timeout=0), cluster.running(shared_buffers="512MB"):
             _fill(cluster)
             settings = settings.model_copy(update={"database": cluster.url(), "drain_timeout": 1})
+            queries = _FILM_QUERIES * _embed_films(cluster, settings) + _WORD_QUERIES
             with samples.indexing(cluster.url()):
-                _serve(lambda: settings, partial(_invite, cluster, settings), reloads=False)
+                _serve(lambda: settings, partial(_invite, cluster, settings, queries), reloads=False)
     except Timeout as error:
         raise UserError("the demo is running already") from error
 
@@ -98,10 +106,30 @@ def _fill(cluster: Cluster) -> None:
         samples.attach_items(connection)
 
 
-def _invite(cluster: Cluster, settings: Settings, port: int, console: "Console | None") -> None:
+def _embed_films(cluster: Cluster, settings: Settings) -> bool:
+    """Whether they have a model. They get it only once, so that a user who takes it away is not overruled."""
+    given = cluster.folder / "model-given"
+    by_hand = f"weproxy rules apply {shlex.quote(str(films.rules_folder()))} --database URL"
+    with connect(cluster.url()) as connection:
+        try:
+            if not given.exists() and films.are_as_shipped(connection):
+                typer.echo("Fetching the films' model (90 MB)")
+                films.give_model(connection)
+            if not given.exists() and films.have_model(connection):
+                embed_with_progress(settings, films.CONTEXT)
+                given.touch()
+        except UserError as error:
+            typer.echo(f"The demo goes on without the films' model, and tries again at its next start: {error}")
+            return False
+        if not (has_model := films.have_model(connection)) and not given.exists():
+            typer.echo(f"The context films stays as you changed it. This replaces it by one with a model: {by_hand}")
+        return has_model
+
+
+def _invite(cluster: Cluster, settings: Settings, queries: str, port: int, console: "Console | None") -> None:
     psql = "psql" if shutil.which("psql") else shlex.quote(str(cluster.programs / "psql"))
     url = f"postgresql://postgres:{cluster.password}@{settings.listen.rpartition(':')[0]}:{port}/postgres"
     link = console.link_for("postgres", cluster.password) if console else ""
     typer.echo(f"\nweproxy is ready. This link opens its console, once:\n\n    {link}\n")
     typer.echo(f"Or, in another terminal, run:\n\n    {psql} {shlex.quote(url)}\n")
-    typer.echo(f"and try:\n\n{_FIRST_QUERIES}\nCtrl-C stops the demo.")
+    typer.echo(f"and try:\n\n{queries}\nCtrl-C stops the demo.")
