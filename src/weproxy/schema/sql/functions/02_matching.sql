@@ -98,8 +98,9 @@ DECLARE
 BEGIN
   RAISE invalid_parameter_value USING
     MESSAGE = format('cannot compare vectors of the spaces "%s" and "%s"', names[1], names[2]),
-    HINT = format('Pass context => ''name'' to read every argument in one context, or run: weproxy adapt align %s --to %s',
-                  names[2], names[1]);
+    HINT = 'Pass context => ''name'' to read every argument in one context' || CASE
+      WHEN EXISTS (SELECT FROM weproxy.stores WHERE space = ANY (space_ids)) THEN '.'  -- a model cannot be aligned
+      ELSE format(', or run: weproxy adapt align %s --to %s', names[2], names[1]) END;
 END $$;
 
 -- A vector of a translation's source, in that translation.
