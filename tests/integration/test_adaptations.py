@@ -165,6 +165,23 @@ def test_retrofitting_brings_related_rows_together_and_stays_near_the_text(shop,
     assert "pulled by genre" in run(shop, "list")
 
 
+def test_status_and_list_count_the_values_that_came_since(shop, client):
+    def status(role="owner"):
+        return forking.weproxy("status", "--database", make_conninfo(shop.database, user=role), check=True).stdout
+
+    assert "It mixes in colour" in run(shop, "retrofit", "fruit")
+    client.execute("INSERT INTO fruit VALUES ('sloe', 'blue'), ('medlar', 'brown')")
+    try:
+        assert "context fruit lack 2 of its 47 values; run: weproxy adapt refresh fruit" in status()
+        assert "lack" not in status("reader")
+        client.execute("UPDATE weproxy.adaptations SET known_values = NULL, options = options - 'mixed_in'")
+        assert re.search("unknown until a refresh.*from an older release", run(shop, "list"), re.DOTALL)
+        assert re.search(r"colour +\d+ of 47", listed := run(shop, "refresh", "fruit"))
+        assert "lack none of its 47 values" in listed
+    finally:
+        client.execute("DELETE FROM fruit WHERE name IN ('sloe', 'medlar')")
+
+
 def test_retrofitting_follows_foreign_keys_and_junction_tables(client, adapt, apply):
     client.execute("""
         CREATE TABLE "Zoo ""s" (id int PRIMARY KEY, "name%" text); CREATE TABLE tags (tag text PRIMARY KEY);

@@ -10,7 +10,11 @@ from psycopg.conninfo import make_conninfo
 
 from tests.support import forking
 from tests.support.helpers import Client
+from weproxy.context import adaptations
+from weproxy.context.advice import writing
 from weproxy.context.advice.examining import advise
+from weproxy.context.applying import apply_rules
+from weproxy.context.rules import read_rules
 from weproxy.demo import samples
 from weproxy.errors import UserError
 from weproxy.postgres.upstream import connect
@@ -71,13 +75,52 @@ def test_coverage_counts_what_each_step_finds(url):
     assert (advice.unmatched, advice.min_similarity) == (["qqqq"], None)
 
 
-def test_ambiguous_values_and_outliers(url):
+def test_ambiguous_values(url):
     advice = advice_on(url, "fruit.name")
     assert {"apple", "blackberry"} & {found.value for found in advice.ambiguous}
     assert "banana" not in {found.value for found in advice.ambiguous}
-    assert advice.outliers[0].value == "date"
+    assert [trial.kind for trial in advice.trials if trial.helps] == ["senses"]
     assert advice.spaces[0].coherence.separation > 0.85 > advice_on(url, "movies.title").spaces[0].coherence.separation
     assert 0.15 < advice.min_similarity < 0.55
+
+
+def test_intruders_are_outliers_and_unknown_names_are_not(url):
+    cities = "Paris London Berlin Madrid Rome Vienna Prague Athens Dublin Amsterdam Milan Munich Barcelona Moscow"
+    with Client(url) as client:
+        names = [*cities.split(), "Plovdiv", "Novi Szeged", "Microsoft", "Tuesday"]
+        client.execute("CREATE TABLE cities AS SELECT unnest(%s::text[]) AS name", [names])
+    advice = advice_on(url, "cities.name")
+    assert [found.value for found in advice.outliers] == ["Tuesday"]
+    assert [found.value for found in advice.ambiguous if found.may_be_outlier] == ["Microsoft"]
+
+
+def test_a_retrofit_is_recommended_for_its_gain_and_its_columns_are_named_afterwards(url, tmp_path):
+    with Client(url) as client:
+        client.execute("ALTER TABLE movies ADD lot text; UPDATE movies SET lot = 'lot' || id % 4")
+    before = advice_on(url, "movies.title")
+    command = writing.findings(before)["Suggested"][-1]
+    assert (
+        command.startswith("weproxy adapt retrofit movies_title --by") and "genre" in command and "lot" not in command
+    )
+    (tmp_path / "rule.toml").write_text(writing.rule_file(before))
+    with connect(url) as connection:
+        apply_rules(connection, read_rules(tmp_path))
+        adaptations.add(connection, "retrofit", "movies_title", {"by": ["lot"], "strength": 0.9})
+    after = advice_on(url, "movies.title")
+    assert after.mixed_in == {"retrofit": ["lot"]} and "adapt retrofit" not in writing.report(after)
+    assert [found.agrees for found in after.spaces[0].relations if found.name == "lot"] == [False]
+
+
+def test_nothing_is_recommended_where_no_relation_agrees(url):
+    """Each of its two relations tells of the other, and neither of the titles."""
+    with Client(url) as client:
+        client.execute("""CREATE TABLE copies AS SELECT title, 'r' || n % 6 AS room,
+                            'f' || CASE WHEN n % 35 < 7 THEN n % 5 % 3 ELSE n % 3 END AS floor
+                          FROM movies, abs(hashtext(title)) n""")
+    advice = advice_on(url, "copies.title")
+    assert [found.agrees for found in advice.spaces[0].relations] == [False, False]
+    assert "weproxy adapt" not in writing.report(advice) + writing.rule_file(advice)
+    assert "retrofit: not measured, as no relation agrees" in writing.report(advice)
 
 
 def test_a_large_table_is_sampled(url):
@@ -98,23 +141,23 @@ def test_the_rule_that_it_writes_can_be_applied_whatever_the_text(url, tmp_path)
     def run(*arguments):
         return forking.weproxy(*arguments, "--database", url)
 
-    report = run("advise", column := '"My\nFilms"."T\'%"', "--write", tmp_path / "rules")
+    report = run("advise", column := '"My\nFilms"."T\'%"', "--no-model", "--write", tmp_path / "rules")
     assert report.returncode == 0, report.stderr
     assert "\x1b" not in report.stdout and re.search(r"english +\d+ +0 +\d+ +\d+ +\d+ +\d+%", report.stdout)
     (file,) = (tmp_path / "rules").iterdir()
-    assert "exists" in run("advise", column, "--write", tmp_path / "rules").stderr
+    assert "exists" in run("advise", column, "--no-model", "--write", tmp_path / "rules").stderr
     file.write_text(re.sub(r'^# (".*" = )', r"\1", file.read_text(), flags=re.MULTILINE))
     (rule,) = tomllib.loads(file.read_text())["context"].values()
     assert rule["aliases"].items() >= {"LOTF": "Lord of the Flies", "Star Wras": "Star Wars"}.items()
     assert run("rules", "apply", file.parent).returncode == 0
-    assert json.loads(run("advise", column, "--json").stdout)["context"] == file.stem
+    assert json.loads(run("advise", column, "--no-model", "--json").stdout)["context"] == file.stem
 
 
 def rule_after_advice(url, folder, column, rules):
     """Applies `rules`, and then only the rule that the advisor writes. Returns that, and the report of applying it."""
     (folder / "own.toml").write_text(rules)
     forking.weproxy("rules", "apply", folder, "--database", url, check=True)
-    forking.weproxy("advise", column, "--write", folder / "advised", "--database", url, check=True)
+    forking.weproxy("advise", column, "--no-model", "--write", folder / "advised", "--database", url, check=True)
     report = forking.weproxy("rules", "apply", folder / "advised", "--database", url, check=True).stdout
     (file,) = (folder / "advised").iterdir()
     return tomllib.loads(file.read_text())["context"], report
@@ -137,7 +180,7 @@ def test_its_rule_keeps_what_the_context_has(url, tmp_path):
     written, report = rule_after_advice(url, tmp_path, "goods.name", own)
     assert written == tomllib.loads(own)["context"]
     assert "gone" not in report
-    again = forking.weproxy("advise", "goods.name", "--write", tmp_path, "--database", url)
+    again = forking.weproxy("advise", "goods.name", "--no-model", "--write", tmp_path, "--database", url)
     assert f"exists in {tmp_path / 'own.toml'}" in again.stderr
 
 

@@ -13,16 +13,22 @@ from rich.console import Console
 from rich.progress import Progress
 
 from weproxy.cli.data import DatabaseOption, DespitePublication, print_table
+from weproxy.cli.embedding import ConfigFile
 from weproxy.context import adaptations
-from weproxy.context.advice import examining, writing
+from weproxy.context.adaptations import Adaptation
+from weproxy.context.advice import examining, proposing, writing
+from weproxy.context.advice.model_choice import USUAL_MODEL, ModelChoice
 from weproxy.context.derived import translation_name
 from weproxy.context.dictionary import read_dictionary
-from weproxy.context.rules import read_rules, rule_files
-from weproxy.errors import UserError
+from weproxy.context.methods.retrofitting import USUAL_STRENGTH
+from weproxy.context.rules import printable, read_rules, rule_files
+from weproxy.context.staleness import lacking_values
+from weproxy.errors import UserError, did_you_mean
 from weproxy.index.building import Track
+from weproxy.index.threads import SearchThreads
 from weproxy.postgres.upstream import Connection, connect
 from weproxy.schema import installation, publications
-from weproxy.schema.installation import scalar
+from weproxy.settings import read_settings
 
 AdaptationKind = StrEnum("AdaptationKind", adaptations.KINDS)  # type: ignore[misc]
 ContextName = Annotated[str, typer.Argument(metavar="CONTEXT")]
@@ -52,12 +58,30 @@ def advise(
     language: Annotated[
         str | None, typer.Option(help="Whose stop words to drop.", show_default="that of the column's context")
     ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The model to try: on the hub, in a folder, or in the settings.",
+            show_default=f"the context's, or else {USUAL_MODEL}",
+        ),
+    ] = None,
+    no_model: Annotated[bool, typer.Option("--no-model", help="Download and run no model.")] = False,
+    config: ConfigFile = None,
 ) -> None:
-    """Report how well the spaces know a column of text, and which rule suits it."""
-    with connect(database) as connection:
-        advice = examining.advise(connection, column, language)
+    """Report how well word vectors and a model know a column of text, and which rule suits it."""
+    if model and no_model:
+        raise UserError("give either --model or --no-model")
+    settings = read_settings(config, database=database or None)
+    if model and model not in settings.models and model.startswith(("/", "~", ".")):
+        model = str(Path(model).expanduser().absolute())
+    models = None if no_model else ModelChoice(model, settings.models, SearchThreads(lambda: settings.threads))
+    with connect(settings.database) as connection:
+        advice = examining.advise(connection, column, language, models)
     typer.echo(orjson.dumps(advice, option=orjson.OPT_INDENT_2).decode() if as_json else writing.report(advice))
     if write:
+        if not proposing.has_rule(advice):
+            raise UserError("there is no rule to write without word vectors or a model")
         for rule in read_rules(write) if rule_files(write) else ():
             if rule.name == advice.name:
                 raise UserError(f"a rule for context {rule.name} exists in {rule.file}; change that one instead")
@@ -84,7 +108,9 @@ def retrofit(
     context: ContextName,
     database: DatabaseOption = "",
     by: By = None,
-    strength: Annotated[float, typer.Option(min=0.01, max=0.99, help="The database's share of each vector.")] = 0.4,
+    strength: Annotated[
+        float, typer.Option(min=0.01, max=0.99, help="The database's share of each vector.")
+    ] = USUAL_STRENGTH,
     share: Share = False,
 ) -> None:
     """Pull each value's vector toward those of the rows that it is related to."""
@@ -112,18 +138,28 @@ def axis(
     high: Examples,
     low: Examples,
     database: DatabaseOption = "",
-    space: Annotated[str | None, typer.Option(metavar="NAME", show_default="that of the context default")] = None,
+    space: Annotated[str | None, typer.Option(metavar="NAME", help="Learn it in this space of words.")] = None,
+    context: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Learn it for this context's model or space.", show_default="default"),
+    ] = None,
+    config: ConfigFile = None,
 ) -> None:
     """Learn a property's direction from examples of its ends, for axis_score(text, 'NAME')."""
     if not re.fullmatch(r"[\w-]{1,63}", name):
         raise UserError(f"{name!r} cannot name an axis: use up to 63 letters, digits, underscores and hyphens")
-    with connect(database) as connection:
+    if space and context:
+        raise UserError("give either --space or --context")
+    texts = ([*filter(None, map(str.strip, ",".join(given).split(",")))] for given in (high, low))
+    ends: dict[str, Any] = dict(zip(("high", "low"), texts, strict=True))
+    settings = read_settings(config, database=database or None)
+    with connect(settings.database) as connection:
         installation.require_installed(connection)
-        query = "SELECT s.name FROM weproxy.contexts c JOIN weproxy.spaces s ON s.id = space WHERE c.name = 'default'"
-        if not (space := space or scalar(connection, query)):
-            raise UserError("there is no context default, so give --space")
-    ends = ([*filter(None, map(str.strip, ",".join(given).split(",")))] for given in (high, low))
-    _add(database, "axis", name, dict(zip(("high", "low"), ends, strict=True), space=space))
+        if space := space or _space_of(connection, context := context or "default"):
+            summary = adaptations.add(connection, "axis", name, ends | {"space": space})
+        else:
+            summary = adaptations.add_model_axis(connection, name, ends | {"context": context}, settings.models)
+    typer.echo(f"axis of {name}: {summary}")
 
 
 @adapt.command("list")
@@ -138,11 +174,13 @@ def list_all(database: DatabaseOption = "") -> None:
 def refresh(
     subject: Annotated[str | None, typer.Argument(metavar="[CONTEXT|AXIS|SPACE]", show_default="everything")] = None,
     database: DatabaseOption = "",
+    config: ConfigFile = None,
 ) -> None:
-    """Compute adaptations again, after rows or words have changed."""
-    with connect(database) as connection:
+    """Compute adaptations again, after rows, words or a model have changed."""
+    settings = read_settings(config, database=database or None)
+    with connect(settings.database) as connection:
         with _progress() as track:
-            adaptations.refresh(connection, subject, track)
+            adaptations.refresh(connection, subject, track, settings.models)
         _print_all(connection)
 
 
@@ -164,15 +202,41 @@ def _add(database: str, kind: str, subject: str, options: dict[str, Any], despit
         with _progress() as track:
             summary = adaptations.add(connection, kind, subject, options, track)
         typer.echo(f"{kind} of {subject}: {summary}")
+        for found in adaptations.listed(connection):
+            if (found.kind, found.subject) == (kind, subject) and found.mixed_in:
+                typer.echo(f"  It mixes in {_mixed_in(found)}, so the vectors' agreement with that proves nothing.")
         if "share" in options and (private := adaptations.private_columns(connection, subject)):
             typer.echo(f"  Other roles get these vectors if they may read all of {', '.join(private)}, in a table.")
 
 
+def _space_of(connection: Connection, context: str) -> str | None:
+    """None if the context has a model."""
+    query = """SELECT c.name, CASE WHEN model IS NULL THEN s.name END
+               FROM weproxy.contexts c JOIN weproxy.spaces s ON s.id = space"""
+    spaces: dict[str, str | None] = dict(connection.execute(query).fetchall())
+    if context not in spaces:
+        raise UserError(f"there is no context {context}, so give --space or --context{did_you_mean(context, spaces)}")
+    return spaces[context]
+
+
 def _print_all(connection: Connection) -> None:
-    rows = [(found.kind, found.subject, found.computed_at, found.summary) for found in adaptations.listed(connection)]
-    if not rows:
+    if not (listed := adaptations.listed(connection)):
         return typer.echo("There are no adaptations")
-    return print_table(["kind", "subject", "computed", "result"], rows)
+    rows = [(found.kind, found.subject, found.computed_at, _mixed_in(found), _result(found)) for found in listed]
+    print_table(["kind", "subject", "computed", "mixes in", "result"], rows)
+    for line in lacking_values(connection):
+        typer.echo(line)
+    return None
+
+
+def _mixed_in(found: Adaptation) -> str:
+    return "unknown until a refresh" if found.mixed_in is None else printable(", ".join(found.mixed_in))
+
+
+def _result(found: Adaptation) -> str:
+    if found.kind == "axis" and not found.is_in_effect:
+        return f"not in effect, as its context's model has changed; run: weproxy adapt refresh {found.subject}"
+    return found.summary + (f"; for context {found.options['context']}" if "context" in found.options else "")
 
 
 @contextmanager

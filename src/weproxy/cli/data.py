@@ -15,6 +15,7 @@ from rich.text import Text
 
 from weproxy.context import adaptations
 from weproxy.context.progress import store_statuses
+from weproxy.context.staleness import lacking_values
 from weproxy.errors import UserError
 from weproxy.formats import VectorFile, open_vectors
 from weproxy.postgres.upstream import Connection, connect
@@ -140,6 +141,8 @@ def status(database: DatabaseOption = "", despite_publication: DespitePublicatio
         if stored := store_statuses(connection):
             rows = [(one.context, ", ".join(one.columns), (one.revision or "")[:20], one) for one in stored]
             print_table(["context", "stored columns", "model's revision", "state"], rows)
+        for line in lacking_values(connection):
+            typer.echo(line)
         return None
 
 

@@ -8,11 +8,12 @@ import structlog
 from psycopg import sql
 from psycopg.types.json import Jsonb
 
-from weproxy.context import derived, lexicons
+from weproxy.context import axes, derived, lexicons
+from weproxy.context.axes import Configured
 from weproxy.context.columns import columns_of_context, read_values
 from weproxy.context.lexicons import LexiconAdapter, Options
-from weproxy.context.methods.axes import FEWEST_EXAMPLES, learn_axis
-from weproxy.context.words import USUAL_WORDS, find_space, match, read_vocabulary, stacked, word_spaces
+from weproxy.context.staleness import value_hash
+from weproxy.context.words import find_space, word_spaces
 from weproxy.errors import UserError, did_you_mean
 from weproxy.index.building import Track, quietly
 from weproxy.postgres.upstream import Connection
@@ -22,6 +23,14 @@ from weproxy.schema.installation import scalar
 KINDS = ("align", "axis", *lexicons.KINDS)
 
 _CALIBRATION_ROWS = 1000
+_ADD = """
+    INSERT INTO weproxy.adaptations (kind, subject, options) VALUES (%s, %s, %s)
+    ON CONFLICT (kind, subject) DO UPDATE SET options = excluded.options
+"""
+_RECORD_SOURCES = """
+    UPDATE weproxy.adaptations SET options = options || %s, known_values = %b::integer[]
+    WHERE (kind, subject) = (%s, %s)
+"""
 
 log = structlog.get_logger(__name__)
 
@@ -33,10 +42,19 @@ class Adaptation:
     options: Options
     summary: str
     computed_at: str
+    is_in_effect: bool
+
+    @property
+    def mixed_in(self) -> list[str] | None:
+        """The relations that went into its vectors. None if an older release computed it."""
+        recorded: list[str] | None = self.options.get("mixed_in")
+        return recorded if self.is_in_effect and self.kind in ("impute", "retrofit") else []
 
 
 def listed(connection: Connection) -> list[Adaptation]:
-    query = """SELECT kind, subject, options, summary, to_char(computed_at, 'YYYY-MM-DD HH24:MI')
+    query = """SELECT kind, subject, options, summary, to_char(computed_at, 'YYYY-MM-DD HH24:MI'),
+                      CASE kind WHEN 'axis' THEN subject IN (SELECT name FROM weproxy.axes)
+                                ELSE NOT starts_with(summary, 'not in effect') END
                FROM weproxy.adaptations ORDER BY array_position(%s, kind), subject"""
     return [Adaptation(*row) for row in connection.execute(query, ([*KINDS],))]
 
@@ -46,13 +64,19 @@ def add(connection: Connection, kind: str, subject: str, options: Options, track
     with _changing(connection):
         if kind in lexicons.KINDS:
             _check_adaptable(connection, subject)
-        connection.execute(
-            """INSERT INTO weproxy.adaptations (kind, subject, options) VALUES (%s, %s, %s)
-               ON CONFLICT (kind, subject) DO UPDATE SET options = excluded.options""",
-            (kind, subject, Jsonb(options)),
-        )
+        connection.execute(_ADD, (kind, subject, Jsonb(options)))
         _compute(connection, kind, subject, options, track)
         return next(found.summary for found in listed(connection) if (found.kind, found.subject) == (kind, subject))
+
+
+def add_model_axis(connection: Connection, name: str, options: Options, configured: Configured) -> str:
+    """Like `add`. The model may be slow, so it runs before anything is locked."""
+    installation.require_owner(connection, "change adaptations")
+    examples = axes.embed_examples(connection, name, options, configured)
+    with _changing(connection):
+        connection.execute(_ADD, ("axis", name, Jsonb(options)))
+        _note(connection, "axis", name, summary := axes.learn_in_context(connection, name, options, examples))
+        return summary
 
 
 def undo(connection: Connection, kind: str, subject: str, track: Track = quietly) -> None:
@@ -70,22 +94,31 @@ def undo(connection: Connection, kind: str, subject: str, track: Track = quietly
             renew_what_is_left(connection, subject, track)
 
 
-def refresh(connection: Connection, subject: str | None = None, track: Track = quietly) -> None:
+def refresh(
+    connection: Connection, subject: str | None = None, track: Track = quietly, configured: Configured | None = None
+) -> None:
     """Compute all of a context, an axis or a space again, or else everything."""
+    _refresh_words(connection, subject, track)
+    _relearn_model_axes(connection, subject, configured or {})
+
+
+def _refresh_words(connection: Connection, subject: str | None, track: Track) -> None:
     with _changing(connection):
         known = {space.name: space for space in word_spaces(connection).values()}
         if subject is None:
             return renew_spaces(connection, [space.id for space in known.values() if not space.sources], track)
         others = [found for found in listed(connection) if found.kind not in lexicons.KINDS]
         contexts = _word_contexts(connection)
-        if subject not in (names := {*known, *contexts, *(found.subject for found in others)}):
+        with_models = scalar(connection, "SELECT ARRAY(SELECT name FROM weproxy.contexts WHERE model IS NOT NULL)")
+        if subject not in (names := {*known, *contexts, *with_models, *(found.subject for found in others)}):
             raise UserError(f"{subject} is no context, axis or space{did_you_mean(subject, names)}")
         if subject in known:
             renew_spaces(connection, known[subject].sources or [known[subject].id], track)
         if subject in contexts:
             renew_context(connection, subject, track)
         for axis in (found for found in others if (found.kind, found.subject) == ("axis", subject)):
-            _learn_axis(connection, subject, axis.options)
+            if "space" in axis.options:
+                _learn_axis(connection, subject, axis.options)
         return None
 
 
@@ -109,7 +142,11 @@ def renew_spaces(connection: Connection, changed: Collection[int], track: Track 
                 _align(connection, next(a.options for a in adaptations if (a.kind, a.subject) == ("align", space.name)))
             stale.add(space.id)
     for axis in adaptations:
-        if axis.kind == "axis" and find_space(connection, axis.options["space"]).id in stale:
+        if (
+            axis.kind == "axis"
+            and "space" in axis.options
+            and find_space(connection, axis.options["space"]).id in stale
+        ):
             _learn_axis(connection, axis.subject, axis.options)
     for context, space_id in _word_contexts(connection).items():
         if space_id in stale:
@@ -122,8 +159,11 @@ def renew_context(connection: Connection, context: str, track: Track = quietly) 
     connection.execute("CALL weproxy.refresh_aliases(%s)", (context,))
     if wanted := [found for found in listed(connection) if found.subject == context and found.kind in lexicons.KINDS]:
         adapter = LexiconAdapter(connection, context, track)
+        hashes = sorted(map(value_hash, adapter.values))
         for found in wanted:
-            _note(connection, found.kind, context, adapter.adapt(found.kind, found.options))
+            summary, mixed_in = adapter.adapt(found.kind, found.options)
+            _note(connection, found.kind, context, summary)
+            connection.execute(_RECORD_SOURCES, (Jsonb({"mixed_in": mixed_in}), hashes, found.kind, context))
         adapter.store()
         connection.execute("CALL weproxy.pin_columns()")
     # A view or a policy would run its owner's code as this role, which only an adaptation has asked for.
@@ -191,32 +231,19 @@ def _align(connection: Connection, options: Options) -> None:
 
 
 def _learn_axis(connection: Connection, name: str, options: Options) -> None:
-    space = find_space(connection, options["space"])
-    if len(space.sources) > 1:  # a union goes when no rule lists it any more
-        options = {**options, "space": (space := word_spaces(connection)[space.sources[0]]).name}
-        connection.execute(
-            "UPDATE weproxy.adaptations SET options = %s WHERE (kind, subject) = ('axis', %s)", (Jsonb(options), name)
-        )
-    if both := sorted({*options["high"]} & {*options["low"]}):
-        raise UserError(f'axis "{name}" has {both[0]!r} at both ends')
-    matches = match(connection, space, examples := [*options["high"], *options["low"]])
-    high, low = (
-        stacked(filter(matches.__contains__, dict.fromkeys(options[end])), matches, space) for end in ("high", "low")
-    )
-    unknown = ", ".join(repr(word) for word in examples if word not in matches)
-    unknown = unknown and f'; space "{space.name}" lacks {unknown}'
-    if min(len(high), len(low)) < FEWEST_EXAMPLES:
-        raise UserError(f'axis "{name}" needs {FEWEST_EXAMPLES} or more examples for each end{unknown}')
-    axis, right = learn_axis(high, low, read_vocabulary(connection, space, USUAL_WORDS // 5).common)
-    connection.execute("DELETE FROM weproxy.axes WHERE name = %s", (name,))
-    query = "INSERT INTO weproxy.axes VALUES (%s, %s, %s::real[], %s)"
-    connection.execute(query, (name, space.frame, axis.weights.tolist(), axis.shift))
-    _note(
-        connection,
-        "axis",
-        name,
-        f"{len(high)} + {len(low)} examples, {right:.0%} on their own side when held out{unknown}",
-    )
+    _note(connection, "axis", name, axes.learn_in_space(connection, name, options))
+
+
+def _relearn_model_axes(connection: Connection, subject: str | None, configured: Configured) -> None:
+    """Those of an axis or a context, or else all that their model's change has removed."""
+    for found in listed(connection):
+        if "context" in found.options and subject in (found.subject, found.options["context"]):
+            add_model_axis(connection, found.subject, found.options, configured)
+        elif "context" in found.options and subject is None and not found.is_in_effect:
+            try:
+                add_model_axis(connection, found.subject, found.options, configured)
+            except UserError as error:
+                log.warning("an axis is still not in effect", axis=found.subject, reason=str(error))
 
 
 def _note(connection: Connection, kind: str, subject: str, summary: str) -> None:

@@ -1,7 +1,7 @@
 """Compute a context's adapted lexicon: senses, then imputing, then retrofitting, each on the results before it."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from weproxy.context.methods.senses import SenseFinder, pick_senses
 from weproxy.context.words import (
     USUAL_WORDS,
     Match,
+    Space,
     content_words,
     match,
     read_lexicon,
@@ -60,18 +61,19 @@ class LexiconAdapter:
         self._connection, self._context, self._track = connection, context, track
         self._space = word_spaces(connection)[space]
         self._columns = columns_of_context(connection, context)
-        self._values = self._read_values()
-        self._fixed = read_lexicon(connection, self._space, context, self._values)
-        self._matches = match(connection, self._space, self._values, self._steps, self._language) | self._fixed
+        self.values = self._read_values()
+        self._fixed = read_lexicon(connection, self._space, context, self.values)
+        self._matches = match(connection, self._space, self.values, self._steps, self._language) | self._fixed
         self._read: set[TableColumn] = set()
         self._private: set[TableColumn] = set()
+        self._mixed_in: dict[str, None] = {}
 
-    def adapt(self, kind: str, options: Options) -> str:
-        """Compute one kind of adaptation. Returns a summary."""
-        self._read = {*self._columns}
+    def adapt(self, kind: str, options: Options) -> tuple[str, list[str]]:
+        """Compute one kind of adaptation. Returns a summary, and the relations that it has mixed in."""
+        self._read, self._mixed_in = {*self._columns}, {}
         summary = {"senses": self._senses, "impute": self._impute, "retrofit": self._retrofit}[kind](options)
         self._private |= set() if options.get("share") else self._read
-        return summary
+        return summary, [*self._mixed_in]
 
     def store(self) -> None:
         connection, context = self._connection, self._context
@@ -97,7 +99,7 @@ class LexiconAdapter:
 
     @property
     def _units(self) -> Floats:
-        return stacked(self._values, self._matches, self._space)
+        return stacked(self.values, self._matches, self._space)
 
     def _put(self, value: str, kind: str, vector: Floats, entries: Sequence[str], note: str) -> bool:
         """Give a value its adapted vector. False if the user's lexicon has the value, as that takes precedence."""
@@ -108,7 +110,7 @@ class LexiconAdapter:
     def _senses(self, _: Options) -> str:
         changed = self._tagged_senses()
         if not changed:
-            words = {v: m for v in self._values if (m := self._matches.get(v)) and m.is_whole and v not in self._fixed}
+            words = {v: m for v in self.values if (m := self._matches.get(v)) and m.is_whole and v not in self._fixed}
             finder = SenseFinder(self._vocabulary, stacked(words, words, self._space))
             if not finder.has_topic:
                 return "nothing changed, as the values that are single words have no topic in common"
@@ -116,7 +118,7 @@ class LexiconAdapter:
                 if sense := finder.sense_of(words[value].vector):
                     note = f"like {', '.join(sense.like)}; not like {', '.join(sense.unlike)}"
                     changed += [value] * self._put(value, "senses", sense.vector, words[value].entries, note)
-        return f"{len(changed):,} of {counted(len(self._values), 'value')} got the column's sense"
+        return f"{len(changed):,} of {counted(len(self.values), 'value')} got the column's sense"
 
     def _tagged_senses(self) -> list[str]:
         """Pick senses where the space has keys such as apple|ORG. Returns the values that got one."""
@@ -127,13 +129,13 @@ class LexiconAdapter:
         if unknown := next((tag for tag in self._tags if tag not in tags), None):
             raise UserError(f'no word of space "{self._space.name}" ends in |{unknown}{did_you_mean(unknown, {*tags})}')
         options: dict[str, list[int]] = {}
-        for value in (value for value in self._values if value not in self._fixed):
+        for value in (value for value in self.values if value not in self._fixed):
             rows = by_spelling.get(_spelling(value), [])
             wanted = next(filter(None, ([row for row in rows if tags[row] == tag][:1] for tag in self._tags)), rows)
             options |= {value: wanted} if wanted else {}
         if 10 * len(tagged.words) < len(self._vocabulary.words):  # a few words have a bar by accident
             return []
-        others = stacked((value for value in self._values if value not in options), self._matches, self._space)
+        others = stacked((value for value in self.values if value not in options), self._matches, self._space)
         picks = pick_senses([tagged.units[rows] for rows in options.values()], others)
         for (value, rows), pick in zip(options.items(), picks, strict=True):
             note = "of " + ", ".join(tagged.words[row] for row in by_spelling[_spelling(value)])
@@ -143,12 +145,11 @@ class LexiconAdapter:
     def _impute(self, options: Options) -> str:
         connection, units = self._connection, self._units
         missing = {
-            v: row for row, v in enumerate(self._values) if v not in self._matches or not self._matches[v].is_whole
+            v: row for row, v in enumerate(self.values) if v not in self._matches or not self._matches[v].is_whole
         }
         had_none = {value for value in missing if value not in self._matches}
         tokens = content_words(connection, missing, self._language)
-        found = match(connection, self._space, {token for some in tokens.values() for token in some}, _WHOLE)
-        known = {token: Word(word.entries[0], word.vector) for token, word in found.items()}
+        known = known_words(connection, self._space, tokens.values())
         related = guesses(units, [*self._relations(options).values()])
         imputer = Imputer(self._vocabulary, unit(units.sum(axis=0)))
         imputed = {
@@ -162,25 +163,25 @@ class LexiconAdapter:
         )
         left = sum(value not in self._matches for value in had_none)
         return (
-            f"{count:,} of {counted(len(self._values), 'value')} got a vector,"
+            f"{count:,} of {counted(len(self.values), 'value')} got a vector,"
             f" {len(had_none) - left:,} of them their first; {left:,} still have none"
         )
 
     def _retrofit(self, options: Options) -> str:
-        if not (relations := self._relations(options)) and self._values:
+        if not (relations := self._relations(options)) and self.values:
             raise UserError(
                 f'no column or foreign key groups the rows of context "{self._context}"; name one with --by'
             )
         before = self._units
         after = retrofit(before, [*relations.values()], options["strength"])
         similarities, moved = np.einsum("ij,ij->i", before, after).tolist(), []
-        for value, vector, similarity in zip(self._values, after, similarities, strict=True):
+        for value, vector, similarity in zip(self.values, after, similarities, strict=True):
             if vector.any() and similarity < 0.99999:
                 earlier = self._matches[value]
                 note = f"{similarity:.2f} to its vector by {earlier.step}, pulled by {', '.join(relations)}"
                 moved += [similarity] * self._put(value, "retrofit", vector, earlier.entries, note)
         return (
-            f"{len(moved):,} of {counted(len(self._values), 'value')} pulled by {', '.join(relations) or 'nothing'},"
+            f"{len(moved):,} of {counted(len(self.values), 'value')} pulled by {', '.join(relations) or 'nothing'},"
             f" to a mean similarity of {np.mean(moved or 1):.2f} with their text"
         )
 
@@ -192,23 +193,39 @@ class LexiconAdapter:
             raise UserError(
                 f"{unknown} is none of the relations ({', '.join(names) or 'none'}){did_you_mean(unknown, names)}"
             )
-        rows = {value: row for row, value in enumerate(self._values)}
+        rows = {value: row for row, value in enumerate(self.values)}
         for relation in (r for r in every if (r.name in wanted if wanted else r.is_categorical)):
             if len(pairs := read_groups(self._connection, relation, MOST_PAIRS + 1)) > MOST_PAIRS:
                 raise UserError(
                     f"{relation.name} makes more than {MOST_PAIRS:,} pairs with the values; choose with --by"
                 )
-            grouping, labels = grouping_of(pairs, rows)
-            if len(labels) > 1 and (wanted or len(pairs) >= 2 * len(labels)):
-                texts = {label for _, _, label in pairs}
-                named = stacked(
-                    labels, match(self._connection, self._space, texts, language=self._language), self._space
-                )
-                directions = unit(named - self._vocabulary.mean) * named.any(axis=1, keepdims=True)
+            groups = len({key for value, key, _ in pairs if value in rows})
+            if groups > 1 and (wanted or len(pairs) >= 2 * groups):
                 name = relation.name if len(self._columns) == 1 else f"{relation.name} of {relation.column}"
-                found[name] = LabelledGrouping(grouping, directions)
+                given = self._connection, self._space, self._language, self._vocabulary
+                found[name] = labelled_grouping(*given, pairs, rows)
                 self._read.update(relation.reads)
+                self._mixed_in[relation.name] = None
         return found
+
+
+def known_words(connection: Connection, space: Space, tokens: Iterable[Sequence[str]]) -> dict[str, Word]:
+    found = match(connection, space, {token for some in tokens for token in some}, _WHOLE)
+    return {token: Word(word.entries[0], word.vector) for token, word in found.items()}
+
+
+def labelled_grouping(
+    connection: Connection,
+    space: Space,
+    language: str,
+    vocabulary: Vocabulary,
+    pairs: Sequence[Sequence[str]],
+    rows: Mapping[str, int],
+) -> LabelledGrouping:
+    grouping, labels = grouping_of(pairs, rows)
+    texts = {label for value, _, label in pairs if value in rows}
+    named = stacked(labels, match(connection, space, texts, language=language), space)
+    return LabelledGrouping(grouping, unit(named - vocabulary.mean) * named.any(axis=1, keepdims=True))
 
 
 def grouping_of(pairs: Sequence[Sequence[str]], rows: Mapping[str, int]) -> tuple[Grouping, list[str]]:

@@ -1,9 +1,11 @@
 """How well vectors hang together, and how well they agree with groups."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from weproxy.context.lexicons import grouping_of
 from weproxy.context.methods.geometry import Grouping, top, unit
 from weproxy.kernels.jit import Floats, Rows
 
@@ -12,7 +14,7 @@ FEWEST_VALUES = 8
 _SHUFFLES = 50
 _CLEAR_SCORE = 4  # standard deviations above the shuffles
 _PAIRS = 20_000
-_OUTLYING = 3  # robust standard deviations below the median
+_MOST_CONTRADICTIONS = 5
 _SMALLEST_TELLING_GROUP, _MOST_GROUPS_COMPARED = 4, 200
 
 
@@ -35,6 +37,25 @@ class Agreement:
         return self.score >= _CLEAR_SCORE
 
 
+@dataclass(frozen=True)
+class Contradiction:
+    value: str
+    has: str
+    nearer: str
+
+
+@dataclass(frozen=True)
+class RelationReport:
+    name: str
+    groups: int
+    within_groups: float
+    shuffled: float
+    score: float
+    separation: float
+    agrees: bool
+    contradictions: Sequence[Contradiction]
+
+
 def coherence(units: Floats, common: Floats) -> Coherence:
     random = np.random.default_rng(0)
     first = random.integers(len(units), size=_PAIRS)
@@ -44,12 +65,20 @@ def coherence(units: Floats, common: Floats) -> Coherence:
     return Coherence(float(within.mean()), float(outside.mean()), float(np.mean(within > outside)))
 
 
-def outliers(units: Floats) -> list[tuple[int, float]]:
-    """The outlying rows, each with its similarity to the mean of the others, the farthest first."""
-    fits = np.einsum("ij,ij->i", units, unit(units.sum(axis=0) - units))
-    middle = np.median(fits)
-    limit = middle - _OUTLYING * 1.4826 * np.median(np.abs(fits - middle))
-    return [(int(row), float(fits[row])) for row in np.argsort(fits) if fits[row] < limit]
+def relation_reports(
+    values: Sequence[str], units: Floats, relations: Mapping[str, Sequence[Sequence[str]]]
+) -> list[RelationReport]:
+    """For the relations in which enough of the values share a group."""
+    reports, rows = [], {value: row for row, value in enumerate(values) if units[row].any()}
+    for name, pairs in relations.items():
+        grouping, labels = grouping_of(pairs, rows)
+        if found := agreement(units, grouping):
+            odd = contradictions(units, grouping, _MOST_CONTRADICTIONS) if found.is_clear else []
+            shown = [Contradiction(values[row], labels[own], labels[nearer]) for row, own, nearer in odd]
+            reports.append(
+                RelationReport(name, len(labels), **vars(found), agrees=found.is_clear, contradictions=shown)
+            )
+    return reports
 
 
 def agreement(units: Floats, grouping: Grouping) -> Agreement | None:

@@ -8,6 +8,8 @@ import numpy as np
 from weproxy.context.methods.geometry import Grouping, unit
 from weproxy.kernels.jit import Floats
 
+USUAL_STRENGTH = 0.4
+
 _ROUNDS = 3
 _PRIOR_MEMBERS = 2  # a group's mean counts as if it had so many more members at the column's mean
 

@@ -33,13 +33,18 @@ class Sense:
     unlike: Sequence[str]
 
 
+def has_topic(column: Floats, vocabulary: Vocabulary) -> bool:
+    total, count = unit(column - vocabulary.mean).sum(axis=0), len(column)
+    return count >= _FEWEST_VALUES and bool((total @ total - count) / count / (count - 1) >= _LEAST_COHERENCE)
+
+
 class SenseFinder:
     def __init__(self, vocabulary: Vocabulary, column: Floats) -> None:
         """`column` has the unit vectors of its values that are words of the space."""
         self._vocabulary, self._words = vocabulary, unit(vocabulary.units - vocabulary.mean)
         centred, count = unit(column - vocabulary.mean), len(column)
         total = centred.sum(axis=0)
-        self.has_topic = count >= _FEWEST_VALUES and (total @ total - count) / count / (count - 1) >= _LEAST_COHERENCE
+        self.has_topic = has_topic(column, vocabulary)
         self._column, self._to_column = centred[:: count // _MOST_COMPARED + 1], self._words @ total
         self._values_leaning = self._column @ total - 1
 
