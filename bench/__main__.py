@@ -2,7 +2,7 @@
 
 The parts: kernel load client operations analogies relay crowd latency soak peers hnsw regret attached sentences
 searches wide words filters applications writes changing shards storm forks senses impute retrofit axis certainty align
-advise. The parts scale and millions run only if they are named.
+advise reference texts fuzzy films. The parts scale and millions run only if they are named.
 """
 
 import sys
@@ -16,7 +16,9 @@ from bench import (
     attached,
     changing,
     client,
+    films,
     filters,
+    fuzzy,
     hnsw,
     kernel,
     loading,
@@ -24,6 +26,7 @@ from bench import (
     millions,
     operations,
     quality,
+    reference_model,
     regret,
     relay,
     scale,
@@ -32,12 +35,14 @@ from bench import (
     shards,
     soak,
     storms,
+    texts,
     writes,
 )
 from tests.support import rig
 from weproxy.demo import downloads
 
 THROUGH_THE_PROXY = {"client", "operations", "analogies", "relay", "crowd", "latency", "soak", "hnsw"}
+ON_TEXTS = {"texts": texts.run, "fuzzy": fuzzy.run, "films": films.run}
 PARTS = {
     "kernel",
     "load",
@@ -57,6 +62,8 @@ PARTS = {
     "writes",
     "storm",
     "forks",
+    "reference",
+    *ON_TEXTS,
     *THROUGH_THE_PROXY,
     *quality.PARTS,
 }
@@ -77,6 +84,8 @@ def main(parts):
         regret.run(vectors)
     if "scale" in parts:
         scale.run(vectors)
+    if "reference" in parts:
+        reference_model.run()
     # The whole table fits in shared_buffers, which is pgvector's best case.
     with rig.postgres(shared_buffers="2GB", max_connections=1100) as cluster, tempfile.TemporaryDirectory() as folder:
         if "load" in parts:
@@ -106,6 +115,8 @@ def main(parts):
             storms.of_forks(words, vectors, Path(folder))
         if "writes" in parts:
             writes.run(cluster, "words", vectors)
+        for part in sorted(parts & ON_TEXTS.keys()):
+            ON_TEXTS[part](cluster, folder)
         if parts & quality.PARTS.keys():
             quality.run(cluster, Path(folder), parts, words, vectors)
         if parts & THROUGH_THE_PROXY:

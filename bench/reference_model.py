@@ -1,18 +1,20 @@
-"""A text model in weproxy: its vectors against sentence-transformers, and its speed against bare onnxruntime."""
+"""A text model in weproxy: its vectors against those of sentence-transformers, and a peer for its speed."""
 
 import json
 import subprocess
 import sys
 import tempfile
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import tokenizers
 
-from bench.measure import duration, in_turns, report, report_speedup
+from bench.measure import report, seconds
 from weproxy.demo import downloads
-from weproxy.index.threads import CORES, SearchThreads
+from weproxy.index.threads import CORES
 from weproxy.models.hub import Repository
 from weproxy.models.loading import load_model
 from weproxy.models.model import Prompt
@@ -50,7 +52,6 @@ def run():
     with tempfile.TemporaryDirectory() as scratch:
         folders = {name: _variant(Path(scratch, name), *files) for name, files in VARIANTS.items()}
         compare({EXPORT: (EXPORT, ORIGINAL)} | {f"with {name}": (path, path) for name, path in folders.items()})
-    _speed()
 
 
 def compare(models):
@@ -87,46 +88,36 @@ def _variant(folder, pooling, limit):
     return str(folder)
 
 
-def _speed():
-    """The peer gets its tokens for free, and the best of several batch sizes and of two ways to use the cores."""
-    import onnxruntime  # after weproxy.models, which turns its telemetry off
-    import tokenizers
+class Bare:
+    """onnxruntime alone, on batches sorted by length. It gets its tokens for free."""
 
-    model, files = load_model(EXPORT, {}), Repository(EXPORT, None)
-    tokenizer = tokenizers.Tokenizer.from_file(files.find("tokenizer.json"))
-    tokenizer.padding, tokenizer.truncation = tokenizers.Padding(), tokenizers.Truncation(256)
-    encode = tokenizer.compile().encode_batch
+    def __init__(self):
+        self._files = Repository(EXPORT, None)
+        tokenizer = tokenizers.Tokenizer.from_file(self._files.find("tokenizer.json"))
+        tokenizer.padding, tokenizer.truncation = tokenizers.Padding(), tokenizers.Truncation(256)
+        self._encode = tokenizer.compile().encode_batch
+        self._narrow, self._wide = self._session(1), self._session(CORES)
 
-    def session(threads):
+    def fastest_way(self, sample):
+        """The best of several batch sizes and of two ways to use the cores, as a function that times texts."""
+        ways = [partial(self._time, size, is_wide) for size in (1, 4, 8, 16, 32, 64) for is_wide in (False, True)]
+        return min(ways, key=lambda way: min(way(sample) for _ in range(2)))
+
+    def _session(self, threads):
+        import onnxruntime  # after weproxy.models, which turns its telemetry off
+
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.add_session_config_entry("session.force_spinning_stop", "1")  # or it slows the next contender
-        return partial(onnxruntime.InferenceSession(files.find("onnx/model.onnx"), options).run, None)
+        return partial(onnxruntime.InferenceSession(self._files.find("onnx/model.onnx"), options).run, None)
 
-    def inputs(texts):
-        encodings = encode(texts)
+    def _time(self, size, is_wide, texts):
+        ordered = sorted(texts, key=lambda text: -len(self._encode([text])[0]))
+        batches = [self._inputs(ordered[start : start + size]) for start in range(0, len(texts), size)]
+        with ThreadPoolExecutor(1 if is_wide else CORES) as pool:
+            return seconds(lambda: deque(pool.map(self._wide if is_wide else self._narrow, batches), 0))
+
+    def _inputs(self, texts):
+        encodings = self._encode(texts)
         ids, mask = np.array([one.ids for one in encodings]), np.array([one.attention_mask for one in encodings])
         return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-
-    narrow, wide, words, random = session(1), session(CORES), PROSE.split(), np.random.default_rng(0)
-    threads = SearchThreads(lambda: CORES)
-    for kind, count, longest, sizes in (("sentences", 400, 20, (8, 16, 32)), ("paragraphs", 50, 160, (1, 2, 8))):
-        spans = zip(
-            random.integers(len(words) - longest, size=count), random.integers(4, longest, size=count), strict=True
-        )
-        texts = [" ".join(words[start : start + length]) for start, length in spans]
-        ordered = sorted(texts, key=lambda text: -len(encode([text])[0]))
-        batchings = [[inputs(ordered[start : start + size]) for start in range(0, count, size)] for size in sizes]
-        with ThreadPoolExecutor(CORES) as pool:
-            ways = (partial(map, wide), partial(pool.map, narrow))
-            peers = [lambda _, way=way, batches=batches: list(way(batches)) for way in ways for batches in batchings]
-            ours, *bare = in_turns(5, lambda _, texts=texts: model.embed(texts, Prompt.DOCUMENT, threads), *peers)
-        report_speedup(f"embed {count} {kind}, {CORES} threads", ours, "onnxruntime", min(bare), at_least=0.9)
-
-    query = ["How do I make a search faster?"]
-    given = inputs(query)
-    ours, one, several = in_turns(
-        300, lambda _: model.embed(query, Prompt.QUERY), lambda _: narrow(given), lambda _: wide(given)
-    )
-    peer = f"onnxruntime: {duration(one)}, or {duration(several)} on {CORES} threads"
-    report("embed one query", duration(ours), peer, f"{one / ours:.2f}x")

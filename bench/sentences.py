@@ -4,44 +4,37 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
-from bench.measure import units_of
 from weproxy.demo import downloads
+from weproxy.index.threads import CORES, SearchThreads
+from weproxy.models.loading import load_model
+from weproxy.models.model import Prompt
 
 MODEL = "Xenova/all-MiniLM-L6-v2"  # sentence-transformers/all-MiniLM-L6-v2, exported to ONNX
 WORDNET = Path("/usr/share/wordnet")
-COUNT, BATCH = 102_000, 64
+COUNT = 102_000
 
 
 def vectors():
     """Computed once, in some minutes."""
     if not (file := downloads.home() / "sentences.npy").exists():
-        np.save(file, _embedded(_definitions()))
+        np.save(file, load_model(MODEL, {}).embed(definitions(), Prompt.DOCUMENT, SearchThreads(lambda: CORES)).units)
     return np.load(file)
 
 
-def _definitions():
-    if not WORDNET.exists():
-        sys.exit(f"this part needs WordNet in {WORDNET}")
-    lines = (line for file in sorted(WORDNET.glob("data.*")) for line in file.read_text().splitlines())
-    texts = sorted({line.partition(" | ")[2].partition('; "')[0].strip() for line in lines if " | " in line})
+def definitions():
+    texts = sorted({line.partition(" | ")[2].partition('; "')[0].strip() for line in _lines("data") if " | " in line})
     return [texts[row] for row in np.random.default_rng(0).permutation(len(texts))[:COUNT]]
 
 
-def _embedded(texts):
-    """The unit mean of each text's token vectors. A batch has texts of one length, so nothing is padded."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    tokenizer.padding = None
-    model = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
-    tokens = [encoding.ids for encoding in tokenizer.compile().encode_batch(texts)]
-    lengths, means = np.array([*map(len, tokens)]), np.empty((len(texts), 384), np.float32)
-    for length in np.unique(lengths):
-        rows = np.flatnonzero(lengths == length)
-        for some in np.array_split(rows, -(-len(rows) // BATCH)):
-            ids = np.array([tokens[row] for row in some])
-            inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-            means[some] = model.run(None, inputs)[0].mean(axis=1)
-    return units_of(means)
+def phrases():
+    """WordNet's entries of several words."""
+    entries = (line.split()[0] for line in _lines("index") if line[0] != " ")
+    return sorted({entry.replace("_", " ") for entry in entries if "_" in entry})
+
+
+def _lines(kind):
+    if not WORDNET.exists():
+        sys.exit(f"this part needs WordNet in {WORDNET}")
+    files = (WORDNET / f"{kind}.{part}" for part in ("adj", "adv", "noun", "verb"))
+    return (line for file in files for line in file.read_text().splitlines())
