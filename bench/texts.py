@@ -78,7 +78,9 @@ def _searches(client, queries):
 
     for table in ("docs", "words"):
         explain = f"EXPLAIN {TOP.format(table)}"
-        rig.wait_until(lambda sql=explain: "stored values: accelerated" in str(client.execute(sql, ["dog"]).fetchall()), 120)
+        rig.wait_until(
+            lambda sql=explain: "stored values: accelerated" in str(client.execute(sql, ["dog"]).fetchall()), 120
+        )
     _beside_the_model(client, "exact", TOP.format("docs"), queries, is_target=True)
     _beside_the_model(client, "right after an INSERT", TOP.format("docs"), queries, True, lambda: insert("docs"))
     for label, sql in OTHERS.items():

@@ -199,9 +199,7 @@ def test_an_index_serves_a_context_with_a_recall(site, client, real_vectors):
     rig.weproxy("index", f"{name}.body", "--database", site.database, check=True)
     site.apply(**{name: {"model": "trigrams", "columns": [f"{name}.body"], "plan": "ivfadc", "recall": 0.9}})
     sql = TOP.format(t=name)
-    rig.wait_until(
-        lambda: "accelerated: ivfadc" in str(client.plan(sql, {"q": "money"}))
-    )
+    rig.wait_until(lambda: "accelerated: ivfadc" in str(client.plan(sql, {"q": "money"})))
     queries = sentences(real_vectors[0][:4000], 30, seed=1)
     found = [{row[0] for row in from_the_mirror(client, sql, {"q": query})} for query in queries]
     exact = f"SELECT * FROM knn_in(%s, 5, (SELECT body FROM {name}), plan => 'exact') JOIN {name} ON body = word"

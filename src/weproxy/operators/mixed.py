@@ -54,7 +54,11 @@ async def with_inlined_calls(
 ) -> Outcome:
     """`inlined` has the definitions of the statement's views and functions, whose calls are written with our schema."""
     expansion, described = inlined.expansion, inlined.description
-    if not (expansion and described and expansion.has_calls(described.catalog)) or inlined.rewrite or expansion.is_exact:
+    if (
+        not (expansion and described and expansion.has_calls(described.catalog))
+        or inlined.rewrite
+        or expansion.is_exact
+    ):
         return inlined
     statement, values = expansion.statement, values._replace(tokens=expansion.statement.query)
     bound = await bind_statement(statement, expansion.query, execution, [value.type for value in values.parameters])

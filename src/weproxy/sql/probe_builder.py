@@ -86,7 +86,9 @@ class ProbeBuilder:
             needed = self._with_lateral_inputs(needed, level)
             items = [source.node for source in level.sources if source in needed]
             from_ = ", ".join(self._sql(item, with_joins=False) for item in items)
-            conditions += [c for join in _joins_of(level.statement) if not join.side for c in conjuncts_of(join.args.get("on"))]
+            conditions += [
+                c for join in _joins_of(level.statement) if not join.side for c in conjuncts_of(join.args.get("on"))
+            ]
         else:
             needed, items = set(level.sources), [part for top in tops for part in (top, *_all_joins(top))]
             from_ = self._sql(tops[0]) + "".join(
@@ -200,7 +202,11 @@ class ProbeBuilder:
         """Whether they may give other values under another plan. The sub-selects that narrow a search give the same."""
         tables = (table for node in nodes for table in self._printer.names(node).tables)
         found = parts([*nodes, *self._scopes.catalog.view_queries(tables)], exp.Expr, self._scopes)
-        picks = (node for node in found if isinstance(node, _PICK_ROWS) or (isinstance(node, exp.Distinct) and node.args.get("on")))
+        picks = (
+            node
+            for node in found
+            if isinstance(node, _PICK_ROWS) or (isinstance(node, exp.Distinct) and node.args.get("on"))
+        )
         return any(not (node.parent and "weproxy_sure" in self._sql(node.parent)) for node in picks)
 
     def _volatile_part(self, nodes: Sequence[exp.Expr]) -> str | None:

@@ -66,7 +66,9 @@ class RepeatedCalls:
 
     async def _run(self, operator: WordOperator) -> tuple[list[Hint | None], Plans]:
         hint, plans = await operator.run(()), operator.plans
-        if not _is_all_or_nothing(plans, hint) or (hint and [*map(Mirrored.of, hint.snapshots)] != [*filter(None, self.mirrored)]):
+        if not _is_all_or_nothing(plans, hint) or (
+            hint and [*map(Mirrored.of, hint.snapshots)] != [*filter(None, self.mirrored)]
+        ):
             raise NotAccelerated("it needs a probe")
         return [hint], plans
 
