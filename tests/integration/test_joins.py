@@ -53,11 +53,14 @@ def pair_by_pair(client, sql, parameters=None):
     [
         JOIN,
         JOIN.replace("> 0.55", ">= %(t)s"),
-        "SELECT a.id, b.id FROM {a} a, {b} b WHERE 0.6 < cosine_similarity(a.body, b.body) AND a.part < 9 ORDER BY 1, 2",
-        "SELECT a.id, b.id FROM {b} a JOIN {b} b ON a.id < b.id AND cosine_similarity(a.body, b.body) > 0.8 ORDER BY 1, 2",
+        "SELECT a.id, b.id FROM {a} a, {b} b WHERE 0.6 < cosine_similarity(a.body, b.body)"
+        " AND a.part < 9 ORDER BY 1, 2",
+        "SELECT a.id, b.id FROM {b} a JOIN {b} b ON a.id < b.id"
+        " AND cosine_similarity(a.body, b.body) > 0.8 ORDER BY 1, 2",
         "SELECT a.id, b.id, cosine_similarity(a.body, b.body) FROM {a} a JOIN {b} b"
         " ON cosine_similarity(a.body, b.body) > 0.7 ORDER BY 1, 2",
-        "SELECT a.id FROM {a} a LEFT JOIN {b} b ON cosine_similarity(a.body, b.body) > 0.9 WHERE b.id IS NULL ORDER BY 1",
+        "SELECT a.id FROM {a} a LEFT JOIN {b} b ON cosine_similarity(a.body, b.body) > 0.9"
+        " WHERE b.id IS NULL ORDER BY 1",
         "SELECT a.id, b.id FROM (SELECT id, body FROM {a} WHERE id < 9) a JOIN {b} AS b"
         " ON cosine_similarity(upper(a.body), b.body) > 0.55 ORDER BY 1, 2",
     ],
@@ -67,6 +70,18 @@ def test_a_join_by_similarity_is_one_batch_with_the_same_rows(client, tables, sq
     assert any("join by cosine_similarity: accelerated" in line for line in client.plan(sql, parameters))
     assert_same(rows := client.agreed(sql, parameters), pair_by_pair(client, sql, parameters))
     assert rows
+
+
+def test_a_join_keeps_the_texts_that_come_from_an_outer_joins_nulls(client, tables):
+    ((number, text),) = client.rows("SELECT id, body FROM {b} WHERE embed(body) IS NOT NULL LIMIT 1".format(**tables))
+    sql = """SELECT b.id FROM (VALUES (1)) one LEFT JOIN {a} a ON a.id < 0
+             JOIN {b} b ON cosine_similarity(coalesce(a.body, '{text}'), b.body) > 0.9999"""
+    assert number in client.column(sql.format(text=text, **tables))
+
+
+def test_a_join_takes_a_threshold_that_is_no_real(client, tables):
+    sql = "SELECT count(*) FROM {a} a JOIN {b} b ON cosine_similarity(a.body, b.body) > 1e-50".format(**tables)
+    assert client.rows(sql) == pair_by_pair(client, sql)
 
 
 def test_a_join_that_a_key_narrows_is_left_as_it_is(client, tables):
@@ -110,7 +125,8 @@ def test_fuzzy_join_takes_parameters_empty_sets_and_sets_that_differ_by_row(clie
     assert client.rows(sql, [["dog", None, "dog"], ["dog"], True, 0.5]) == [("dog", "dog", 1)]
     assert client.rows(sql, [["dog"], [], None, None]) == [("dog", None, None)]
     assert client.rows(sql, [[], ["dog"], False, None]) == client.rows(sql, [None, None, False, None]) == []
-    blocks = """SELECT block, target FROM (VALUES (1, '{huose}'::text[], '{house, dog}'::text[]), (2, '{huose}', '{hose}'))
+    blocks = """SELECT block, target
+                FROM (VALUES (1, '{huose}'::text[], '{house, dog}'::text[]), (2, '{huose}', '{hose}'))
                 given (block, qs, candidates), fuzzy_join(qs, candidates) ORDER BY 1"""
     assert client.rows(blocks) == [(1, "house"), (2, "hose")]
     two = "SELECT x.target, y.target FROM fuzzy_join('{dgo}', '{dog}') x, fuzzy_join('{cta}', '{cat}') y"

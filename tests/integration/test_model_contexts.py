@@ -1,5 +1,7 @@
 """Contexts that have a model: what each operation gives, and that their stores follow their tables."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import psycopg
 import pytest
@@ -240,6 +242,53 @@ def test_a_text_that_cannot_be_found_ahead_is_an_error_and_never_a_null(client):
     assert (fault.sqlstate, "could not tell ahead" in fault.message_primary) == ("55000", True)
 
 
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT cosine_similarity(coalesce(t, 'total'), 'a', context => 'plain')"
+        " FROM (VALUES ('b')) v (t) GROUP BY ROLLUP (t)",
+        "SELECT cosine_similarity('at ' || statement_timestamp(), 'a', context => 'plain')",
+    ],
+)
+def test_a_text_that_only_the_statement_makes_gives_no_null(client, sql):
+    assert client.error(sql).sqlstate == "55000"
+
+
+def test_an_update_that_waited_for_a_new_text_writes_no_null(site, client):
+    name = site.table(["old text"], 'id serial PRIMARY KEY, body text, part integer, embedding "Ext".vector')
+    update = f"UPDATE {name} SET embedding = embed(body, context => 'plain')"
+    with site.direct() as other, site.direct() as watcher, ThreadPoolExecutor() as pool:
+        other.execute(f"BEGIN; UPDATE {name} SET body = 'new text'")
+        waiting = pool.submit(client.error, update)
+        rig.wait_until(lambda: watcher.rows("SELECT FROM pg_locks WHERE locktype = 'transactionid' AND NOT granted"))
+        other.execute("COMMIT")
+        assert waiting.result().sqlstate == "40001"
+    client.execute(update)
+    assert client.value(f"SELECT embedding::real[] FROM {name}") == pytest.approx(unit("new text"), abs=1e-6)
+
+
+@pytest.mark.parametrize("change", ["DROP id", "RENAME id TO number"])
+def test_the_store_survives_a_change_to_its_tables_key(site, client, texts, change):
+    name = site.stored(texts[:20])
+    site.endpoint.texts.clear()
+    site.execute(f"ALTER TABLE {name} {change}")
+    query = "SELECT 'id' <> ALL (reads) FROM weproxy.stored_columns WHERE relation = %s::regclass"
+    rig.wait_until(lambda: client.value(query, [name]))
+    site.await_stored(name)
+    sql = f"SELECT body FROM {name} ORDER BY cosine_similarity(%s, body) DESC LIMIT 1"
+    assert client.rows(sql, [texts[2]]) == [(texts[2],)] and not site.embedded_texts()
+
+
+def test_estimates_tell_an_outsider_nothing_of_the_stored_values(site):
+    name = site.stored(["a frequent secret"] * 50 + [f"secret {number}" for number in range(50)])
+    with site.direct() as owner, site.direct("outsider") as outsider:
+        space = owner.value("SELECT space FROM weproxy.stores WHERE context = %s", [name])
+        owner.execute(f"ANALYZE weproxy.stored_rows, weproxy.values_{space}")
+        for view, condition in (("rows", "word ="), (f"values_{space}", "value <"), (f"values_{space}", "word <")):
+            sql = f"EXPLAIN SELECT FROM weproxy.readable_{view} WHERE {condition} "
+            assert len({outsider.column(sql + text)[0] for text in ("'a frequent secret'", "'secret 3'", "'z'")}) == 1
+
+
 def test_a_role_gets_stored_vectors_only_if_it_may_read_all_that_went_into_them(site, films):
     site.execute(f"GRANT SELECT (id, body) ON {films} TO reader")
     with site.client("reader") as reader, site.direct("reader") as direct:
@@ -285,11 +334,13 @@ def test_a_model_that_is_down_fails_only_what_needs_it_and_the_store_catches_up(
     name = site.stored(texts[:20])
     site.endpoint.status = 401
     try:
-        client.execute(f"INSERT INTO {name} (body) VALUES ('while it was down')")
+        client.execute(f"UPDATE {name} SET body = 'while it was down' WHERE id = 1")
         fault = client.error("SELECT embed('never seen before', context => 'plain')")
         assert fault.sqlstate == "58000" and MODEL in fault.message_primary and "127.0.0.1" not in fault.message_primary
         assert client.fast("SELECT * FROM knn(%s, 3, context => %s)", [texts[0], docs])
         rig.wait_until(lambda: client.value("SELECT fault FROM weproxy.stores WHERE context = %s", [name]))
+        space = client.value("SELECT space FROM weproxy.stores WHERE context = %s", [name])
+        assert texts[0] not in client.column(f"SELECT value FROM weproxy.readable_values_{space}")
         assert "1 row to do; waiting, as" in rig.weproxy("status", "--database", site.database).stdout
     finally:
         site.endpoint.status = None

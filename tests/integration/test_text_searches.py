@@ -70,10 +70,14 @@ def computed(site, sql, parameters):
         "SELECT cosine_similarity(%(q)s, d.body) FROM public.{t} d ORDER BY 1 DESC NULLS LAST LIMIT 3 OFFSET 2",
         "SELECT body FROM {t} ORDER BY cosine_similarity(%(q)s, body) DESC FETCH FIRST 2 ROWS WITH TIES",
         "SELECT id FROM {t} WHERE part < 50 OR part = 77 ORDER BY cosine_similarity(%(q)s, body) DESC, id LIMIT 5",
-        "SELECT id FROM {t} JOIN {t}_parts USING (part) WHERE kind = 1 ORDER BY cosine_similarity(%(q)s, body) DESC, id LIMIT 5",
-        "SELECT id, kind FROM {t} LEFT JOIN {t}_parts USING (part) ORDER BY cosine_similarity(%(q)s, body) DESC, id LIMIT 5",
-        "SELECT id FROM {t} WHERE cosine_similarity(%(q)s, body) > 0.2 ORDER BY cosine_similarity(%(q)s, body) DESC, id LIMIT 9",
-        "SELECT id FROM {t} ORDER BY weproxy.cosine_similarity(%(q)s, body, context => '{t}') DESC NULLS LAST, id LIMIT 3",
+        "SELECT id FROM {t} JOIN {t}_parts USING (part) WHERE kind = 1"
+        " ORDER BY cosine_similarity(%(q)s, body) DESC, id LIMIT 5",
+        "SELECT id, kind FROM {t} LEFT JOIN {t}_parts USING (part)"
+        " ORDER BY cosine_similarity(%(q)s, body) DESC, id LIMIT 5",
+        "SELECT id FROM {t} WHERE cosine_similarity(%(q)s, body) > 0.2"
+        " ORDER BY cosine_similarity(%(q)s, body) DESC, id LIMIT 9",
+        "SELECT id FROM {t} ORDER BY weproxy.cosine_similarity(%(q)s, body, context => '{t}')"
+        " DESC NULLS LAST, id LIMIT 3",
         "WITH best AS (" + TOP + ") SELECT sum(id) FROM best",
         "SELECT * FROM knn_in(%(q)s, 5, (SELECT body FROM {t}))",
         "SELECT * FROM knn_in(%(q)s, 5, ARRAY(SELECT DISTINCT body FROM {t} WHERE part > 20))",
@@ -99,7 +103,8 @@ def test_a_search_is_narrowed_and_keeps_its_rows(site, client, table, texts, sql
         "SELECT body, count(*) FROM {t} GROUP BY body ORDER BY cosine_similarity(%(q)s, body) DESC LIMIT 3",
         "SELECT id FROM {t}_parts LEFT JOIN {t} USING (part) ORDER BY cosine_similarity(%(q)s, body) DESC, id LIMIT 3",
         "SELECT id FROM {t} WHERE random() < 2 ORDER BY cosine_similarity(%(q)s, body) DESC, id LIMIT 3",
-        "SELECT id FROM {t} WHERE cosine_similarity(%(q)s, body) < 0.3 ORDER BY cosine_similarity(%(q)s, body) DESC, id LIMIT 3",
+        "SELECT id FROM {t} WHERE cosine_similarity(%(q)s, body) < 0.3"
+        " ORDER BY cosine_similarity(%(q)s, body) DESC, id LIMIT 3",
         "SELECT * FROM knn_in(%(q)s, 3, (SELECT body FROM {t} ORDER BY id LIMIT 50))",
     ],
 )
@@ -250,3 +255,45 @@ def test_a_rule_stores_a_large_column_and_attach_and_detach_do_it_by_hand(site, 
         in rig.weproxy("embed", "default", "--database", site.database).stdout
     )
     assert len(from_the_mirror(client, TOP.format(t=unruled), {"q": "money"})) == 5
+
+
+def test_rows_that_share_a_key_are_told_apart(site, client, texts, rule):
+    name = site.table(
+        texts[:200], "id serial, body text, part integer, at date DEFAULT '2026-01-01', PRIMARY KEY (id, at)"
+    )
+    site.stored((), table=name, **rule)
+    sql = f"SELECT body FROM {name} WHERE at > '2026-01-15' ORDER BY cosine_similarity(%(q)s, body) DESC LIMIT 1"
+    for far in ("xylophone", None):
+        site.execute(f"DELETE FROM {name} WHERE at > '2026-01-15'")
+        site.execute(f"INSERT INTO {name} SELECT id, %s, 0, '2026-02-01' FROM {name} WHERE id < 150", [far])
+        site.execute(f"INSERT INTO {name} VALUES (9000, %s, 0, '2026-02-01')", [near := f"{texts[0]} and more"])
+        site.await_stored(name)
+        assert client.fast(sql, {"q": texts[0]}) == [(near,)]
+
+
+def test_a_role_that_may_not_read_the_key_searches_all_the_same(site, texts, rule):
+    name = site.stored(texts[:30], **rule)
+    site.execute(f"GRANT SELECT (body) ON {name} TO reader")
+    with site.client("reader") as reader:
+        sql = f"SELECT body FROM {name} ORDER BY cosine_similarity(%s, body) DESC LIMIT 1"
+        assert reader.fast(sql, [texts[3]]) == [(texts[3],)]
+
+
+def test_distinct_keeps_its_meaning_under_a_collation_that_ignores_case(site, client):
+    site.execute("CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level2', deterministic = false)")
+    bodies = ["zebra fish", "Zebra Fish", "ZEBRA FISH", "zebra FISH", "zebra", "fish", "money", "house"]
+    name = site.stored((), table=site.table(bodies, "id serial PRIMARY KEY, body text COLLATE caseless, part integer"))
+    assert len(client.rows(f"SELECT * FROM knn_in('zebra fish', 3, (SELECT DISTINCT body FROM {name}))")) == 3
+
+
+def test_the_largest_limit_with_an_offset(client, table, texts):
+    sql = f"SELECT id FROM {table} ORDER BY cosine_similarity('war', body) DESC LIMIT {2**63 - 1} OFFSET 700"
+    assert len(client.rows(sql)) == len(texts) - 700
+
+
+def test_a_serializable_search_scores_only_the_best_rows(site, client, texts):
+    sql, query = TOP.format(t=site.stored(texts[:200])), {"q": "money"}
+    expected = client.fast(sql, query)
+    client.execute("BEGIN ISOLATION LEVEL SERIALIZABLE; SET LOCAL client_min_messages = debug1")
+    assert_same(client.rows(sql, query), expected)
+    assert any(FROM_STORED_VECTORS in notice for notice in client.notices)

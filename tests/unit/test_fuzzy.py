@@ -91,6 +91,11 @@ def likeness(a, b):
     return max(4 * common[-1, -1] / (len(a) + len(b)) - 1, 0)
 
 
+def runs_of(words):
+    spans = (range(start, stop) for start in range(len(words)) for stop in range(start + 2, len(words) + 1))
+    return [(span, "".join(words[at] for at in span)) for span in spans if not is_number(words[span[0]])]
+
+
 def weighted(lists):
     counts = Counter(term for terms in lists for term in {term for term, _ in terms})
     return [[(term, weight * math.log((len(lists) + 20) / counts[term])) for term, weight in terms] for terms in lists]
@@ -109,12 +114,20 @@ def all_similarities(*lists):
     words = weighted([[(str(int(w)) if is_number(w) else w, weight) for w, weight in some] for some in written])
     numbers = [{word for word, _ in some if is_number(word)} for some in words]
 
+    runs = [runs_of([word for word, _ in some]) for some in words]
+
+    def run_together(a, b):
+        """The places of the words of a that are, or are part of, a compound in the other."""
+        others = {word for word, _ in words[b]}
+        parts = {at for places, run in runs[a] if run in others for at in places}
+        return parts | {at for at, (word, _) in enumerate(words[a]) if any(run == word for _, run in runs[b])}
+
     def similarity(a, b):
         cosine = sum(weight * trigrams[b].get(t, 0) for t, weight in trigrams[a].items()) / lengths[a] / lengths[b]
         agreeing = sum(
-            weight * max((likeness(word, other) for other, _ in words[j]), default=0)
+            weight * (at in run_together(i, j) or max((likeness(word, other) for other, _ in words[j]), default=0))
             for i, j in ((a, b), (b, a))
-            for word, weight in words[i]
+            for at, (word, weight) in enumerate(words[i])
         )
         agreement = agreeing / (sum(weight for _, weight in words[a] + words[b]) or 1)
         spelling, meaning = 0.99 * cosine, 0.7 * max(centred[a] @ centred[b], 0) ** 2
@@ -205,6 +218,12 @@ def test_equal_vectors_do_not_outweigh_a_close_spelling():
     """The typo is an unknown word, so the query has the vector of "Kingdom" alone."""
     targets = named(["Kingdom", "Kingdom Navarre", "Navarre"], [[1, 0], [0.6, 0.8], [0, 1]])
     assert matched(named(["Kingdom Navare"], [[1, 0]]), targets) == {"Kingdom Navare": "Kingdom Navarre"}
+
+
+def test_a_name_matches_its_words_run_together():
+    targets = named(["Market", "Wal", "Walmart", "supertux", "supertuxkart"])
+    found = fuzzy_join(named(["Wal-Mart", "super tux kart"]), targets, SearchThreads())
+    assert [targets.texts[row] for row in found.right] == ["Walmart", "supertuxkart"]
 
 
 def test_names_with_other_numbers_are_no_duplicates():

@@ -17,7 +17,7 @@ import orjson
 
 from weproxy.errors import UserError
 from weproxy.index.threads import SearchThreads
-from weproxy.models.model import Prompt
+from weproxy.models.model import ModelError, Prompt
 from weproxy.models.registry import LoadedModel, Models, Revision
 from weproxy.postgres.pool import Database, FetchedRows, Purpose, Transaction
 from weproxy.postgres.vectors import MOST_DIMENSIONS, vector_text
@@ -48,6 +48,7 @@ _EPOCH = """
     FROM weproxy.stores s JOIN weproxy.contexts c ON c.name = context LEFT JOIN weproxy.models m ON m.name = model
     WHERE s.space = $1 AND NOT is_outdated AND (model, revision) IS NOT DISTINCT FROM ($2::text, $3::text)
 """
+_SOURCES = "SELECT id FROM weproxy.stored_columns WHERE space = $1 ORDER BY id"
 _FORGET_VERSIONS = """
     DELETE FROM weproxy.mirror_versions v USING weproxy.stored_columns c
     WHERE id = $1 AND v.space = log AND NOT EXISTS (SELECT FROM weproxy.stored_columns WHERE token = v.token)
@@ -137,10 +138,13 @@ class _Pass:
     epoch: str = ""
 
     async def run(self, models: Models) -> None:
-        await self._prepare(models)
-        query = "SELECT id FROM weproxy.stored_columns WHERE space = $1 ORDER BY id"
-        for (source,) in await self.turn.fetch(query, self.space):
-            await self._fill(source)
+        try:
+            await self._prepare(models)
+            for (source,) in await self.turn.fetch(_SOURCES, self.space):
+                await self._fill(source)
+        except ModelError:
+            await self._remove_gone_rows()
+            raise
         if self.model and await self._value(_NEEDS_CALIBRATION.format(self.space)):
             await self._calibrate(self.model)
         if await self._value("SELECT fault IS NOT NULL FROM weproxy.stores WHERE space = $1", self.space):
@@ -184,6 +188,17 @@ class _Pass:
             query = "UPDATE weproxy.stored_columns SET token = $2::uuid, signature = $3, due = done WHERE id = $1"
             await transaction.fetch(query, source, token, signature)
             await transaction.fetch(_FORGET_VERSIONS, source)
+
+    async def _remove_gone_rows(self) -> None:
+        """A text that was deleted must not stay readable for as long as the model is down."""
+        query = "SELECT epoch::text FROM weproxy.stores WHERE space = $1 AND weproxy.may_read_store(space)"
+        self.epoch = await self._value(query, self.space)
+        for (source,) in await self.turn.fetch(_SOURCES, self.space) if self.epoch else ():
+            with tempfile.TemporaryFile() as spool:
+                due, *_ = await self._list_differences(source, spool)
+                for batch in _batches(spool):
+                    if gone := [one for one in batch if one.value is None]:
+                        await self._write(source, await self._embedded(gone), 0, due)
 
     async def _list_differences(self, source: int, spool: IO[bytes]) -> tuple[int, str | None, str]:
         """Returns their number, and the token and the signature of the snapshot."""

@@ -40,6 +40,15 @@ _SET_LOG = """
       FROM weproxy.spaces s WHERE c.id = %s AND s.name = %s RETURNING space)
     UPDATE weproxy.stores SET epoch = gen_random_uuid() WHERE space IN (TABLE changed)
 """
+_FORGET_LOG = """
+    WITH changed AS (
+      UPDATE weproxy.stored_columns SET log = NULL, token = NULL, signature = NULL,
+        reads = ARRAY(SELECT DISTINCT unnest(column_name || fields))
+      WHERE id = %s AND (log IS NOT NULL OR NOT reads <@ (column_name || fields)) RETURNING id, space),
+    rekeyed AS (  -- the old keys are no longer behind a right
+      UPDATE weproxy.stored_rows SET key = gen_random_uuid() WHERE source IN (SELECT id FROM changed))
+    UPDATE weproxy.stores SET epoch = gen_random_uuid() WHERE space IN (SELECT space FROM changed)
+"""
 
 
 @dataclass(frozen=True)
@@ -107,6 +116,7 @@ def log_changes(connection: Connection) -> Iterator[str]:
     """
     for source, table, column, name in connection.execute(_UNLOGGED).fetchall():
         if obstacle := attaching.obstacle_to_logging(connection, table, column):
+            connection.execute(_FORGET_LOG, (source,))
             yield f"{name} is compared with its store in full for each search, as {obstacle}"
         else:
             with_lock_retries(connection, partial(_log, connection, source, table, column))

@@ -73,7 +73,7 @@ class Search:
             widest = len(self._coded.lengths) if self._coded else 0
             self._rooms[thread] = (
                 aligned((_NAMES_PER_BATCH * widest,), np.float32),
-                np.empty((3, max(self._rows, LONGEST)), np.float32),
+                np.empty((3, max(self._rows, 2 * LONGEST)), np.float32),
             )
         table, scratch = self._rooms[thread]
         columns = -(-rows // BLOCK) * BLOCK if self._coded else 0

@@ -59,7 +59,7 @@ def match_names(
     """Set out[name] to the first of the most similar rows that reach `floor` and that no better name holds.
 
     The rows are those of `held`. Of equally similar names, the first is the better. If it `claims`, each name then
-    holds its match. room: (3, n), where n is at least the rows, and the words of any name.
+    holds its match. room: (3, n), where n is at least the rows, and the words of two names.
     """
     rows, work = len(held.scores), 0
     cosines, bounds = room[0, :rows], room[1, :rows]

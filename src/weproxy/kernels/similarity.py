@@ -12,7 +12,7 @@ The agreement scales the meaning too, as summed word vectors are equal for names
 
 import numpy as np
 
-from weproxy.kernels.jit import Floats, kernel, leaf
+from weproxy.kernels.jit import Floats, Rows, kernel, leaf
 from weproxy.kernels.simd import count_bits
 from weproxy.kernels.terms import Letters, Spellings, is_digit
 
@@ -41,26 +41,53 @@ def _combined(trigram_cosine: np.float32, meaning_cosine: np.float32) -> np.floa
 def similarity(
     spellings: Spellings, a: int, b: int, trigram_cosine: np.float32, meaning_cosine: np.float32, scratch: Floats
 ) -> np.float32:
-    """Of names a and b, given their cosines. `scratch` has room for the words of b."""
+    """Of names a and b, given their cosines. `scratch` has room for the words of both."""
     text, words, spans = spellings.text, spellings.words, spellings.spans
-    first, stop = words.firsts[b], words.firsts[b + 1]
-    for j in range(stop - first):
-        scratch[j] = 0
-    agreeing = total = 0.0
-    a_has_other_number = b_has_other_number = False
-    for i in range(words.firsts[a], words.firsts[a + 1]):
-        word, best = text[spans[i, 0] : spans[i, 1]], 0.0
-        for j in range(first, stop):
+    first, stop, other_first, other_stop = words.firsts[a], words.firsts[a + 1], words.firsts[b], words.firsts[b + 1]
+    own, others = scratch[: stop - first], scratch[stop - first : stop - first + other_stop - other_first]
+    for i in range(len(own) + len(others)):
+        scratch[i] = 0
+    for i in range(first, stop):
+        word = text[spans[i, 0] : spans[i, 1]]
+        for j in range(other_first, other_stop):
             likeness = 1.0 if words.ids[i] == words.ids[j] else _likeness(word, text[spans[j, 0] : spans[j, 1]])
-            best, scratch[j - first] = max(best, likeness), max(scratch[j - first], likeness)
-        agreeing, total = agreeing + best * words.weights[i], total + words.weights[i]
-        a_has_other_number |= best == 0 and is_digit(word[0])
-    for j in range(first, stop):
-        agreeing, total = agreeing + scratch[j - first] * words.weights[j], total + words.weights[j]
-        b_has_other_number |= scratch[j - first] == 0 and is_digit(text[spans[j, 0]])
+            own[i - first] = max(own[i - first], likeness)
+            others[j - other_first] = max(others[j - other_first], likeness)
+    _mark_compounds(text, spans[first:stop], spans[other_first:other_stop], own, others)
+    _mark_compounds(text, spans[other_first:other_stop], spans[first:stop], others, own)
+    agreeing = total = 0.0
+    sides_with_other_number = 0
+    for start, likenesses in ((first, own), (other_first, others)):
+        has_other_number = False
+        for i in range(start, start + len(likenesses)):
+            agreeing, total = agreeing + likenesses[i - start] * words.weights[i], total + words.weights[i]
+            has_other_number |= likenesses[i - start] == 0 and is_digit(text[spans[i, 0]])
+        sides_with_other_number += has_other_number
     agreement = agreeing / total if total else 0.0
     score = _combined(trigram_cosine, meaning_cosine) * np.float32((1 + agreement) / 2)
-    return score * np.float32(OTHER_NUMBER if a_has_other_number and b_has_other_number else 1)
+    return score * np.float32(OTHER_NUMBER if sides_with_other_number == 2 else 1)
+
+
+@leaf
+def _mark_compounds(text: Letters, wholes: Rows, parts: Rows, of_wholes: Floats, of_parts: Floats) -> None:
+    """Set the likenesses to 1 where a word is some words of the other name run together, as "walmart" is."""
+    for i in range(len(wholes)):
+        for start in range(0 if is_digit(text[wholes[i, 0]]) else len(parts)):
+            rest, stop = text[wholes[i, 0] : wholes[i, 1]], start
+            while stop < len(parts) and _starts_with(rest, text[parts[stop, 0] : parts[stop, 1]]):
+                rest, stop = rest[parts[stop, 1] - parts[stop, 0] :], stop + 1
+            if not len(rest):
+                of_wholes[i] = 1
+                for j in range(start, stop):
+                    of_parts[j] = 1
+
+
+@leaf
+def _starts_with(word: Letters, start: Letters) -> bool:
+    same = 0
+    while same < min(len(word), len(start)) and word[same] == start[same]:
+        same += 1
+    return same == len(start)
 
 
 @leaf

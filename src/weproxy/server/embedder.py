@@ -23,10 +23,11 @@ from weproxy.server.poller import DatabasePoller
 _POLL_SECONDS, _PAUSE_SECONDS, _LONGEST_BACK_OFF = 1.0, 0.05, 60.0
 _CONNECTIONS_OF_A_PASS, _CONNECTIONS_KEPT = 3, 2
 _WORTH_LOGGING = 5000  # rows of a pass
-# It differs when a stored column is renamed, dropped or made anew, or gets or loses a trigger or a key.
+# It differs when a stored column's table is made anew, or its columns, triggers or keys change.
 _STAMP = """
     SELECT pg_has_role(relowner, 'USAGE'), (
       SELECT sum(hashtext(concat(s.space, r.relation, column_name, s.context IN (SELECT name FROM weproxy.contexts),
+                                 weproxy.column_names(r.relation),
                                  ARRAY(SELECT oid FROM pg_trigger WHERE tgrelid = r.relation ORDER BY 1),
                                  ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = r.relation ORDER BY 1))))
       FROM weproxy.stores s LEFT JOIN weproxy.ruled_columns r USING (context))

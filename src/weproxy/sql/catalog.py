@@ -66,7 +66,8 @@ class MissingColumn:
 class StoredColumn:
     source: int  # its id in weproxy.stored_columns
     context: str
-    key: Key | None  # None if it has no log
+    key: Key | None  # None if it has no log, or the role may not read that
+    is_bytewise: bool  # only equal texts are equal, unlike in citext
 
 
 @dataclass(frozen=True)
@@ -225,8 +226,8 @@ def _relation(table: Mapping[str, Any]) -> Relation:
         spaces = (table.get("spaces") or {}).items()
         keys = {int(space): Key(tuple(names), tuple(types)) for space, (names, types) in spaces if types}
         stored = {
-            column: StoredColumn(source, context, Key(tuple(names), tuple(types)) if types else None)
-            for column, (source, context, names, types) in (table.get("stored") or {}).items()
+            column: StoredColumn(source, context, Key(tuple(names), tuple(types)) if types else None, is_bytewise)
+            for column, (source, context, names, types, is_bytewise) in (table.get("stored") or {}).items()
         }
         return Relation(table["columns"] or {}, keys=keys, stored=stored, **given)
     tokens = tokenize(definition := definition.removesuffix(";"))

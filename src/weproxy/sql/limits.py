@@ -6,6 +6,8 @@ from sqlglot import exp
 
 from weproxy.sql.scopes import Clause, Level, Scopes, from_items
 
+_MOST_ROWS = 800_000_000  # in a shape, a larger number would stand for a constant
+
 
 @dataclass(frozen=True)
 class Cutoff:
@@ -77,3 +79,9 @@ def _is_input_column(key: exp.Expr, select: exp.Expr, scopes: Scopes) -> bool:
     scopes.budget.spend(len(select.expressions))
     is_alias = any(item.alias == key.name for item in select.expressions)
     return isinstance(key, exp.Column) and not is_alias and scopes.resolve(key) is not None
+
+
+def rows_needed(count: str, offset: str) -> str:
+    """The SQL for a LIMIT plus an OFFSET. Either may be the largest bigint."""
+    parts = f"({count})::bigint", f"coalesce(({offset})::bigint, 0)"
+    return f"({' + '.join(f'pg_catalog.int8smaller({part}, {_MOST_ROWS})' for part in parts)})"

@@ -1,5 +1,6 @@
 """Put a select list inside as much of the statement around a call as it needs: FROM items, filters, CTEs, LIMIT."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -7,13 +8,14 @@ from typing import TypeVar
 from sqlglot import exp
 
 from weproxy.errors import unsupported
-from weproxy.sql.limits import aggregates, cutoff, may_stop_early
+from weproxy.sql.limits import aggregates, cutoff, may_stop_early, rows_needed
 from weproxy.sql.printing import Printer
 from weproxy.sql.scopes import Clause, Level, Scopes, Source, from_items, top_items
 
 Node = TypeVar("Node", bound=exp.Expr)
 
 _MOST_PAIRS_IN_VAIN = 1000
+_CLOCK = re.compile(r"\W*(now\W|current_(time|query)|localtime|(statement|transaction)_timestamp)", re.IGNORECASE)
 _PICK_ROWS = (exp.Limit, exp.Offset, exp.Fetch, exp.Window, exp.GroupConcat)
 
 
@@ -62,7 +64,12 @@ class ProbeBuilder:
 
     def is_exhaustive(self, query: Query) -> bool:
         """Whether it finds every value on which the statement's rows depend."""
-        return not (query.may_miss or query.aggregates or self._picks_rows(query.used))
+        groups = (level.statement.args.get("group") for level in self._scopes.levels(self._place))
+        adds_nulls = any(group.find(exp.Rollup, exp.Cube, exp.GroupingSets) for group in groups if group)
+        if query.may_miss or query.aggregates or adds_nulls or self._picks_rows(query.used):
+            return False
+        clocks = (node for node in parts(query.used, exp.Func, self._scopes) if _CLOCK.match(self._sql(node)))
+        return all(node.find_ancestor(exp.Where, exp.Join) for node in clocks)
 
     def _with_rows(self, query: Query, level: Level) -> Query:
         needed = sources_of(query.used, self._scopes) & set(level.sources)
@@ -169,7 +176,7 @@ class ProbeBuilder:
     def _with_limit(self, query: Query, level: Level, has_all_filters: bool) -> Query:
         is_cheap = self._is_cheap
         if has_all_filters and (cut := cutoff(level, self._scopes)):
-            rows = f"({self._sql(cut.count)})::bigint + ({self._sql(cut.offset)})::bigint"
+            rows = rows_needed(self._sql(cut.count), self._sql(cut.offset))
             # A search gets a margin: values without a vector give no row, and one miss costs a scan of the space.
             limit = f"{self._sql(cut.order) if cut.order else ''} LIMIT {rows if is_cheap else f'2 * ({rows}) + 64'}"
             return replace(query.extended(limit, filter(None, (cut.order, cut.count, cut.offset))), may_miss=True)

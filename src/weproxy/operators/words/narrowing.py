@@ -22,7 +22,7 @@ from weproxy.sql.clauses import Select, conjuncts, unbracketed
 from weproxy.sql.constants import read_constant
 from weproxy.sql.functions import TUNING_PARAMETERS
 from weproxy.sql.lexer import quoted
-from weproxy.sql.limits import aggregates
+from weproxy.sql.limits import aggregates, rows_needed
 from weproxy.sql.scopes import from_items
 from weproxy.sql.splice import Edits
 
@@ -114,6 +114,8 @@ class Narrower:
             return None
         if select.clauses.keys() - {"select", "from", "where", "order"} or not (column := self._column(value, node)):
             return None
+        if distinct and not column.stored.is_bytewise:
+            return None
         # A certainty depends on the size of the set. For many queries, one batch is quicker.
         with_certainty, query = self._scopes.catalog.with_certainty, written.spans(call)["q"]
         named = {column.stored.context, *written.contexts(call).values()}
@@ -141,20 +143,22 @@ class Narrower:
         key, source, reading = column.stored.key, column.stored.source, f"{search.reading}, options => {self._hint}"
         assert key
         rows = f"FROM {text(clauses['from'])} WHERE true" + "".join(f" AND ({text(span)})" for span in search.filters)
-        needed = f"(({search.k})::bigint + coalesce(({search.skipped})::bigint, 0))"
+        needed = rows_needed(search.k, search.skipped)
         needed = f"(CASE WHEN {search.guard} THEN {needed} END)" if search.guard else needed
-        counted = f'DISTINCT {column.node.sql("postgres", identify=True)}::text COLLATE "C"' * search.counts_values
+        word = f'weproxy.value_key({column.node.sql("postgres", identify=True)}::text COLLATE "C")'
+        counted = f"DISTINCT {word}" * search.counts_values
         depth = f"({search.k})::bigint, ({search.skipped})::bigint, {str(search.is_filtered).lower()}"
-        is_sure = key.is_among(column.key, f"weproxy_sure::{key.array_type}")
+        is_near = key.is_among(column.key, f"weproxy_keys::{key.array_type}")
+        keeps_ties = str(search.keeps_ties or search.counts_values).lower()
         keys = f"""(
             SELECT weproxy_keys FROM pg_catalog.generate_series(0, {_STEPS - 1}) weproxy_step,
               weproxy.nearest_rows({search.query}, {depth}, {source}, weproxy_step{reading}{search.tuning})
                 weproxy_nearest (weproxy_sure, weproxy_keys)
             WHERE {needed} > 0 AND EXISTS (
-              SELECT {counted} {rows} AND {is_sure} OFFSET {needed} - 1)
+              SELECT {counted} {rows} AND {is_near} AND {word} = ANY (weproxy_sure) OFFSET {needed} - 1)
             UNION ALL
             SELECT weproxy.best_rows({search.query}, {needed}, pg_catalog.array_agg({key.value(column.key)}::text),
-                                     {source}, {str(search.keeps_ties or search.counts_values).lower()}{reading}) {rows}
+                                     pg_catalog.array_agg({word}), {source}, {keeps_ties}{reading}) {rows}
             LIMIT 1)::{key.array_type}"""
         condition = key.is_among(column.key, keys)
         self._edits.has_copies = True

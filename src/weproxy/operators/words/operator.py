@@ -175,6 +175,7 @@ class WordOperator:
                 )
             await self.readers.supply(batch.contexts, [*texts, *members], len(queries), has_answers)
         self.readers.is_whole = was_whole and probed.is_complete and call.probes.is_exhaustive
+        self.readers.is_strict |= call.probes.is_kept and not call.probes.is_narrowed
         return probed
 
     async def _plan_nearest(self, call: BoundCall, probed: Probed, needs_answers: bool) -> Plan:

@@ -58,6 +58,9 @@ class Pairer:
             return False
         if any(self._drops_most_pairs(one, paired) for one in conditions if one is not comparison):
             return False
+        for name, (source,) in zip("ab", sides, strict=True):  # an expression may make a text of an outer join's NULL
+            if _may_get_nulls(source, joins, own) and not isinstance(call.arguments[name], exp.Column):
+                return False
         check_repeatable(self._tracer, [*spans.values()])
         (span, operator, bound), (x, y) = (
             threshold,
@@ -72,7 +75,7 @@ class Pairer:
         self._edits.replace(
             span.start,
             f"""({x}, {y}) IN (SELECT query, target
-              FROM weproxy.similar_pairs({qs}, {members}, ({bound})::real{written.reading(call)},
+              FROM weproxy.similar_pairs({qs}, {members}, ({bound})::float8{written.reading(call)},
                                          options => {self._hint})
               WHERE similarity {operator} {bound})""",
         )
@@ -103,8 +106,7 @@ class Pairer:
         """The SQL for an array with at least the values that one side has in the join."""
         words, tracer, item = self._tracer.words, self._tracer, self._item(source)
         where = conjuncts(words, select.clauses["where"]) if "where" in select.clauses else []
-        sides = {join.side for join in joins} - {""}
-        keeps_filters = not sides or (sides == {"LEFT"} and source is own[0])
+        keeps_filters = not _may_get_nulls(source, joins, own)
         filters = []
         for span in (*where, *inner_joins(words, select.clauses["from"])[1]) if keeps_filters else ():
             with suppress(NotAccelerated):
@@ -131,3 +133,8 @@ class Pairer:
         if node.args.get("sample") or self._written.needs_binding(span) or tracer.sources_in(span) & outside:
             raise NotAccelerated("one of its sides cannot be copied")
         return self._written.text(span)
+
+
+def _may_get_nulls(source: Source, joins: Sequence[exp.Join], own: Sequence[Source]) -> bool:
+    sides = {join.side for join in joins} - {""}
+    return bool(sides) and not (sides == {"LEFT"} and source is own[0])

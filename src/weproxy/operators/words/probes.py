@@ -20,7 +20,7 @@ from weproxy.sql.catalog import Catalog
 from weproxy.sql.constants import read_constant
 from weproxy.sql.functions import ARRAY_PARAMETERS, TUNING_PARAMETERS, Operation
 from weproxy.sql.lexer import tokenize
-from weproxy.sql.limits import aggregates, may_stop_early
+from weproxy.sql.limits import aggregates, may_stop_early, rows_needed
 from weproxy.sql.printing import Printer
 from weproxy.sql.probe_builder import ProbeBuilder, Query, parts, sources_of
 from weproxy.sql.scopes import Clause, Scopes
@@ -60,6 +60,7 @@ class Probes:
     is_exhaustive: bool  # `narrow` finds every value that matters. Only a model's calls need to know.
     is_narrowed: bool = False  # it gets only the rows that a call of nearest_rows keeps
     has_filter: bool = False  # of nearest_rows: not all of those may pass
+    is_kept: bool = False  # its result is a vector, or is written, so a NULL for a new text would last
 
 
 def may_use_model(call: Call, catalog: Catalog) -> bool:
@@ -76,7 +77,7 @@ def write_probes(call: Call, scopes: Scopes, printer: Printer) -> Probes:
     shares_set = members is not None and not _is_row_dependent(members, scopes)
     values = {
         "contexts": _context_names(call, printer),
-        "k": " + ".join(f"({sql(arguments[name])})::bigint" for name in ("k", "skipped") if name in arguments) or "1",
+        "k": _count(arguments, printer),
         "tuning": "weproxy.tuning({})".format(
             ", ".join(f"({sql(arguments.get(name, exp.Null()))})::{kind}" for name, kind in TUNING_PARAMETERS.items())
         ),
@@ -112,17 +113,20 @@ def write_probes(call: Call, scopes: Scopes, printer: Printer) -> Probes:
         return printer.template(_as_rows(query, texts, members is not None and not shares_set, with_model))
 
     options = arguments.get("options", exp.Null())
+    is_filter = any(level.clause is Clause.FILTER for level in scopes.levels(call.node))
+    is_kept = with_model and not is_filter and bool(call.function.name == "embed" or call.node.root().find(exp.DML))
     return Probes(
         rows(narrow),
         rows(wide) if wide else None,
         printer.template(_SHARED_SET.format(shared_set.sql)) if shared_set else None,
         _constants(call, members, printer),
-        any(level.clause is Clause.FILTER for level in scopes.levels(call.node)),
+        is_filter,
         _runs_once(call, scopes),
         _calls_in(queries, scopes),
         with_model and surroundings.is_exhaustive(narrow),
         any(node.name == NARROWED for node in options.find_all(exp.Anonymous) if _owner(node, scopes) is call),
         bool(arguments.get("is_filtered", exp.false()).this),
+        is_kept,
     )
 
 
@@ -144,6 +148,12 @@ def _join_probes(call: Call, scopes: Scopes, printer: Printer) -> Probes:
     constants = Constants({}, {}, None, frozenset(call.arguments))
     parts = printer.template(rows), None, None, constants, False, _runs_once(call, scopes), _calls_in([query], scopes)
     return Probes(*parts, builder.is_exhaustive(query))
+
+
+def _count(arguments: Mapping[str, exp.Expr], printer: Printer) -> str:
+    if "skipped" in arguments:
+        return rows_needed(printer.sql(arguments["k"]), printer.sql(arguments["skipped"]))
+    return f"({printer.sql(arguments['k'])})::bigint" if "k" in arguments else "1"
 
 
 def _context_names(call: Call, printer: Printer) -> str:

@@ -36,6 +36,7 @@ class Readers:
         self.models: dict[str, ModelTerms] = {}  # by context
         self.stores: dict[str, Store] = {}  # the same
         self.is_whole = True  # every text that needs a model has been found
+        self.is_strict = False  # a text that comes later is an error
         self._lacks_vectors = False  # the hint has answers in place of some
         self._session, self._execution, self._mirrors, self._terms_type = session, execution, mirrors, terms_type
 
@@ -49,7 +50,8 @@ class Readers:
         """The part of a hint that 02_models.sql reads."""
         supplied = {context: reader.supplied for context, reader in self.models.items()}
         answered = {"is_answered": True} if self.is_whole and self._lacks_vectors else {}
-        return {"supplied": supplied, "is_whole": self.is_whole and not self._lacks_vectors, **answered}
+        is_whole = self.is_whole and not self._lacks_vectors
+        return {"supplied": supplied, "is_whole": is_whole, "is_strict": self.is_strict, **answered}
 
     async def supply(
         self, contexts: Sequence[str], texts: Sequence[Collection[str]], queries: int, has_answers: bool = False

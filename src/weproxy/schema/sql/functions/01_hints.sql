@@ -1,10 +1,13 @@
 -- How a statement gets its hint, checks it, and reports that it had to do without. operators/hint.py has its form.
 
+CREATE OR REPLACE FUNCTION weproxy.is_accelerating() RETURNS boolean
+LANGUAGE sql STABLE
+RETURN lower(coalesce(current_setting('weproxy.accelerate', true), '')) NOT IN ('off', 'false', 'no', '0');
+
 -- Reading the change log would make unrelated SERIALIZABLE transactions conflict.
 CREATE OR REPLACE FUNCTION weproxy.takes_hints() RETURNS boolean
 LANGUAGE sql STABLE
-RETURN lower(coalesce(current_setting('weproxy.accelerate', true), '')) NOT IN ('off', 'false', 'no', '0')
-  AND current_setting('transaction_isolation') <> 'serializable';
+RETURN weproxy.is_accelerating() AND current_setting('transaction_isolation') <> 'serializable';
 
 -- The session's settings for pgvector's indexes. Until its library is loaded, those at their default are NULL.
 CREATE OR REPLACE FUNCTION weproxy.index_settings() RETURNS text
@@ -81,8 +84,8 @@ END $$;
 -- What only the proxy can compute stays.
 CREATE OR REPLACE FUNCTION weproxy.void(hint jsonb, cause text) RETURNS jsonb
 LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN hint ? 'supplied' THEN jsonb_build_object('supplied', hint -> 'supplied', 'is_whole', hint -> 'is_whole', 'fuzzy', hint -> 'fuzzy')
-            ELSE '{}' END
+RETURN CASE WHEN hint ? 'supplied' THEN jsonb_build_object(
+    'supplied', hint -> 'supplied', 'is_whole', hint -> 'is_whole', 'is_strict', hint -> 'is_strict', 'fuzzy', hint -> 'fuzzy') ELSE '{}' END
   || jsonb_build_object('on_miss', (hint -> 'on_miss') || jsonb_build_object('cause', cause));
 
 -- Adds to the hint's `changed` the keys on which its mirrors and the statement disagree.

@@ -101,9 +101,11 @@ BEGIN
   RETURN QUERY EXECUTE format($sql$
     SELECT DISTINCT ON (key, digest) $2, key COLLATE "default", digest, coalesce(present.word, stored.word) COLLATE "default",
       value COLLATE "default", description COLLATE "default"
-    FROM (%s) present FULL JOIN (SELECT key, digest, word FROM weproxy.readable_rows WHERE source = $2 %s) stored USING (key, digest)
+    FROM (%s) present FULL JOIN (%s) stored USING (key, digest)
     WHERE present.word IS NULL OR stored.word IS NULL
-  $sql$, weproxy.rows_sql(source, keys IS NOT NULL), CASE WHEN keys IS NOT NULL THEN 'AND key = ANY ($1)' END)
+  $sql$, weproxy.rows_sql(source, keys IS NOT NULL), format(
+    CASE WHEN keys IS NULL THEN '%s' ELSE 'SELECT found.* FROM unnest($1) listed, LATERAL (%s AND key = listed OFFSET 0) found' END,
+    'SELECT key, digest, word FROM weproxy.readable_rows WHERE source = $2'))
   USING keys, source.id;
 END $$;
 
@@ -111,7 +113,7 @@ END $$;
 -- the model's vectors for the `descriptions`. If `value` is NULL, no row has it any more.
 CREATE OR REPLACE FUNCTION weproxy.pending_values(space_id integer, differences weproxy.difference[])
 RETURNS TABLE (word text, value text, total @vector@, descriptions text[])
-LANGUAGE plpgsql STABLE @search_path@ SET jit = off SET plan_cache_mode = force_generic_plan SET enable_nestloop = off AS $$
+LANGUAGE plpgsql STABLE @search_path@ SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan SET enable_nestloop = off AS $$
 DECLARE
   sources integer[] := ARRAY(SELECT id FROM weproxy.stored_columns WHERE space = space_id);
   are_described boolean := EXISTS (SELECT FROM weproxy.stored_columns WHERE space = space_id AND template IS NOT NULL);

@@ -50,8 +50,8 @@ DECLARE
     WHEN '3cosmul' THEN '(1 - (embedding <=> $4) / 2) * (1 - (embedding <=> $5) / 2) / (1.001 - (embedding <=> $3) / 2)'
     ELSE '1 - (embedding <=> $2)'
   END;
-  with_model weproxy.contexts := CASE WHEN members IS NULL THEN (
-    SELECT rule FROM weproxy.contexts rule WHERE name = context_names[cardinality(context_names)] COLLATE "default" AND model IS NOT NULL) END;
+  with_model weproxy.contexts := (
+    SELECT rule FROM weproxy.contexts rule WHERE name = context_names[cardinality(context_names)] COLLATE "default" AND model IS NOT NULL);
   source text := CASE
     WHEN members IS NULL THEN format(
       '%s WHERE %2$s <> ALL ($6) AND weproxy.has_direction(embedding)' || CASE WHEN shortlist IS NULL THEN '' ELSE ' AND %2$s = ANY ($8)' END,
@@ -73,7 +73,11 @@ BEGIN
     $sql$, formula, source)
     USING k, target, a, b, c, used_entries, used_values, coalesce(shortlist, members),
       context_names[cardinality(context_names)], space_ids[cardinality(space_ids)],
-      CASE WHEN with_model.name IS NULL THEN options ELSE weproxy.supplied(with_model, NULL, options) END;
+      CASE  -- the plan copies its parameters, so it gets no more of the options than it needs
+        WHEN with_model.name IS NULL THEN NULL
+        WHEN members IS NULL THEN weproxy.supplied(with_model, shortlist, options)
+        ELSE weproxy.options_for(with_model, coalesce(shortlist, members), options)
+      END;
   END IF;
 END $$;
 

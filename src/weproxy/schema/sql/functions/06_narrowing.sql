@@ -33,12 +33,13 @@ BEGIN
   RETURN CASE WHEN later IS NOT NULL THEN keys || later END;
 END $$;
 
--- The rows down to a hint's floor number `step`. If enough of the `sure` ones pass, the results are all among the `keys`.
+-- The rows down to a hint's floor number `step`. If enough rows pass that have one of the `sure` words, the results are all
+-- among the `keys`. A key alone proves nothing, as rows may share one.
 -- `k`, `skipped` and `is_filtered` only tell the proxy how deep to search. Its ROWS are as those of weproxy.miss.
 CREATE OR REPLACE FUNCTION weproxy.nearest_rows(
   q text, k bigint, skipped bigint, is_filtered boolean, source_id integer, step integer, @searching@
 ) RETURNS TABLE (sure text[], keys text[])
-LANGUAGE plpgsql STABLE ROWS 1e9 SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql STABLE ROWS 1e9 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
 DECLARE
   names text[] := @names(2)@;
   hinted jsonb := options #> (ARRAY['nearest', @tuning@] || names || q);
@@ -46,49 +47,49 @@ DECLARE
 BEGIN
   keys := CASE WHEN floor IS NOT NULL THEN weproxy.unstored_keys(source_id, names[2], options) END;
   IF keys IS NOT NULL THEN
-    sure := ARRAY(
-      SELECT key FROM weproxy.readable_rows WHERE source = source_id AND key <> ALL (keys)
-        AND word = ANY (ARRAY(SELECT key FROM jsonb_each(hinted -> 'scores') WHERE value::float8 >= floor)));
-    keys := keys || sure;
+    sure := ARRAY(SELECT key FROM jsonb_each(hinted -> 'scores') WHERE value::float8 >= floor);
+    keys := keys || ARRAY(SELECT key FROM weproxy.readable_rows WHERE source = source_id AND word = ANY (ARRAY(SELECT unnest(sure))));
     RETURN NEXT;
   END IF;
 END $$;
 
--- Those of the `passing` keys that can be among the k nearest, by the stored vectors. It is for a filter that few rows
--- pass, and for a mirror that is not ready. With `keeps_ties`, rows without a vector are all as near as each other.
-CREATE OR REPLACE FUNCTION weproxy.best_rows(q text, k bigint, passing text[], source_id integer, keeps_ties boolean, @reading@)
-RETURNS text[] LANGUAGE plpgsql STABLE @search_path@ SET jit = off AS $$
+-- Those of the `passing` keys that can be among the k nearest, by the stored vectors of their `words`. It is for a filter
+-- that few rows pass, and where the mirror is of no use. With `keeps_ties`, rows without a vector are all equally near.
+CREATE OR REPLACE FUNCTION weproxy.best_rows(
+  q text, k bigint, passing text[], words text[], source_id integer, keeps_ties boolean, @reading@
+) RETURNS text[] LANGUAGE plpgsql STABLE @search_path@ SET jit = off AS $$
 DECLARE
   names text[] := @names(2)@;
-  unstored text[] := weproxy.unstored_keys(source_id, names[2], options);
+  rule weproxy.contexts := (SELECT c FROM weproxy.contexts c WHERE name = names[2] COLLATE "default");
+  is_stored boolean := CASE WHEN rule.model IS NULL THEN weproxy.unstored_keys(source_id, names[2], options) IS NOT NULL
+                            ELSE weproxy.is_accelerating() AND weproxy.has_supplied(rule, '{"replaced": {}}', options)
+                             AND EXISTS (SELECT FROM weproxy.stored_columns WHERE (id, space) = (source_id, rule.space)) END;
   space_ids integer[];
   target vector;
   best text[];
   scored bigint;
 BEGIN
-  IF (unstored IS NOT NULL AND q IS NOT NULL AND cardinality(passing) > k) IS NOT TRUE THEN
+  IF (is_stored AND q IS NOT NULL AND cardinality(passing) > k) IS NOT TRUE THEN
     RETURN passing;
   END IF;
   RAISE DEBUG 'weproxy: nearest rows computed from the stored vectors';
   space_ids := weproxy.spaces_of(names);
   SELECT embedding INTO target FROM weproxy.terms(ARRAY[q], names[1], true, space_ids[1], options);
-  IF space_ids[2] <> (SELECT space FROM weproxy.contexts WHERE name = names[2]) THEN  -- the store is in another frame
+  IF space_ids[2] <> rule.space THEN  -- the store is in another frame
     RETURN passing;
   ELSIF target IS NULL THEN
     RETURN CASE WHEN keeps_ties THEN passing ELSE passing[:k] END;
   END IF;
   EXECUTE format($sql$
-    WITH stored AS MATERIALIZED (
-      SELECT key, word, $6 ? word OR key IN (SELECT unnest($3)) AS is_outdated FROM weproxy.readable_rows WHERE source = $1 AND key = ANY ($2)
-    ), scores AS MATERIALIZED (
-      SELECT word, 1 - (embedding <=> $4) AS score FROM %s
-      WHERE word = ANY (ARRAY(SELECT word FROM stored WHERE NOT is_outdated)) AND embedding IS NOT NULL)
-    SELECT ARRAY(SELECT key FROM stored LEFT JOIN scores USING (word) WHERE is_outdated
-                   OR score >= (SELECT min(score) - 1e-5 FROM (SELECT score FROM scores ORDER BY score DESC LIMIT $5) best)),
-           (SELECT count(*) FROM scores)
+    WITH scores AS MATERIALIZED (
+      SELECT word, 1 - (embedding <=> $3) AS score FROM %s WHERE word = ANY ($2) AND word NOT IN (SELECT jsonb_object_keys($5)))
+    SELECT ARRAY(SELECT key FROM unnest($1, $2) passing (key, word) LEFT JOIN scores ON scores.word = passing.word COLLATE "C"
+                 WHERE scores.word IS NULL AND passing.word IS NOT NULL
+                    OR score >= (SELECT min(score) - 1e-5 FROM (SELECT score FROM scores ORDER BY score DESC NULLS LAST LIMIT $4) best)),
+           (SELECT count(score) FROM scores)
   $sql$, weproxy.readable_values((SELECT space FROM weproxy.stored_columns WHERE id = source_id)))
-  INTO best, scored USING source_id, passing, unstored, target, k, coalesce(options #> ARRAY['supplied', names[2], 'replaced'], '{}');
-  RETURN CASE WHEN scored >= k THEN best || unstored WHEN keeps_ties THEN passing ELSE best || unstored || passing[:k] END;
+  INTO best, scored USING passing, words, target, k, coalesce(options #> ARRAY['supplied', names[2], 'replaced'], '{}');
+  RETURN CASE WHEN scored >= k THEN best WHEN keeps_ties THEN passing ELSE best || passing[:k] END;
 END $$;
 
 -- The options of a call that gets only the rows which that condition keeps. It is no miss if Postgres scores those.

@@ -52,7 +52,8 @@ DECLARE
                                       'refusal', hint -> 'refusal', 'on_miss', hint -> 'on_miss');
 BEGIN
   IF hint ?| '{supplied, is_narrowed}' THEN
-    options := options || (SELECT jsonb_object_agg(key, hint -> key) FROM unnest('{supplied, is_whole, is_answered, is_narrowed}'::text[]) key WHERE hint ? key);
+    options := options || (SELECT jsonb_object_agg(key, hint -> key)
+                           FROM unnest('{supplied, is_whole, is_answered, is_strict, is_narrowed}'::text[]) key WHERE hint ? key);
   END IF;
   IF spellings IS NULL THEN
     RETURN options;

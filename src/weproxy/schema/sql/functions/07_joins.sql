@@ -26,7 +26,7 @@ BEGIN
     RETURN QUERY SELECT * FROM weproxy.pairs_of(result);
   ELSIF jsonb_typeof(options -> 'fuzzy') IS DISTINCT FROM 'object' THEN
     RAISE object_not_in_prerequisite_state USING MESSAGE = format('only the weproxy proxy can compute %s', operation),
-      HINT = 'Send the statement through the proxy, with the call in the statement itself or in a view.';
+      HINT = 'Send the statement through the proxy, with the call in the statement itself.';
   ELSIF weproxy.distinct_values(qs) <> '{}' THEN
     RAISE serialization_failure USING MESSAGE = format('the sets of %s have changed since the proxy read them', operation),
       HINT = 'Run the statement again, in a REPEATABLE READ transaction if they keep changing.';

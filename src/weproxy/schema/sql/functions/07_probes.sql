@@ -58,8 +58,12 @@ BEGIN
         'spaces', (SELECT json_object_agg(id, json_build_array(weproxy.key_columns(s), weproxy.key_types(s)) ORDER BY id)
                    FROM weproxy.spaces s WHERE relation = c.oid AND is_attached AND contents = 'vectors'),
         'stored', (
-          SELECT json_object_agg(column_name, json_build_array(sc.id, context, weproxy.key_columns(s),
-                                                               CASE WHEN s.id IS NOT NULL THEN weproxy.key_types(s) END) ORDER BY sc.id)
+          SELECT json_object_agg(column_name, json_build_array(
+            sc.id, context, weproxy.key_columns(s),
+            CASE WHEN s.id IS NOT NULL AND weproxy.may_read_columns(c.oid, weproxy.key_columns(s)) THEN weproxy.key_types(s) END,
+            EXISTS (SELECT FROM pg_catalog.pg_attribute JOIN pg_catalog.pg_collation co ON co.oid = attcollation
+                    WHERE (attrelid, attname) = (c.oid, column_name) AND atttypid IN ('text'::regtype, 'varchar'::regtype)
+                      AND collisdeterministic)) ORDER BY sc.id)
           FROM weproxy.stored_columns sc JOIN weproxy.stores USING (space) LEFT JOIN weproxy.spaces s ON s.id = log
           WHERE sc.relation = c.oid),
         'sharded', ARRAY(SELECT vector_column FROM weproxy.sharded_columns WHERE relation = c.oid AND c.relkind = 'p' ORDER BY 1),

@@ -9,7 +9,8 @@ DECLARE
 BEGIN
   EXECUTE format($sql$
     CREATE TABLE weproxy.values_%1$s (word text COLLATE "C" PRIMARY KEY, embedding vector, position bigint, value text COLLATE "C" NOT NULL);
-    ALTER TABLE weproxy.values_%1$s ALTER embedding SET STORAGE MAIN;
+    ALTER TABLE weproxy.values_%1$s ALTER embedding SET STORAGE MAIN, ALTER word SET STATISTICS 0, ALTER value SET STATISTICS 0,
+      ALTER embedding SET STATISTICS 0;
     CREATE VIEW %2$s WITH (security_barrier) AS
     SELECT word, embedding, value FROM weproxy.values_%1$s WHERE (SELECT weproxy.may_read_store(%1$s));
     GRANT SELECT ON %2$s TO PUBLIC
@@ -55,7 +56,7 @@ END $$;
 
 -- Makes some values agree with their stored rows: one without rows goes, and one with descriptions gets their mean.
 CREATE OR REPLACE FUNCTION weproxy.renew_values(space_id integer, words text[]) RETURNS void
-LANGUAGE plpgsql @search_path@ SET jit = off AS $$
+LANGUAGE plpgsql @search_path@ SET enable_seqscan = off SET jit = off AS $$
 DECLARE
   sources integer[] := ARRAY(SELECT id FROM weproxy.stored_columns WHERE space = space_id);
 BEGIN
@@ -91,8 +92,9 @@ BEGIN
         SELECT is_cut, embedding FROM weproxy.stored_rows WHERE (word, digest) = (given.word, given.digest) AND source = ANY ($3) LIMIT 1) known ON true
       WHERE value IS NOT NULL ORDER BY digest, given.is_cut IS NULL
     ), removed AS (
-      DELETE FROM weproxy.stored_rows r USING given
-      WHERE source = ($2).id AND (r.key, r.digest) = (given.key, given.digest) AND value IS NULL
+      DELETE FROM weproxy.stored_rows WHERE ctid = ANY (ARRAY(
+        SELECT (SELECT ctid FROM weproxy.stored_rows r WHERE (source, r.key, r.digest) = (($2).id, given.key, given.digest))
+        FROM given WHERE value IS NULL))
     ), added AS (
       INSERT INTO weproxy.stored_rows
       SELECT ($2).id, key, digest, given.word, firsts.is_cut, CASE WHEN ($2).template IS NOT NULL THEN firsts.embedding END

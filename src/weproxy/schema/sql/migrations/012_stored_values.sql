@@ -50,6 +50,9 @@ CREATE TABLE weproxy.stored_rows (
   PRIMARY KEY (source, key, digest)
 );
 ALTER TABLE weproxy.stored_rows ALTER embedding SET STORAGE MAIN;
+-- EXPLAIN would show any role the estimates that come from statistics.
+ALTER TABLE weproxy.stored_rows ALTER key SET STATISTICS 0, ALTER digest SET STATISTICS 0, ALTER word SET STATISTICS 0,
+  ALTER embedding SET STATISTICS 0;
 CREATE INDEX ON weproxy.stored_rows (word, source, digest);
 
 -- A row of a user's table that a store lacks. If `value` is NULL, it is a stored row that the table lacks.
