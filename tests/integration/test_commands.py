@@ -206,7 +206,7 @@ def test_rules_reach_a_prepared_statement(private, apply):
     ("text", "message"),
     [
         ('[context.pets]\nspace = "nope"', 'context.pets.space: there is no space "nope"'),
-        ("[context.pets]", "context.pets.space: it is required"),
+        ("[context.pets]", "context.pets.space: give a space or a model"),
         ('[contexts.pets]\nspace = "small"', "contexts: unknown key"),
         (RULE + "colums = []", "context.pets.colums: unknown key; did you mean columns"),
         ('[context.pets]\nspace = "smal"', "did you mean small"),

@@ -113,7 +113,7 @@ def test_recall_by_rule(shop, client, real_vectors, tmp_path):
         exact = [client.fast(TOP_10, query) for query in queries]
         for wrong, complaint in (
             ('space = "items.embedding"\nlanguage = "german"', "is for words"),
-            ('columns = ["items.meta"]', "space: it is required"),
+            ('columns = ["items.meta"]', "space: give a space or a model"),
         ):
             with pytest.raises(UserError, match=complaint):
                 apply(f"[context.near]\n{wrong}")

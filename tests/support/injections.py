@@ -59,7 +59,7 @@ def confirm_plans_every(seconds):
 
 
 def ignore_changes_of_roles():
-    replace("mirror.inventory._RULES_AND_ROLES", "SELECT version FROM weproxy.rules_seen")
+    replace("mirror.inventory._RULES_AND_ROLES", "SELECT version, false FROM weproxy.rules_seen")
 
 
 def index_small_tables():

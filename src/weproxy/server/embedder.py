@@ -120,9 +120,10 @@ class Embedder:
         if fault != last:
             is_bug = not isinstance(error, UserError | psycopg.Error | OSError)
             log.warning("cannot embed a context's values", context=context, reason=str(error).strip(), exc_info=is_bug)
-            with suppress(psycopg.Error):
-                async with self._pool.transaction(Purpose.UPKEEP) as transaction:
-                    await transaction.fetch("UPDATE weproxy.stores SET fault = $2 WHERE space = $1", space, fault)
+        with suppress(psycopg.Error):
+            async with self._pool.transaction(Purpose.UPKEEP) as transaction:
+                query = "UPDATE weproxy.stores SET fault = $2 WHERE space = $1 AND fault IS DISTINCT FROM $2"
+                await transaction.fetch(query, space, fault)
         settings, until = self._configuration().settings, time.monotonic() + min(2.0**count, _LONGEST_BACK_OFF)
         while time.monotonic() < until and self._configuration().settings is settings:
             await asyncio.sleep(_POLL_SECONDS / 4)

@@ -186,8 +186,8 @@ class Tracer:
             clause, parts = ("from", items) if (items := from_items(node)) else ("select", node.expressions)
             if names := [name for part in parts if (name := _name_of(part))]:
                 at = self._parsed.position(names[0])
-                select = [select for select in written if at in select.span][-1]
-                if at in select.clauses.get(clause, ()):
+                select = next((select for select in reversed(written) if at in select.span), None)
+                if select and at in select.clauses.get(clause, ()):
                     found[id(node)] = node, select
         return found
 

@@ -15,6 +15,7 @@ from weproxy.operators.pgvector.repeatability import check_repeatable
 from weproxy.operators.words.written import WrittenCalls
 from weproxy.sql.calls import Call
 from weproxy.sql.clauses import Select, conjuncts, inner_joins, opening_of
+from weproxy.sql.limits import may_stop_early
 from weproxy.sql.probe_builder import conjuncts_of, sources_of
 from weproxy.sql.scopes import Source, from_items
 from weproxy.sql.splice import Edits
@@ -39,7 +40,13 @@ class Pairer:
 
     def _replace(self, call: Call) -> bool:
         whole = call.node.parent if call.is_qualified else call.node
-        if not (whole and (found := self._tracer.selects.get(id(whole.parent_select)))):
+        if not (whole and isinstance(whole.parent, _KEEP_MOST_PAIRS)):
+            return False
+        if not (found := self._tracer.selects.get(id(whole.parent_select))):
+            return False
+        # Postgres may find the first few pairs at once. A model would still have to be run for all.
+        has_model = self._scopes.catalog.may_have_model([*self._written.contexts(call).values()] or None)
+        if not has_model and may_stop_early(call.node, self._scopes):
             return False
         (node, select), written = found, self._written
         joins = [join for join in node.find_all(exp.Join) if join.parent_select is node]
