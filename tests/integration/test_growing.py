@@ -174,6 +174,15 @@ def test_no_search_waits_for_a_mirror(url, writer, vectors, tmp_path):
 
 
 @pytest.mark.newest_postgres_only
+def test_an_index_gets_the_rows_that_came_after_the_mirror_was_copied(url, writer, start_own_proxy):
+    writer.execute("CREATE TABLE late (LIKE items INCLUDING ALL)")
+    attach(url, "late.embedding")
+    proxy = start_own_proxy(url)
+    writer.execute("INSERT INTO late SELECT * FROM items LIMIT 500")
+    forking.weproxy("index", "late.embedding", "--database", url, check=True)
+    assert wait_until(lambda: proxy.events("index ready"), 100)
+
+
 def test_the_automatic_index_keeps_its_recall_through_merges_and_another_model(
     url, writer, vectors, start_own_proxy, tmp_path
 ):
@@ -199,7 +208,7 @@ def test_the_automatic_index_keeps_its_recall_through_merges_and_another_model(
         copy_rows(writer.connection, "items", ((-row, 0, {}, others[row]) for row in range(1, 9000)))
         client.await_mirror(TOP_10, [text_of(others[0])])
         assert recall(others[-50:]) >= 0.9
-        wait_until(lambda: len(proxy.events("index ready")) == 2 and is_indexed(), 90)
+        wait_until(lambda: len(proxy.events("index ready")) >= 2 and is_indexed(), 90)
         like_the_rows = [*others[-500:], *vectors[ROWS : ROWS + 500]]
         assert recall(like_the_rows) >= 0.9 - 0.015  # three standard errors of so many queries
 

@@ -164,10 +164,17 @@ class SpaceFollower:
 
     def _start_upkeep(self) -> None:
         if self._mirror and self._folder and time.monotonic() >= self._writes_from:
-            if _has_a_full_tail(self._mirror) or self._folder.has_changed:
+            if self._must_save_tail() or self._folder.has_changed:
                 self._start(self._save)
             elif due_for_merging(self._mirror.base.segments) and self._save not in self._tasks:
                 self._start(self._merge)
+
+    def _must_save_tail(self) -> bool:
+        """If it is full, or keeps most rows from an index, which covers only the base."""
+        if not (mirror := self._mirror):
+            return False
+        index_lacks_most = bool(self._listed) and mirror.everything.size > 2 * mirror.base.size
+        return index_lacks_most or mirror.changes >= _tail_rows(mirror.base)
 
     async def _follow(self, revision: int) -> None:
         await self.catch_up()
@@ -190,8 +197,7 @@ class SpaceFollower:
         """Write the tail to disk, or take up another process's base. The mirror goes on serving, and following."""
         assert self._folder
         async with self._pausing_on_faults("cannot save a mirror's changes"):
-            is_full = self._mirror is not None and _has_a_full_tail(self._mirror)
-            if base := await (self._renewed() if is_full else asyncio.to_thread(self._folder.read)):
+            if base := await (self._renewed() if self._must_save_tail() else asyncio.to_thread(self._folder.read)):
                 await self._adopt(base)
 
     async def _merge(self) -> None:
@@ -209,7 +215,7 @@ class SpaceFollower:
             stored, mirror = await asyncio.to_thread(self._folder.read), self._mirror
             if stored and not (mirror and mirror.base.token == stored.token) and await self._adopt(stored):
                 await asyncio.to_thread(self._folder.sweep, stored.segments)
-                if self._mirror and not _has_a_full_tail(self._mirror):
+                if self._mirror and not self._must_save_tail():
                     return stored
             is_usable = stored and not (self._mirror and self._has_another_width(self._mirror))
             if (
@@ -311,7 +317,3 @@ class SpaceFollower:
 
 def _tail_rows(base: Base) -> int:
     return min(_TAIL_ROWS, _TAIL_BYTES // (4 * base.width))
-
-
-def _has_a_full_tail(mirror: Mirror) -> bool:
-    return mirror.changes >= _tail_rows(mirror.base)

@@ -68,6 +68,7 @@ class LoadedModel(NamedTuple):
 
 class _Loading(NamedTuple):
     settings: ModelSettings | None
+    recorded: Revision | None
     started: float
     outcome: "asyncio.Future[LoadedModel]"
 
@@ -94,17 +95,21 @@ class Models:
         return found
 
     def _load(self, name: str, recorded: Revision | None) -> "asyncio.Future[LoadedModel]":
-        """Callers share an attempt, and its failure for a moment."""
+        """Callers that want the same revision share an attempt, and its failure for a moment."""
         last, now = self._loadings.get(name), time.monotonic()
         is_recent = last and (not last.outcome.done() or now < last.started + _RETRY_SECONDS)
-        if not (last and is_recent and last.settings == self._settings(name)):
+        if not (last and is_recent and last.settings == self._settings(name) and _are_same(last.recorded, recorded)):
             arguments = name, self._configured(), recorded.name if recorded else None, self._threads_per_run
             outcome = asyncio.get_running_loop().run_in_executor(_threads, _loaded, *arguments)
-            last = self._loadings[name] = _Loading(self._settings(name), now, outcome)
+            last = self._loadings[name] = _Loading(self._settings(name), recorded, now, outcome)
         return last.outcome
 
     def _settings(self, name: str) -> ModelSettings | None:
         return self._configured().get(name)
+
+
+def _are_same(one: Revision | None, other: Revision | None) -> bool:
+    return one.matches(other) if one and other else one is other
 
 
 def _loaded(name: str, configured: Mapping[str, ModelSettings], revision: str | None, threads: int) -> LoadedModel:
