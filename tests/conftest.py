@@ -27,21 +27,30 @@ def cluster():
         yield running
 
 
-@pytest.fixture(scope="session")
+def _create_database(cluster, name, options="", with_pgvector=True):
+    """With pgvector off the search path, for a role that is no superuser. Returns that role's URL."""
+    with connect(cluster.url()) as admin:
+        admin.execute(f"CREATE DATABASE {name} OWNER owner TEMPLATE template0 {options}")
+    if with_pgvector:
+        with connect(cluster.url(name)) as admin:
+            admin.execute('CREATE SCHEMA "Ext"; GRANT USAGE ON SCHEMA "Ext" TO PUBLIC')
+            admin.execute('CREATE EXTENSION vector SCHEMA "Ext"')
+    return cluster.url(name, "owner")
+
+
+@pytest.fixture(scope="module")
 def new_database(cluster):
-    """Makes databases with pgvector off the search path, for a role that is no superuser. Returns that role's URL."""
+    """Makes databases that last for the module. Left behind, they would slow autovacuum and each base backup."""
 
-    def create(options="", with_pgvector=True):
-        name = f"db{next(_numbers)}"
-        with connect(cluster.url()) as admin:
-            admin.execute(f"CREATE DATABASE {name} OWNER owner TEMPLATE template0 {options}")
-        if with_pgvector:
-            with connect(cluster.url(name)) as admin:
-                admin.execute('CREATE SCHEMA "Ext"; GRANT USAGE ON SCHEMA "Ext" TO PUBLIC')
-                admin.execute('CREATE EXTENSION vector SCHEMA "Ext"')
-        return cluster.url(name, "owner")
+    def create(*arguments, **options):
+        names.append(f"db{next(_numbers)}")
+        return _create_database(cluster, names[-1], *arguments, **options)
 
-    return create
+    names = []
+    yield create
+    with connect(cluster.url()) as admin:
+        for name in names:
+            admin.execute(f"DROP DATABASE IF EXISTS {name} (FORCE)")
 
 
 @pytest.fixture
@@ -77,8 +86,8 @@ def load(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def database(new_database, real_vectors, load):
-    url = new_database()
+def database(cluster, real_vectors, load):
+    url = _create_database(cluster, "samples")
     words, vectors = real_vectors
     load(url, samples.SPACE, words, vectors, ["reader"])
     load(url, "other", words[:3000], vectors[:3000, :50])
@@ -137,8 +146,8 @@ def private(small, start_proxy):
 
 
 @pytest.fixture(scope="module")
-def start_proxy(tmp_path_factory):
-    """Starts proxies that last for the module, each with a new cache. Takes the other arguments of `rig.proxy`."""
+def start_proxy(tmp_path_factory, new_database):
+    """Starts proxies, each with a new cache, that last as long as the module's databases. See `rig.proxy`."""
     yield from _proxy_starter(tmp_path_factory)
 
 

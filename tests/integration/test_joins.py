@@ -22,7 +22,7 @@ def site(small, start_proxy, tmp_path_factory):
 @pytest.fixture(scope="module", params=["model", "words", "stored words"])
 def tables(request, site, real_vectors):
     """`b` has a context unless it goes by the default's words, and `a` borrows that."""
-    texts = sentences(real_vectors[0][200:260], 300, longest=3)
+    texts = sentences(real_vectors[0][200:260], 160, longest=3)
     a, b = site.table([*texts[:40], None, texts[0], "qqqzzz"]), site.table([*texts[30:], None, texts[35]])
     if request.param != "words":
         site.stored((), table=b, **({"space": "small"} if request.param == "stored words" else {}))

@@ -5,7 +5,7 @@ import itertools
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from tests.support import rig, steady
+from tests.support import injections, rig, steady
 from tests.support.helpers import LAST_VERSION
 from tests.support.items import Searcher, attach, open_shop, statistics, text_of
 
@@ -26,7 +26,8 @@ _numbers = itertools.count()
 
 @pytest.fixture(scope="module")
 def shop(new_database, real_vectors, tmp_path_factory):
-    with open_shop(new_database(), real_vectors, 3000, tmp_path_factory.mktemp("cache"), PREPARATION) as running:
+    cache, inject = tmp_path_factory.mktemp("cache"), [injections.keep_sets_again_soon]
+    with open_shop(new_database(), real_vectors, 3000, cache, PREPARATION, inject=inject) as running:
         yield running
 
 
@@ -48,8 +49,7 @@ def search(condition, table="items"):
 
 
 def await_kept(client, sql, values):
-    """A set that was given up is fetched again only after a minute."""
-    rig.wait_until(lambda: KEPT in client.verdict(sql, values), 90)
+    rig.wait_until(lambda: KEPT in client.verdict(sql, values))
 
 
 @pytest.mark.parametrize(

@@ -109,15 +109,16 @@ def test_a_table_that_was_attached_empty_gets_an_index_as_it_grows(shop, start_o
     proxy = start_own_proxy(shop.database, always_accelerate=True, inject=[injections.index_small_tables])
     sql = "SELECT id FROM growing ORDER BY embedding <=> '[1,2,3,4,5,6,7,8]' LIMIT 5"
     with Searcher(proxy.url) as client:
-        for count in (1, 2):
+        for first, last in ((1, 2), (3, 8)):  # the second batch is well over half of the rows
+            built = len(proxy.events("index ready"))
             client.execute(f"""
-                INSERT INTO growing SELECT id + {count}00000, (embedding::real[])[n : n + 7]
+                INSERT INTO growing SELECT id + {first}00000, (embedding::real[])[8 * n : 8 * n + 7]
                 FROM (SELECT row_number() OVER () AS id, * FROM (SELECT embedding FROM items) i,
-                      generate_series({count}, 60, 10) n) pieces;
+                      generate_series({first}, {last}) n) pieces;
                 CREATE INDEX IF NOT EXISTS grown ON growing USING ivfflat (embedding vector_cosine_ops);
                 ANALYZE growing""")
-            rig.wait_until(lambda: f"ivfadc search of {24 * count},000" in client.verdict(sql), 120)  # noqa: B023
-            rig.wait_until(lambda: len(proxy.events("index ready")) == count, 120)  # noqa: B023
+            rig.wait_until(lambda: f"ivfadc search of {4 * last},000" in client.verdict(sql), 120)  # noqa: B023
+            rig.wait_until(lambda: len(proxy.events("index ready")) > built, 120)  # noqa: B023
             assert len(client.served(sql)) == 5
 
 

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from tests.support import rig
+from tests.support import forking, rig
 from tests.support.endpoint import Endpoint
 from tests.support.helpers import assert_same
 from tests.support.stores import FROM_STORED_VECTORS, Site, model_settings, sentences
@@ -25,7 +25,7 @@ def site(small, start_proxy, tmp_path_factory):
 @pytest.fixture(scope="module")
 def texts(real_vectors):
     """With some that repeat, and some that have no vector."""
-    distinct = sentences(real_vectors[0][100:3000], 700, longest=10)
+    distinct = sentences(real_vectors[0][100:3000], 400, longest=10)
     return [*distinct, *distinct[:60], None, "", None]
 
 
@@ -132,7 +132,7 @@ def test_a_query_without_a_vector_and_a_limit_of_zero_or_null(site, client, tabl
     sql = TOP.format(t=table)
     for query in ("", "qqqzzz", None):
         assert_same(client.rows(sql, {"q": query}), computed(site, sql, {"q": query}))
-    for limit, count in ((0, 0), (None, 763), (2, 2)):
+    for limit, count in ((0, 0), (None, 463), (2, 2)):
         assert len(client.rows(sql.replace("LIMIT 5", "LIMIT %(k)s"), {"q": "money", "k": limit})) == count
 
 
@@ -201,7 +201,7 @@ def test_many_queries_search_the_stored_values_as_a_set(site, client, table):
 @pytest.mark.slow
 def test_an_index_serves_a_context_with_a_recall(site, client, real_vectors):
     name = site.stored(sentences(real_vectors[0][:4000], 6000), recall=0.9)
-    rig.weproxy("index", f"{name}.body", "--database", site.database, check=True)
+    forking.weproxy("index", f"{name}.body", "--database", site.database, check=True)
     site.apply(**{name: {"model": "trigrams", "columns": [f"{name}.body"], "plan": "ivfadc", "recall": 0.9}})
     sql = TOP.format(t=name)
     rig.wait_until(lambda: "accelerated: ivfadc" in str(client.plan(sql, {"q": "money"})))
@@ -280,6 +280,8 @@ def test_a_role_that_may_not_read_the_key_searches_all_the_same(site, texts, rul
 
 
 def test_distinct_keeps_its_meaning_under_a_collation_that_ignores_case(site, client):
+    if not client.rows("SELECT FROM pg_collation WHERE collprovider = 'i' LIMIT 1"):
+        pytest.skip("this Postgres was built without ICU")
     site.execute("CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level2', deterministic = false)")
     bodies = ["zebra fish", "Zebra Fish", "ZEBRA FISH", "zebra FISH", "zebra", "fish", "money", "house"]
     name = site.stored((), table=site.table(bodies, "id serial PRIMARY KEY, body text COLLATE caseless, part integer"))
@@ -287,8 +289,8 @@ def test_distinct_keeps_its_meaning_under_a_collation_that_ignores_case(site, cl
 
 
 def test_the_largest_limit_with_an_offset(client, table, texts):
-    sql = f"SELECT id FROM {table} ORDER BY cosine_similarity('war', body) DESC LIMIT {2**63 - 1} OFFSET 700"
-    assert len(client.rows(sql)) == len(texts) - 700
+    sql = f"SELECT id FROM {table} ORDER BY cosine_similarity('war', body) DESC LIMIT {2**63 - 1} OFFSET 400"
+    assert len(client.rows(sql)) == len(texts) - 400
 
 
 def test_a_serializable_search_scores_only_the_best_rows(site, client, texts):

@@ -58,6 +58,11 @@ def confirm_plans_every(seconds):
     replace("executor.plan_cache._CONFIRMED_SECONDS", seconds)
 
 
+def keep_sets_again_soon():
+    replace("operators.pgvector.filters._REFETCH_SECONDS", 1)
+    replace("mirror.follower._CHURN_SECONDS", 1)
+
+
 def ignore_changes_of_roles():
     replace("mirror.inventory._RULES_AND_ROLES", "SELECT version, false FROM weproxy.rules_seen")
 
@@ -65,6 +70,7 @@ def ignore_changes_of_roles():
 def index_small_tables():
     """The proxy builds and prefers its own index, as it would for a table a thousand times the size."""
     replace("mirror.index_keeper.FEWEST_INDEXED", 1000)
+    replace("mirror.index_keeper._REST", 0)  # the first training may have compiled its kernels
     replace("planner.nearest._WORTH_AN_INDEX_SECONDS", 0)
     replace("planner.nearest.ABOUT_AS_FAST", 0)
     exact_cost = replace("planner.searches.exact_cost", lambda queries, rows, k: exact_cost(queries, 1000 * rows, k))

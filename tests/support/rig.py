@@ -25,10 +25,11 @@ PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
 
 
 def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.01)
+        waited = time.monotonic() - started
+        assert waited < seconds, "timed out"
+        time.sleep(min(0.01 + waited / 20, 0.2))  # a long wait must leave the cores to what it waits for
     return result
 
 

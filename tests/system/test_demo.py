@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -24,6 +25,15 @@ pytestmark = pytest.mark.newest_postgres_only
 ROOT = Path(__file__).parents[2]
 
 
+def reuse_compiled_kernels(installed):
+    """numba takes a source with the same size and time for unchanged."""
+    for source in installed.rglob("*.py"):
+        if (original := ROOT / "src" / source.relative_to(installed)).exists():
+            shutil.copystat(original, source)
+    for compiled in (ROOT / "src").rglob("*.nb[ic]"):
+        shutil.copy(compiled, installed / compiled.relative_to(ROOT / "src"))
+
+
 @pytest.fixture(scope="module")
 def environment():
     with tempfile.TemporaryDirectory() as name:
@@ -31,6 +41,7 @@ def environment():
         folder.chmod(0o755)
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder / "installed", ROOT]
         subprocess.run(pip, check=True)
+        reuse_compiled_kernels(folder / "installed")
         (folder / "home").mkdir()
         for downloaded in (downloads.word_vectors(), downloads.postgres_programs().parent):
             (folder / "home" / downloaded.name).symlink_to(downloaded)
