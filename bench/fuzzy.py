@@ -37,12 +37,7 @@ def run(cluster, folder):
     if "WEPROXY_JOIN_TASKS" not in os.environ:
         return report("fuzzy_join", "skipped", "set WEPROXY_JOIN_TASKS to a folder of Auto-FuzzyJoin's tasks", "")
     tasks = {path.name: _read(path) for path in sorted(Path(os.environ["WEPROXY_JOIN_TASKS"]).iterdir())}
-    titles, chance = sorted({title for targets, _ in tasks.values() for title in targets}), random.Random(1)
-    others = sorted(set(sentences.phrases()) - set(titles))
-    names = (titles + chance.sample(others, len(others)))[: TARGETS + QUERIES]
-    chance.shuffle(names)
-    lists = {"targets": names[QUERIES:], "absent": names[:QUERIES]}
-    lists["misspelt"] = [_with_a_typo(name, chance) for name in chance.sample(lists["targets"], QUERIES)]
+    lists = _lists(tasks, chance := random.Random(1))
     with psycopg.connect(url := new_database(cluster, "fuzzy"), autocommit=True) as connection:
         connection.execute("CREATE EXTENSION pg_trgm")
         for name, texts in lists.items():
@@ -54,6 +49,16 @@ def run(cluster, folder):
         _typos(client, tasks, chance)
         _speed(client, lists)
     return None
+
+
+def _lists(tasks, chance):
+    """The tasks' titles, filled up with WordNet's phrases and then its words."""
+    titles, entries = sorted({title for targets, _ in tasks.values() for title in targets}), sentences.entries()
+    chance.shuffle(entries)
+    names = [*dict.fromkeys(titles + sorted(entries, key=lambda entry: " " not in entry))][: TARGETS + QUERIES]
+    chance.shuffle(names)
+    misspelt = [_with_a_typo(name, chance) for name in chance.sample(names[QUERIES:], QUERIES)]
+    return {"targets": names[QUERIES:], "absent": names[:QUERIES], "misspelt": misspelt}
 
 
 def _read(task):

@@ -27,10 +27,8 @@ def definitions():
     return [texts[row] for row in np.random.default_rng(0).permutation(len(texts))[:COUNT]]
 
 
-def phrases():
-    """WordNet's entries of several words."""
-    entries = (line.split()[0] for line in _lines("index") if line[0] != " ")
-    return sorted({entry.replace("_", " ") for entry in entries if "_" in entry})
+def entries():
+    return sorted({line.split()[0].replace("_", " ") for line in _lines("index") if line[0] != " "})
 
 
 def _lines(kind):

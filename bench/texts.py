@@ -43,7 +43,7 @@ def run(cluster, folder):
         _searches(client, queries)
         stored.apply_rules(url, folder, docs=rule | {"recall": 0.95})
         rig.weproxy("index", "docs", "--database", url, check=True)
-        rig.wait_until(lambda: "ivfadc" in str(client.execute(f"EXPLAIN {TOP.format('docs')}", ["a"]).fetchall()), 120)
+        _await_plan(client, "docs", "stored values: accelerated: ivfadc")
         _beside_the_model(client, "at a recall of 0.95", TOP.format("docs"), queries, is_target=True)
 
 
@@ -77,10 +77,7 @@ def _searches(client, queries):
         client.execute(f"INSERT INTO {table} (body) VALUES (%s)", [next(queries)])
 
     for table in ("docs", "words"):
-        explain = f"EXPLAIN {TOP.format(table)}"
-        rig.wait_until(
-            lambda sql=explain: "stored values: accelerated" in str(client.execute(sql, ["dog"]).fetchall()), 120
-        )
+        _await_plan(client, table, "stored values: accelerated")
     _beside_the_model(client, "exact", TOP.format("docs"), queries, is_target=True)
     _beside_the_model(client, "right after an INSERT", TOP.format("docs"), queries, True, lambda: insert("docs"))
     for label, sql in OTHERS.items():
@@ -88,6 +85,10 @@ def _searches(client, queries):
     for label, before in (("", lambda: None), (", right after an INSERT", lambda: insert("words"))):
         times = [_search(client, TOP.format("words"), next(queries), before) for _ in range(SEARCHES)]
         report(f"free text by word vectors{label}", duration(statistics.median(times[WARM_UP:])), "", "")
+
+
+def _await_plan(client, table, line):
+    rig.wait_until(lambda: line in str(client.execute(f"EXPLAIN {TOP.format(table)}", ["dog"]).fetchall()), 180)
 
 
 def _search(client, sql, query, before):

@@ -33,9 +33,17 @@ class Search:
 
     def match(self, names: Rows, held: Matches, out: Matches, *, claims: bool) -> None:
         """See `match_names`. Names that claim their matches must take turns."""
-        tasks = [partial(self._match, names[some], held, claims, out) for some in slices(len(names), _NAMES_PER_BATCH)]
-        for group in [[task] for task in tasks] if claims else [tasks]:
-            self._threads.run(group)
+
+        def run(names: Rows, floor: float, coded: Coded | None) -> None:
+            batches = (names[some] for some in slices(len(names), _NAMES_PER_BATCH))
+            tasks = [partial(self._match, batch, floor, coded, held, claims, out) for batch in batches]
+            for group in [[task] for task in tasks] if claims else [tasks]:
+                self._threads.run(group)
+
+        if self._coded and not claims:  # a close match is found without the ceilings, which take most of the time
+            run(names, _FLOOR_FOR_SPELLING, None)
+            names = names[out.partners[names] < 0]
+        run(names, self._floor, self._coded)
 
     def pairs(self, most: int) -> tuple[Rows, Floats] | None:
         """All that reach the floor, as (2, pairs) rows in no order, and their scores. None if there are too many."""
@@ -48,7 +56,7 @@ class Search:
                 return
             names, room = np.arange(some.start, some.stop), some.stop + _NAMES_PER_BATCH**2
             pairs, scores = np.empty((2, room), np.int64), np.empty(room, np.float32)
-            ceilings, scratch = self._prepare(names, some.stop)
+            ceilings, scratch = self._prepare(names, some.stop, self._coded)
             while len(names) and total <= most and not self._threads.cancelled.is_set():
                 done, count = pair_names(self._corpus, names, ceilings, self._floor, pairs, scores, scratch)
                 names, ceilings = names[done:], ceilings[done:]
@@ -61,13 +69,13 @@ class Search:
             return None
         return np.concatenate([part[0] for part in found], axis=1), np.concatenate([part[1] for part in found])
 
-    def _match(self, names: Rows, held: Matches, claims: bool, out: Matches) -> None:
-        ceilings, scratch = self._prepare(names, self._rows)
+    def _match(self, names: Rows, floor: float, coded: Coded | None, held: Matches, claims: bool, out: Matches) -> None:
+        ceilings, scratch = self._prepare(names, self._rows, coded)
         while len(names) and not self._threads.cancelled.is_set():
-            done = match_names(self._corpus, names, ceilings, self._floor, held, claims, out, scratch)
+            done = match_names(self._corpus, names, ceilings, floor, held, claims, out, scratch)
             names, ceilings = names[done:], ceilings[done:]
 
-    def _prepare(self, names: Rows, rows: int) -> tuple[Floats, Floats]:
+    def _prepare(self, names: Rows, rows: int, coded: Coded | None) -> tuple[Floats, Floats]:
         """The ceilings of a batch for so many rows, and the kernels' room. Both last until this thread's next batch."""
         if (thread := threading.get_ident()) not in self._rooms:
             widest = len(self._coded.lengths) if self._coded else 0
@@ -76,10 +84,10 @@ class Search:
                 np.empty((3, max(self._rows, 2 * LONGEST)), np.float32),
             )
         table, scratch = self._rooms[thread]
-        columns = -(-rows // BLOCK) * BLOCK if self._coded else 0
+        columns = -(-rows // BLOCK) * BLOCK if coded else 0
         ceilings = table[: len(names) * columns].reshape(len(names), columns)
-        if self._coded:
-            meaning_ceilings(self._coded, self._corpus.meanings[names], ceilings)
+        if coded:
+            meaning_ceilings(coded, self._corpus.meanings[names], ceilings)
         return ceilings, scratch
 
 
