@@ -14,7 +14,7 @@ from itertools import cycle, takewhile
 import numpy as np
 import psycopg
 
-from tests.support import rig
+from tests.support import injections, rig
 from tests.support.helpers import Client
 from tests.support.items import attach, copy_rows, create_items, statistics, text_of
 from weproxy.demo.cluster import free_port
@@ -85,9 +85,10 @@ class Storm:
         under_a_policy = partial(self._repeat, self._read_under_a_policy, visiting, 9)
         with self.raging([proxied] * 2, [url, proxied], rarely, partial(self._redefine, url), under_a_policy):
             for _ in range(restarts + 1):
-                with self.proxy(url, port) as proxy:
+                with self.proxy(url, port, inject=[injections.keep_sets_again_soon]) as proxy:
                     self.await_more("compared", comparisons / (restarts + 1))
                     self._await_cached(proxy, 0.6 * comparisons / (restarts + 1))
+                    rig.wait_until(partial(self._serves_kept_rows, proxy), 120)
                     self.count_accelerated(proxy)
                     for process in (proxy.process.pid, *proxy.workers):
                         os.kill(process, signal.SIGKILL)
@@ -124,10 +125,13 @@ class Storm:
             lambda: self.await_more("compared", 20) or statistics(proxy.url)["cached_statements"] > count, 120
         )
 
+    def _serves_kept_rows(self, proxy):
+        """Only each statement's last plan shows, and the writers often void the kept sets."""
+        with Client(proxy.url) as client:
+            return any("rows kept" in row[9] for row in client.rows("SHOW weproxy.statements"))
+
     def count_accelerated(self, proxy):
         counters = statistics(proxy.url)
-        with Client(proxy.url) as client:
-            self.counts["kept"] += sum("rows kept" in row[9] for row in client.rows("SHOW weproxy.statements"))
         self.counts.update({name: int(counters[f"{name}_statements"]) for name in ("accelerated", "cached", "retried")})
 
     def _repeat(self, step, url, seed):

@@ -14,6 +14,5 @@ def test_readers_agree_with_postgres_in_a_storm_of_writes(new_database, real_vec
     assert weather.differences == []
     assert weather.counts.keys() >= {*storm.WRITES, *storm.RARE_WRITES, "under a policy"}
     assert weather.counts.keys() & storm.DEFINITIONS.keys()
-    assert weather.counts["kept"]
     assert weather.counts["accelerated"] - weather.counts["unhinted"] > 1000
     assert weather.counts["cached"] > 1000
