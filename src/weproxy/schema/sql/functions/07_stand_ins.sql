@@ -53,7 +53,7 @@ BEGIN
   FOR i IN 0 .. jsonb_array_length(names -> 'functions') - 1 LOOP
     resolved := concat(resolved, ARRAY(
       SELECT oid FROM pg_catalog.pg_proc
-      WHERE proname = (names -> 'functions' ->> i)::name AND has_schema_privilege(pronamespace, 'USAGE')));
+      WHERE proname = (names -> 'functions' ->> i)::name AND has_schema_privilege(pronamespace, 'USAGE') ORDER BY oid));
   END LOOP;
   IF names -> 'searchers' <> '[]' THEN
     FOR i IN 0 .. jsonb_array_length(names -> 'tables') - 1 LOOP
@@ -62,7 +62,7 @@ BEGIN
     FOR i IN 0 .. jsonb_array_length(names -> 'searchers') - 1 LOOP
       resolved := concat(resolved, ARRAY(
         SELECT concat(has_function_privilege(oid, 'EXECUTE'), pg_get_functiondef(oid)) FROM pg_catalog.pg_proc
-        WHERE proname = (names -> 'searchers' ->> i)::name AND prokind = 'f'));
+        WHERE proname = (names -> 'searchers' ->> i)::name AND prokind = 'f' ORDER BY oid));
     END LOOP;
   END IF;
   RETURN weproxy.short_digest(convert_to(resolved, 'UTF8'));
