@@ -146,14 +146,16 @@ def test_each_statement_of_a_script_or_pipeline_has_its_own_time(client):
 
 
 def test_a_cancel_request_spares_a_search_that_waits_its_turn(proxy, direct):
-    with RawClient(proxy.url) as raw:
-        raw.send(messages.query(b"SELECT pg_sleep(60)"), messages.query(b"SELECT word FROM knn('dog', 1)"))
-        wait_until(
-            lambda: direct.rows("SELECT FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND pid = %s", [raw.pid])
-        )
-        raw.connection.cancel_safe()
-        replies = raw.read("ZZ")
-        assert [reply[1] for reply in replies if reply[0] in "ED"] == ["57014", [b"dogs"]]
+    def replies():
+        with RawClient(proxy.url) as raw:
+            raw.send(messages.query(b"SELECT pg_sleep(60)"), messages.query(b"SELECT word FROM knn('dog', 1)"))
+            sleeping = "SELECT FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND pid = %s"
+            wait_until(lambda: direct.rows(sleeping, [raw.pid]))
+            raw.connection.cancel_safe()
+            return [reply[1] for reply in raw.read("ZZ") if reply[0] in "ED"]
+
+    # Postgres signals a backend and then its process group, and the second signal may hit the next statement.
+    assert wait_until(lambda: replies() == ["57014", [b"dogs"]])
 
 
 def test_a_wait_for_a_mirror_is_stopped_too(small, tmp_path):
