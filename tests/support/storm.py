@@ -87,7 +87,7 @@ class Storm:
             for _ in range(restarts + 1):
                 with self.proxy(url, port, inject=[injections.keep_sets_again_soon]) as proxy:
                     self.await_more("compared", comparisons / (restarts + 1))
-                    self._await_cached(proxy, 0.6 * comparisons / (restarts + 1))
+                    self._await_accelerated(proxy, 0.6 * comparisons / (restarts + 1))
                     rig.wait_until(partial(self._serves_kept_rows, proxy), 120)
                     self.count_accelerated(proxy)
                     for process in (proxy.process.pid, *proxy.workers):
@@ -119,11 +119,15 @@ class Storm:
             assert not any(job.done() and (job.result() or True) for job in self._jobs)
             time.sleep(0.02)
 
-    def _await_cached(self, proxy, count):
-        """Searches do not wait for a mirror, so on a busy machine many go to Postgres."""
-        rig.wait_until(
-            lambda: self.await_more("compared", 20) or statistics(proxy.url)["cached_statements"] > count, 120
-        )
+    def _await_accelerated(self, proxy, count):
+        """Searches do not wait for a mirror, so on a busy machine many go to Postgres, also from a cached plan."""
+
+        def has_enough():
+            self.await_more("compared", 20)
+            counters = statistics(proxy.url)
+            return min(counters["accelerated_statements"], counters["cached_statements"]) > count
+
+        rig.wait_until(has_enough, 120)
 
     def _serves_kept_rows(self, proxy):
         """Only each statement's last plan shows, and the writers often void the kept sets."""
