@@ -316,6 +316,11 @@ def test_hosts_are_tried_in_order(proxy_with, server):
     assert "target_session_attrs" in refusal(proxy_with(backend=f"{hosts} target_session_attrs=standby"))
 
 
+def test_a_root_certificate_at_the_end_of_a_large_bundle_is_trusted(proxy_with, files, tmp_path):
+    (bundle := tmp_path / "bundle").write_bytes(files.other_root.read_bytes() * 500 + files.root.read_bytes())
+    assert is_accelerated(proxy_with(backend=f"sslmode=verify-full sslrootcert={bundle}"))
+
+
 def test_a_reload_takes_a_new_certificate(proxy_with, reloadable, files):
     for name in ("proxy", "renewed"):
         proxy_with(tls_certificate=getattr(files, name))

@@ -5,9 +5,10 @@ import os
 import re
 import ssl
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Thread
 
 from weproxy.errors import UserError
 
@@ -34,10 +35,19 @@ class PemFiles:
 
     @contextmanager
     def joined(self, *paths: str | None) -> Iterator[str]:
-        """The name of a file in memory that has their contents, as OpenSSL's loaders take only names."""
-        with os.fdopen(os.memfd_create("pem"), "wb", buffering=0) as file:
-            file.write(b"\n".join(self.read(path) for path in paths if path))
-            yield f"/proc/self/fd/{file.fileno()}"
+        """The name of a pipe that gives their contents once. OpenSSL takes only names, and a key must stay off disk."""
+        contents = b"\n".join(self.read(path) for path in paths if path)
+        reading, writing = os.pipe()
+        Thread(target=_fill, args=(writing, contents), daemon=True).start()  # a bundle can exceed the pipe's buffer
+        try:
+            yield f"/dev/fd/{reading}"
+        finally:
+            os.close(reading)
+
+
+def _fill(pipe: int, contents: bytes) -> None:
+    with suppress(BrokenPipeError), os.fdopen(pipe, "wb") as stream:  # OpenSSL reads only as far as it needs
+        stream.write(contents)
 
 
 @dataclass(frozen=True)
