@@ -109,6 +109,7 @@ class Executor:
         self.tracker = Tracker(exchange.session)
         self.plans = SessionPlans(shared.plan_cache, self.tracker)
         self.has_new_definition = False  # a view or a function, whose calls may fail unless the proxy knows of it
+        self.last_tally: Tally | None = None  # for SHOW weproxy.last_plan
         self._exchange, self._session, self._thread_count = exchange, exchange.session, thread_count
         self.prepared_searches = PreparedSearches()
         self._tallies: dict[int, Tally] = {}  # by the setting that has their hint
@@ -223,8 +224,8 @@ class Executor:
         """
         statement = prepared.statement
         if report := prepared.reading.report:
-            return Hinted([await reports.delivery_of(report, self.execution, self.shared.gather)])
-        values, outcome = Values(statement.query, parameters, self.codec), Outcome()
+            return Hinted([await reports.delivery_of(report, self.execution, self.shared.gather, self.last_tally)])
+        values, outcome, self.last_tally = Values(statement.query, parameters, self.codec), Outcome(), None
         try:
             if not prepared.reading.measuring:
                 prepared, outcome = await self._run_calls(prepared, values, stale_name)
@@ -243,7 +244,7 @@ class Executor:
         with self._only_for_speed():
             hinted = self._hinted(prepared, outcome, len(parameters) if typed else None)
         is_executed = statement.use in (Use.RUN, Use.EXECUTE) and (not statement.explain or statement.explain.analyze)
-        tally = self._tally(prepared, replace(outcome, plans=hinted.plans)) if is_executed else None
+        tally = self.last_tally = self._tally(prepared, replace(outcome, plans=hinted.plans)) if is_executed else None
         self._tallies |= {ticket % SETTINGS: tally for ticket in (*outcome.hints, *outcome.delivered) if tally}
         if prepared.text and statement.is_plain_query:
             with self._only_for_speed():

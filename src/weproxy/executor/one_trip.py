@@ -14,7 +14,7 @@ from weproxy.executor.preparing import REQUIRE_SECRECY, Preparation, PreparedSta
 from weproxy.executor.requests import ClientRequest, end_of, read_request
 from weproxy.executor.texts import QueryText
 from weproxy.executor.tracker import TransactionState
-from weproxy.monitoring.statistics import Tally, summarize
+from weproxy.monitoring.statistics import Summary, Tally, summarize
 from weproxy.operators.backend import Request
 from weproxy.operators.describing import SERIALIZABLE
 from weproxy.operators.execution import ExecutionContext
@@ -97,7 +97,7 @@ class _Timer(Listener):
 
 class _NoBackend:
     async def fetch(self, *requests: Request) -> list[Row]:
-        raise NotAccelerated("it needs a probe")
+        raise NotAccelerated("its arguments must be fetched first")
 
 
 class OneTrip:
@@ -198,7 +198,7 @@ class OneTrip:
         request, summary = execution.request, execution.plan.summary
         if summary and reason:
             summary = summary._replace(plan=f"search: not accelerated, because {reason}", is_accelerated=False)
-        execution.tally = summary and Tally(self._executor.statistics, summary, execution.started, is_cached=True)
+        self._start_tally(execution, summary)
         for tag, data in messages.split(request.data):
             self._tracker.note(tag, data)
         self._session.send_request(request.data, request.tags, _Timer(execution))
@@ -255,9 +255,9 @@ class OneTrip:
         )
         values = [*given, *execution.lifted, *[hint and hint.message(0, retries) for hint in hints]]
         formats = [*(bind.all_formats if bind else ()), *[0] * len(execution.lifted), *[1] * len(hints)]
-        if summary := execution.plan.summary:
-            summary = summary if plans is None else summarize(summary.role, summary.text, plans)
-            execution.tally = Tally(self._executor.statistics, summary, execution.started, is_cached=True)
+        if (summary := execution.plan.summary) and plans is not None:
+            summary = summarize(summary.role, summary.text, plans)
+        self._start_tally(execution, summary)
 
         # From here on nothing may fail, as the session's state is changed.
         name, before, after, _ = self._preparation(execution)
@@ -285,6 +285,10 @@ class OneTrip:
             first_own=len(given) + 1,
         )
         self._attempts.start(script, execution, request.data)
+
+    def _start_tally(self, execution: _Execution, summary: Summary | None) -> None:
+        execution.tally = summary and Tally(self._executor.statistics, summary, execution.started, is_cached=True)
+        self._executor.last_tally = execution.tally
 
     def _savepoint(self, transaction: TransactionState) -> Messages:
         if transaction is TransactionState.IMPLICIT and not self._attempts.owes_commit:

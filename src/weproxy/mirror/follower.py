@@ -50,6 +50,7 @@ class SpaceFollower:
         self.name, self.width = "", width
         self.fault = ""  # why the last attempt failed
         self.estimated_shape = 0, 0  # rows, and their width
+        self.copied_rows: int | None = None  # while this process copies the table
         self.checked_at = 0.0  # when the mirror was last known to be current
         self.indexes, self.user_indexes = IndexKeeper(database, lambda: self._mirror), UserIndexes(space, database)
         self.passes = Passes(space, database)
@@ -226,7 +227,16 @@ class SpaceFollower:
                 return base
             self._mirror = None if self._is_behind else self._mirror  # its files would keep their room on the disk
             del stored, mirror
-            return await copy_space(self._database, self.space, self._folder, self._identity, self.width)
+            return await self._copy(self._folder)
+
+    async def _copy(self, folder: BaseFolder) -> Base:
+        def report(rows: int) -> None:
+            self.copied_rows = rows
+
+        try:
+            return await copy_space(self._database, self.space, folder, self._identity, self.width, report)
+        finally:
+            self.copied_rows = None
 
     async def _adopt(self, base: Base) -> bool:
         if self._mirror and self._mirror.base.is_same(base):

@@ -1,7 +1,7 @@
 """Write a mirror's next base from one snapshot: all rows at first, and later those that differ from the last base."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
@@ -60,8 +60,10 @@ async def follow_log(
     return base
 
 
-async def copy_space(database: Database, space: int, folder: BaseFolder, follower: str, width: int | None) -> Base:
-    """Without a `width`, it has the commonest."""
+async def copy_space(
+    database: Database, space: int, folder: BaseFolder, follower: str, width: int | None, report: Callable[[int], None]
+) -> Base:
+    """Without a `width`, it has the commonest. `report` gets the number of rows copied so far."""
     async with database.transaction(Purpose.UPKEEP) as transaction:  # so that writers list their keys again
         await transaction.fetch("SELECT weproxy.tidy($1), weproxy.record_version($1, $2)", space, follower)
     with ExitStack() as stack:
@@ -73,7 +75,7 @@ async def copy_space(database: Database, space: int, folder: BaseFolder, followe
                 raise Unmirrorable(f'the mirror of space "{source.name}" would need {shortage}')
             log.info("mirroring", space=source.name)
             await asyncio.to_thread(folder.clear)
-            renewal = stack.enter_context(closing(_Renewal(folder, (), width)))
+            renewal = stack.enter_context(closing(_Renewal(folder, (), width, report)))
             batches = ((None, rows) async for rows in source.batches(transaction, width))
             await renewal.take(batches, source, {*map(int, members)})
             token = await source.record_version(transaction, None)
@@ -98,9 +100,11 @@ def _repeated_keys(base: Base) -> Iterator[str]:
 class _Renewal:
     """Masks the outdated rows of some segments, and writes their successors into a new one."""
 
-    def __init__(self, folder: BaseFolder, segments: Sequence[Segment], width: int) -> None:
+    def __init__(
+        self, folder: BaseFolder, segments: Sequence[Segment], width: int, report: Callable[[int], None] | None = None
+    ) -> None:
         self.changes = 0
-        self._folder, self._segments, self._width = folder, segments, width
+        self._folder, self._segments, self._width, self._report = folder, segments, width, report
         self._writers = [SegmentWriter(folder.path, width)]
         self._repeated = set[str]()  # keys that several rows have
 
@@ -123,6 +127,8 @@ class _Renewal:
                 wanted = [row for row in rows if row[2] in partitions]
                 if writing:
                     await asyncio.shield(writing)
+                if self._report:
+                    self._report(self.changes)
                 writing = asyncio.ensure_future(asyncio.to_thread(self._add, keys, wanted, source.is_half))
         finally:
             if writing and not ((task := asyncio.current_task()) and task.cancelling()):

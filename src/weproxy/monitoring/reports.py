@@ -1,4 +1,4 @@
-"""SHOW weproxy.stats, weproxy.mirrors, weproxy.statements and weproxy.shadow.
+"""The reports that SHOW weproxy.NAME gives.
 
 Each becomes a query over JSON that the proxy leaves in a setting, so that Postgres serves it in whichever protocol,
 format and encoding the client asks for.
@@ -11,7 +11,7 @@ from typing import Any
 
 import orjson
 
-from weproxy.monitoring.statistics import COUNTERS, ShapeRecord, Snapshot
+from weproxy.monitoring.statistics import COUNTERS, MirrorState, ShapeRecord, Snapshot, Tally
 from weproxy.operators.backend import Backend, Request
 from weproxy.sql.splice import Spliced
 from weproxy.sql.statement import Statement
@@ -20,12 +20,17 @@ Gather = Callable[[bool], Awaitable[Sequence[Snapshot]]]
 """Every process's snapshot, with or without its shapes."""
 
 Records = Sequence[tuple[tuple[str, str], ShapeRecord]]
+WorkersMirrors = Sequence[tuple[int, MirrorState]]
 
 _COLUMNS = {
     "stats": "name text, value numeric, description text",
-    "mirrors": "space text, worker integer, vectors bigint, age_seconds numeric(12, 3), fault text",
+    "mirrors": "space text, worker integer, vectors bigint, age_seconds numeric(12, 3), fault text,"
+    " copied_rows bigint, estimated_rows bigint",
+    "mirror_indexes": "space text, worker integer, name text, kind text, obstacle text",
+    "last_plan": "accelerated boolean, plan text",
     "statements": "statement text, role text, calls bigint, accelerated bigint, errors bigint, total_ms numeric,"
-    " mean_ms numeric, proxy_ms numeric, last_run timestamptz, plan text, missed bigint, last_miss text",
+    " mean_ms numeric, proxy_ms numeric, last_run timestamptz, plan text, missed bigint, last_miss text,"
+    " last_reason text",
     "shadow": "statement text, role text, compared bigint, differed bigint, missing_rows bigint, extra_rows bigint,"
     " postgres_ms numeric, weproxy_ms numeric, speedup numeric, exact_rows bigint, lost_today bigint",
 }
@@ -53,16 +58,22 @@ def query_for(report: str, statement: Statement) -> Spliced:
     return Spliced(f"SELECT * FROM {rows} AS {report} ({_COLUMNS[report]})", [(0, statement.offset, False)])
 
 
-async def delivery_of(report: str, backend: Backend, gather: Gather) -> Request:
-    if report == "stats":
-        return Request.of(_LEAVE, orjson.dumps(_stats(await gather(False))))
-    if report == "mirrors":
-        snapshots = await gather(False)
-        ((names,),) = await backend.fetch(Request.of(_READABLE)) if any(s.mirrors for s in snapshots) else [[b"[]"]]
-        return Request.of(_LEAVE, orjson.dumps(_mirrors(snapshots, orjson.loads(names or b""))))
-    ((roles,),) = await backend.fetch(Request.of(_ROLES_HELD))
-    records = _records(await gather(True), set(orjson.loads(roles or b"")))
-    return Request.of(_LEAVE, orjson.dumps(_statements(records) if report == "statements" else _comparisons(records)))
+async def delivery_of(report: str, backend: Backend, gather: Gather, last: Tally | None) -> Request:
+    """`last` counts the session's latest statement with a search."""
+    match report:
+        case "stats":
+            rows = _stats(await gather(False))
+        case "last_plan":
+            rows = [{"accelerated": last.summary.is_accelerated, "plan": last.summary.plan}] if last else []
+        case "mirrors":
+            rows = _mirrors(await _readable_mirrors(backend, gather))
+        case "mirror_indexes":
+            rows = _indexes(await _readable_mirrors(backend, gather))
+        case "statements":
+            rows = _statements(await _readable_records(backend, gather))
+        case _:
+            rows = _comparisons(await _readable_records(backend, gather))
+    return Request.of(_LEAVE, orjson.dumps(rows))
 
 
 def _stats(snapshots: Sequence[Snapshot]) -> list[dict[str, Any]]:
@@ -77,7 +88,16 @@ def _stats(snapshots: Sequence[Snapshot]) -> list[dict[str, Any]]:
     ]
 
 
-def _mirrors(snapshots: Sequence[Snapshot], readable: Sequence[str]) -> list[dict[str, Any]]:
+async def _readable_mirrors(backend: Backend, gather: Gather) -> WorkersMirrors:
+    mirrors = [(worker, mirror) for worker, snapshot in enumerate(await gather(False)) for mirror in snapshot.mirrors]
+    if not mirrors:  # the schema may not be there
+        return []
+    ((names,),) = await backend.fetch(Request.of(_READABLE))
+    readable = set(orjson.loads(names or b""))
+    return [(worker, mirror) for worker, mirror in mirrors if mirror.space in readable]
+
+
+def _mirrors(mirrors: WorkersMirrors) -> list[dict[str, Any]]:
     return [
         {
             "space": mirror.space,
@@ -85,17 +105,27 @@ def _mirrors(snapshots: Sequence[Snapshot], readable: Sequence[str]) -> list[dic
             "vectors": mirror.vectors,
             "age_seconds": mirror.seconds_since_check,
             "fault": mirror.fault or None,
+            "copied_rows": mirror.copied_rows,
+            "estimated_rows": mirror.estimated_rows,
         }
-        for worker, snapshot in enumerate(snapshots)
-        for mirror in snapshot.mirrors
-        if mirror.space in readable
+        for worker, mirror in mirrors
     ]
 
 
-def _records(snapshots: Sequence[Snapshot], roles: set[str]) -> Records:
+def _indexes(mirrors: WorkersMirrors) -> list[dict[str, Any]]:
+    return [
+        {"space": mirror.space, "worker": worker, **index._asdict()}
+        for worker, mirror in mirrors
+        for index in mirror.indexes
+    ]
+
+
+async def _readable_records(backend: Backend, gather: Gather) -> Records:
     """A client can read the setting, so it holds only what pg_stat_activity would show that role."""
+    ((held,),) = await backend.fetch(Request.of(_ROLES_HELD))
+    roles = set(orjson.loads(held or b""))
     records: dict[tuple[str, str], ShapeRecord] = defaultdict(ShapeRecord)
-    for snapshot in snapshots:
+    for snapshot in await gather(True):
         for (role, text), record in snapshot.shapes.items():
             if role in roles or "pg_read_all_stats" in roles:
                 records[role, text].add(record)
@@ -115,6 +145,7 @@ def _statements(records: Records) -> list[dict[str, Any]]:
             "proxy_ms": round(1000 * record.proxy_seconds, 1),
             "missed": record.missed,
             "last_miss": record.last_miss or None,
+            "last_reason": record.last_reason or None,
             "last_run": datetime.fromtimestamp(record.last_at, UTC),
             "plan": record.plan or None,
         }

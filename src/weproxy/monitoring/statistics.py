@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import structlog
 
+from weproxy.mirror.follower import SpaceFollower
 from weproxy.operators.pgvector.shadow import Comparison
 from weproxy.planner.plans import Plan
 from weproxy.sql.lexer import Kind, Token
@@ -22,7 +23,7 @@ COUNTERS = {
     "server_bytes": "Bytes received from Postgres for clients",
     "cancel_requests": "Cancel requests received",
     "statements": "Executions of statements with word operations or pgvector searches",
-    "accelerated_statements": "Those in which every search had a hint that held",
+    "accelerated_statements": "Those that succeeded, and in which every search had a hint that held",
     "missed_statements": "Those in which a hint was void or not enough, so that Postgres searched for itself",
     "cached_statements": "Those that ran from a cached plan, in one round trip",
     "retried_statements": "Times that a cached plan did not hold, and its statement was planned and sent again",
@@ -35,6 +36,7 @@ COUNTERS = {
 }
 
 LATE_MISSES = "late_misses"  # of cursors, which were counted as accelerated at first. A metric's counter must not fall.
+_FAILED = "not accelerated, because it ended in an error"
 
 log = structlog.get_logger(__name__)
 
@@ -50,6 +52,7 @@ class ShapeRecord:
     last_at: float = 0
     plan: str = ""  # of the last call that had one
     last_miss: str = ""  # its cause
+    last_reason: str = ""  # the plan of the last call that was not accelerated
     compared: int = 0  # in shadow mode, as are the rest
     differed: int = 0
     missing_rows: int = 0
@@ -62,12 +65,19 @@ class ShapeRecord:
     def add(self, other: "ShapeRecord") -> None:
         for name in _SUMS:
             setattr(self, name, getattr(self, name) + getattr(other, name))
-        self.plan = (other.plan or self.plan) if other.last_at > self.last_at else (self.plan or other.plan)
-        self.last_miss = other.last_miss or self.last_miss
-        self.last_at = max(self.last_at, other.last_at)
+        older, newer = (self, other) if other.last_at > self.last_at else (other, self)
+        for name in _LATEST:
+            setattr(self, name, getattr(newer, name) or getattr(older, name))
 
 
-_SUMS = [field.name for field in fields(ShapeRecord) if field.name not in ("last_at", "plan", "last_miss")]
+_LATEST = ("last_at", "plan", "last_miss", "last_reason")
+_SUMS = [field.name for field in fields(ShapeRecord) if field.name not in _LATEST]
+
+
+class IndexState(NamedTuple):
+    name: str
+    kind: str
+    obstacle: str | None  # why searches cannot use it yet
 
 
 @dataclass(frozen=True)
@@ -76,6 +86,23 @@ class MirrorState:
     vectors: int | None  # None while there is no mirror
     seconds_since_check: float | None
     fault: str
+    copied_rows: int | None  # None unless this process is copying the table
+    estimated_rows: int | None
+    indexes: Sequence[IndexState]
+
+    @classmethod
+    def of(cls, follower: SpaceFollower) -> "MirrorState":
+        mirror, facts = follower.mirror, follower.indexes.facts
+        ready = [IndexState(*index.name, None) for index in facts.indexes]
+        return cls(
+            follower.name,
+            mirror.everything.size if mirror else None,
+            time.monotonic() - follower.checked_at if mirror else None,
+            follower.fault,
+            follower.copied_rows,
+            follower.estimated_shape[0] or None,
+            ready + [IndexState(*name, obstacle) for name, obstacle in facts.unready],
+        )
 
 
 @dataclass(frozen=True)
@@ -89,7 +116,7 @@ class Snapshot:
 
 
 class Summary(NamedTuple):
-    """What the statistics say of one execution, as it was planned."""
+    """What the statistics say of one execution."""
 
     role: str
     text: str  # without constants
@@ -133,13 +160,21 @@ class Tally:
 
     def note_miss(self, cause: str) -> None:
         """A cursor's comes after its statement has finished."""
-        if self.summary.is_accelerated and not self._miss:
-            self._miss = cause
-            if self._is_finished:
-                self._statistics.counters[LATE_MISSES] += 1
-                self._count_miss()
+        if not self.summary.is_accelerated:
+            return
+        self._decline(f"not accelerated after all, because {cause}")
+        self._miss = cause
+        if self._is_finished:
+            record, counters = self._statistics.record_of(self.summary), self._statistics.counters
+            record.accelerated = max(record.accelerated - 1, 0)
+            record.plan = record.last_reason = self.summary.plan
+            counters["accelerated_statements"] -= 1
+            counters[LATE_MISSES] += 1
+            self._count_miss(record)
 
     def finish(self, is_success: bool) -> None:
+        if self.summary.is_accelerated and not is_success:
+            self._decline(_FAILED)
         summary, counters, seconds = self.summary, self._statistics.counters, time.monotonic() - self._started
         record, self._is_finished = self._statistics.record_of(summary), True
         record.calls += 1
@@ -148,6 +183,8 @@ class Tally:
         record.seconds += seconds
         record.proxy_seconds += self._proxy_seconds
         record.last_at, record.plan = time.time(), summary.plan or record.plan
+        if summary.plan and not summary.is_accelerated:
+            record.last_reason = summary.plan
         counters["statements"] += 1
         counters["accelerated_statements"] += summary.is_accelerated
         counters["cached_statements"] += self._is_cached
@@ -155,16 +192,16 @@ class Tally:
         counters["statement_seconds"] += seconds
         counters["proxy_seconds"] += self._proxy_seconds
         if self._miss:
-            self._count_miss()
+            self._count_miss(record)
         if self._comparison:
             self._count_comparison(self._comparison, record)
 
-    def _count_miss(self) -> None:
-        record, counters = self._statistics.record_of(self.summary), self._statistics.counters
-        record.accelerated, record.missed = max(record.accelerated - 1, 0), record.missed + 1
-        record.plan, record.last_miss = f"not accelerated after all, because {self._miss}", self._miss
-        counters["accelerated_statements"] -= 1
-        counters["missed_statements"] += 1
+    def _decline(self, plan: str) -> None:
+        self.summary = self.summary._replace(plan=plan, is_accelerated=False)
+
+    def _count_miss(self, record: ShapeRecord) -> None:
+        record.missed, record.last_miss = record.missed + 1, self._miss
+        self._statistics.counters["missed_statements"] += 1
 
     def _count_comparison(self, found: Comparison, record: ShapeRecord) -> None:
         counters, differs = self._statistics.counters, bool(found.missing or found.extra)

@@ -6,13 +6,14 @@ The word operations are bound and hinted first, and the searches then restrict t
 from collections.abc import Sequence
 from dataclasses import replace
 
-from weproxy.errors import NotAccelerated, Scope
+from weproxy.errors import NotAccelerated, Scope, unsupported
 from weproxy.mirror.mirrors import Mirrors
 from weproxy.operators.execution import ExecutionContext
 from weproxy.operators.operator import Outcome
-from weproxy.operators.pgvector.operator import TopKOperator
+from weproxy.operators.pgvector.operator import NOT_ATTACHED, TopKOperator
 from weproxy.operators.values import Values
 from weproxy.operators.words.operator import WordOperator
+from weproxy.operators.words.repeating import RepeatedCalls
 from weproxy.operators.words.statement import BoundStatement, bind_statement
 from weproxy.protocol.messages import Parameter
 from weproxy.sql.expansion import Expansion
@@ -28,8 +29,11 @@ async def with_searches(
         return values.parameters
 
     names = {token.name for token in bound.statement.query}
-    if not (bound.query.names.distances and mirrors.inventory.may_reach_a_column(names)):
+    if not bound.query.names.distances:
         return words
+    if not mirrors.inventory.may_reach_a_column(names):
+        is_only_search = bound.query.tables and not any(plan.has_search for _, plan in words.plans)
+        return _beside(words, Outcome.declined("search", unsupported(NOT_ATTACHED))) if is_only_search else words
     if words.hints:  # the searches' probes evaluate the calls too
         await execution.fetch(*(hint.delivery(ticket) for ticket, hint in words.hints.items()))
     try:
@@ -40,13 +44,16 @@ async def with_searches(
         bound.statement, bound.query.shape, values, typed, execution, mirrors, expansion, bound.ticket
     )
     searches = await operator.run()
-    plans = [*words.plans, *searches.plans]
     if not searches.rewrite:
-        is_lasting = all(plan.scope is Scope.STATEMENT for _, plan in searches.plans)
-        return replace(
-            words, plans=plans, followers=searches.followers, repeatable=words.repeatable if is_lasting else None
-        )
-    return replace(searches, plans=plans, delivered=[*words.hints], repeatable=None)
+        return _beside(words, searches)
+    return replace(searches, plans=[*words.plans, *searches.plans], delivered=[*words.hints], repeatable=None)
+
+
+def _beside(words: Outcome, declined: Outcome) -> Outcome:
+    """The searches are left to Postgres. A cached plan goes on saying why."""
+    calls, is_lasting = words.repeatable, all(plan.scope is Scope.STATEMENT for _, plan in declined.plans)
+    again = replace(calls, beside=declined.plans) if is_lasting and isinstance(calls, RepeatedCalls) else None
+    return replace(words, plans=[*words.plans, *declined.plans], followers=declined.followers, repeatable=again)
 
 
 async def with_inlined_calls(

@@ -47,6 +47,8 @@ class Plan:
     scope: Scope = Scope.STATEMENT
 
     def summarize(self, function: str) -> str:
+        if not self.has_search:
+            return f"{function}: {self.reason}"
         verdict = "accelerated:" if self.is_accelerated else "not accelerated, because"
         verdict = "refused, because" if self.is_too_large else verdict
         return f"{function}: {verdict} {self.reason}"

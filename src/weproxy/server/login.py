@@ -68,7 +68,8 @@ class Login:
             raise Refusal("28000", "weproxy requires TLS; connect with sslmode=require or stricter")
         if policy.settings.address_in_application_name:
             startup = startup.with_client_address(str(self._peer))
-        response = await policy.connector.start(startup.with_options(policy.options).for_postgres(), self._find_host)
+        packet = startup.without_modes().with_options(policy.options).for_postgres()
+        response = await policy.connector.start(packet, self._find_host)
         server = response.server
         try:
             self._client.write(startup.negotiation(response.negotiation))

@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -13,6 +14,7 @@ import structlog
 
 from weproxy.errors import Refusal
 from weproxy.executor.executor import Shared
+from weproxy.executor.modes import SessionMode
 from weproxy.mirror.mirrors import Mirrors
 from weproxy.monitoring.statistics import MirrorState, Snapshot, Statistics
 from weproxy.peers import Peer
@@ -91,14 +93,7 @@ class Proxy:
         counters = dict(self._counters)
         counters["client_bytes"] += sum(relay.client_bytes for relay in self._relays)
         counters["server_bytes"] += sum(relay.server_bytes for relay in self._relays)
-        mirrors = [
-            MirrorState(follower.name, mirror.everything.size, time.monotonic() - follower.checked_at, follower.fault)
-            if (mirror := follower.mirror)
-            else MirrorState(follower.name, None, None, follower.fault)
-            for follower in self._mirrors.followers
-            if follower.width is None
-            if follower.name
-        ]
+        mirrors = [MirrorState.of(one) for one in self._mirrors.followers if one.name and one.width is None]
         return Snapshot(counters, len(self._relays), mirrors, dict(self._statistics.shapes) if with_shapes else {})
 
     async def _handle_connection(self, connection: socket.socket) -> None:
@@ -154,8 +149,10 @@ class Proxy:
             self._counters["failed_logins"] += not (relay and relay.session.status)
 
     async def _relay(self, relay: Relay, startup: Startup, deadline: float) -> None:
-        if startup.database == self.policy.connector.upstream.database.encode() and not startup.is_replication:
-            relay.accelerate(self._shared, partial(self._threads, relay))
+        is_mirrored = startup.database == self.policy.connector.upstream.database.encode()
+        if is_mirrored and not startup.is_replication and not startup.asks_for(SessionMode.BYPASS):
+            statistics = Statistics() if startup.asks_for(SessionMode.UNCOUNTED) else self._statistics
+            relay.accelerate(replace(self._shared, statistics=statistics), partial(self._threads, relay))
         if self._is_draining:
             relay.drain()
         timer = asyncio.get_running_loop().call_at(deadline, relay.refuse_unless_logged_in, Refusal(*_TOO_SLOW))

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from weproxy.errors import Refusal
+from weproxy.executor.modes import SessionMode
 from weproxy.protocol import messages
 from weproxy.protocol.messages import HEADER, ProtocolError
 from weproxy.server.streams import Stream
@@ -100,6 +101,16 @@ class Startup:
         """Postgres takes any prefix of a word for that boolean."""
         value = self.parameters.get(b"replication", b"off").lower()
         return not any(word.startswith(value) for word in (b"off", b"false", b"no", b"0"))
+
+    def asks_for(self, mode: SessionMode) -> bool:
+        return mode.encode() in self.parameters.get(b"options", b"").split()
+
+    def without_modes(self) -> "Startup":
+        """A pooler would refuse an option that it does not know."""
+        if not any(map(self.asks_for, SessionMode)):
+            return self
+        words = (word for word in self.parameters[b"options"].split(b" ") if word not in map(str.encode, SessionMode))
+        return replace(self, parameters={**self.parameters, b"options": b" ".join(words)})
 
     def with_client_address(self, address: str) -> "Startup":
         name = b"%s [%s]" % (self.parameters.get(b"application_name", b"")[: 60 - len(address)], address.encode())

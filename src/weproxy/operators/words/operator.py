@@ -23,7 +23,7 @@ from weproxy.operators.values import Values
 from weproxy.operators.words import nearest
 from weproxy.operators.words.answers import NO_VECTOR, QueryTerms, SearchSet, Term, WordSearch, compare
 from weproxy.operators.words.arguments import Batch, Probed, probe, read_constants, read_contexts, read_narrowed
-from weproxy.operators.words.binding import SEARCHES_NOTHING, BoundCall
+from weproxy.operators.words.binding import BoundCall
 from weproxy.operators.words.join_planning import JoinPlanner
 from weproxy.operators.words.min_similarity import least_similarity
 from weproxy.operators.words.planning import CallRecord, Run, choose_path, require_index, task_of
@@ -39,6 +39,8 @@ Texts = tuple[str, ...]
 
 _SHOWN_AS = {"nearest_rows": "stored values", "similar_pairs": "join by cosine_similarity"}
 _NARROWED = Plan(True, "only for the rows that the search of the stored values leaves")
+_EMBEDDED = Plan(False, "the proxy supplies the model's vectors; this call has no search", has_search=False)
+_COMPUTED = Plan(False, "Postgres computes it; this call has no search", has_search=False)
 _SMALL_PORTION, _PORTION = 128, 1024  # queries
 
 
@@ -113,7 +115,7 @@ class WordOperator:
             return await self._joins.plan(call, arguments, is_sole, needs_answers)
         probed = await self._supply(call, arguments, needs_answers) if self._needs_model(call) else None
         if operation is None:
-            return Plan(False, SEARCHES_NOTHING, has_search=False)
+            return _EMBEDDED if probed else _COMPUTED
         if call.probes is None:
             raise NotAccelerated(call.reason)
         self._session.require_hints()

@@ -34,6 +34,7 @@ class RepeatedCalls:
     mirrored: Sequence[Mirrored | None]
     table: str | None  # of the space, if the first execution searched one
     asks: bool  # about a store
+    beside: Plans = ()  # of the statement's pgvector searches, which are left to Postgres
     can_run_as_written = False
 
     @property
@@ -69,8 +70,8 @@ class RepeatedCalls:
         if not _is_all_or_nothing(plans, hint) or (
             hint and [*map(Mirrored.of, hint.snapshots)] != [*filter(None, self.mirrored)]
         ):
-            raise NotAccelerated("it needs a probe")
-        return [hint], plans
+            raise NotAccelerated("its arguments must be fetched first")
+        return [hint], [*plans, *self.beside]
 
 
 class _PresumingOperator(WordOperator):
@@ -89,7 +90,7 @@ class _PresumingOperator(WordOperator):
 
     async def _arguments_of(self, call: BoundCall, arguments: Arguments) -> Probed:
         if call not in self._known:
-            raise NotAccelerated("it needs a probe")
+            raise NotAccelerated("its arguments must be fetched first")
         return self._known[call]
 
 
