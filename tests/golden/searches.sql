@@ -360,7 +360,7 @@ SELECT id FROM items ORDER BY category, embedding <=> :q LIMIT 5;
 -- => its first sort key is not a distance
 SELECT id FROM items ORDER BY round((embedding <=> :q)::numeric, 1), id LIMIT 5;
 
--- => it measures no attached column
+-- => its distance is not on an attached column
 SELECT id FROM items ORDER BY embedding + embedding <=> :q LIMIT 5;
 
 -- => it has no LIMIT
@@ -403,5 +403,5 @@ SELECT number, name FROM named_items WHERE name <> 'c3' ORDER BY v <=> :q LIMIT 
 -- => does not give the key
 SELECT id FROM (SELECT a.id, b.embedding FROM item_view a JOIN item_view b ON b.id = a.id + 1) s ORDER BY embedding <=> :q LIMIT 5;
 
--- => it measures no attached column
+-- => its distance is not on an attached column
 SELECT id FROM frozen_items, categories c (c) WHERE c = 1 AND id IN (SELECT id FROM items) ORDER BY embedding <=> :q LIMIT 5;

@@ -250,7 +250,6 @@ def test_a_probe_keeps_to_the_rows_that_the_statement_needs(client, sql, values)
     [
         ("CREATE MATERIALIZED VIEW v AS SELECT analogy('a', 'b', 'c')", "a view stores it"),
         ("SELECT *, analogy('a', 'b', min(name)) FROM fruit GROUP BY 1, 2", "position"),
-        ("SELECT embed('dog')", "searches nothing"),
         ("SELECT * FROM knn('dog', (random() * 3)::int)", "random"),
         ("SELECT * FROM movies TABLESAMPLE SYSTEM (1), knn(title, 1)", "system"),
         ("WITH d AS (DELETE FROM fruit RETURNING name) SELECT * FROM d, knn(name, 1)", "itself writes"),

@@ -103,7 +103,7 @@ def test_both_senses_in_one_statement_and_undone_again(shop, client):
     sql = """SELECT (SELECT array_agg(word) FROM companies, knn(name, 8) WHERE name = 'Apple'),
                     (SELECT array_agg(word) FROM fruit, knn(name, 8) WHERE name = %s)"""
     before = client.fast(sql, ["apple"], prepare=True)
-    assert "got the column's sense" in run(shop, "senses", "brands") + run(shop, "senses", "fruit")
+    assert "picked the column's sense" in run(shop, "senses", "brands") + run(shop, "senses", "fruit")
     ((company, fruit),) = client.fast(sql, ["apple"], prepare=True)
     assert [(company, fruit)] == client.plain(sql, ["apple"])
     assert len(GADGETS & {*company}) >= 3 and not FRUIT & {*company}
@@ -139,7 +139,7 @@ def test_imputing_by_spelling_words_and_related_rows(shop, client, adapt):
     try:
         violin = "SELECT weproxy.cosine_similarity('New Violin', 'violin', 'brands')"
         before = client.value(violin)
-        assert "1 still have none" in adapt("impute", "brands")
+        assert "before, 1 now" in adapt("impute", "brands")
         assert resolved(client, "Mircosoft", "brands") == ("impute", ["microsoft"], "Mircosoft as microsoft")
         assert resolved(client, "Rocketengine", "brands")[1] == ["rocket", "engine"]
         assert [resolved(client, name, "brands")[0] for name in ("Qqqq", "AAPL", "Sony")] == ["none", "alias", "case"]
@@ -162,22 +162,22 @@ def test_retrofitting_brings_related_rows_together_and_stays_near_the_text(shop,
     kept = 'SELECT min(1 - (embed(title) OPERATOR("Ext".<=>) weproxy.embed(title))) FROM movies'
     assert 0.6 < client.value(kept) < 0.99
     run(shop, "retrofit", "films", "--by", "gnere", error="did you mean genre?")
-    assert "pulled by genre" in run(shop, "list")
+    assert "values by genre" in run(shop, "list")
 
 
 def test_status_and_list_count_the_values_that_came_since(shop, client):
     def status(role="owner"):
         return forking.weproxy("status", "--database", make_conninfo(shop.database, user=role), check=True).stdout
 
-    assert "It mixes in colour" in run(shop, "retrofit", "fruit")
+    assert "It uses colour" in run(shop, "retrofit", "fruit")
     client.execute("INSERT INTO fruit VALUES ('sloe', 'blue'), ('medlar', 'brown')")
     try:
-        assert "context fruit lack 2 of its 47 values; run: weproxy adapt refresh fruit" in status()
+        assert "context fruit are missing for 2 of its 47 values; run: weproxy adapt refresh fruit" in status()
         assert "lack" not in status("reader")
         client.execute("UPDATE weproxy.adaptations SET known_values = NULL, options = options - 'mixed_in'")
         assert re.search("unknown until a refresh.*from an older release", run(shop, "list"), re.DOTALL)
         assert re.search(r"colour +\d+ of 47", listed := run(shop, "refresh", "fruit"))
-        assert "lack none of its 47 values" in listed
+        assert "cover all of its 47 values" in listed
     finally:
         client.execute("DELETE FROM fruit WHERE name IN ('sloe', 'medlar')")
 
@@ -193,7 +193,7 @@ def test_retrofitting_follows_foreign_keys_and_junction_tables(client, adapt, ap
         INSERT INTO pet_tags SELECT id, CASE WHEN id < 4 THEN 'fast' ELSE 'slow' END FROM pets
     """)
     apply('[context.pets]\ncolumns = ["pets.value"]\nspace = "english"')
-    assert "pulled by zoo, traits, pet_tags.tag," in adapt("retrofit", "pets", strength=0.5)
+    assert "by zoo, traits, pet_tags.tag." in adapt("retrofit", "pets", strength=0.5)
     sql = "SELECT grouptoken FROM groups((SELECT value FROM pets WHERE zoo = 1), '{desert, ocean}')"
     assert client.agreed(sql) == [("ocean",)] * 3
 
@@ -244,7 +244,7 @@ def test_adaptations_that_no_longer_fit_can_be_undone(shop, client, adapt):
     adapt("impute", "fruit", by=["size", "colour"]), adapt("retrofit", "fruit", by=["size", "colour"], strength=0.4)
     client.execute("ALTER TABLE fruit DROP size")
     run(shop, "undo", "impute", "fruit")
-    assert "not in effect: size is none of the relations" in run(shop, "list")
+    assert "not in effect: --by size is unknown" in run(shop, "list")
     assert client.rows("TABLE weproxy.adapted_lexicon") == []
 
 

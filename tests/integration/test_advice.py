@@ -120,7 +120,7 @@ def test_nothing_is_recommended_where_no_relation_agrees(url):
     advice = advice_on(url, "copies.title")
     assert [found.agrees for found in advice.spaces[0].relations] == [False, False]
     assert "weproxy adapt" not in writing.report(advice) + writing.rule_file(advice)
-    assert "retrofit: not measured, as no relation agrees" in writing.report(advice)
+    assert "retrofit: not measured, as no other column correlates" in writing.report(advice)
 
 
 def test_a_large_table_is_sampled(url):

@@ -96,7 +96,9 @@ def test_spaces_that_are_not_aligned_do_not_mix(run, client):
 
 def test_aligned_spaces_mix_with_hints_and_without(run, client):
     own = client.agreed(alone := "SELECT word, similarity FROM words, knn(other, 3) ORDER BY 2")
-    assert "4,000 pairs; of 400 held out, 100% came first" in run("adapt", "align", "other", "--to", "small")
+    assert "4,000 pairs. Precision on 400 held-out pairs, among 4,000 words: 100% at 1" in run(
+        "adapt", "align", "other", "--to", "small"
+    )
     assert client.agreed(alone) == own
     assert [similarity > 0.6 for (similarity,) in client.agreed(MIXED)] == [True] * 3
     for query, members, expected in (

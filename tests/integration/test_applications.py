@@ -29,8 +29,8 @@ def shop(cluster, new_database, units, start_proxy):
     with connect(cluster.url()) as admin:
         admin.execute("CREATE ROLE application LOGIN PASSWORD 'secret' IN ROLE owner, reader")
     report = forking.weproxy("attach", "--all", "--database", url, check=True).stdout
-    assert (report.count("\nAttached ") + 1, "Left out" in report) == (len(APPLICATIONS), False)
-    assert "Served: the function match_documents" in report
+    assert (report.count("\nAttached ") + 1, "Skipped" in report) == (len(APPLICATIONS), False)
+    assert "Accelerated: the function match_documents" in report
     return start_proxy(url, always_accelerate=True)
 
 

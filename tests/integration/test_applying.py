@@ -57,7 +57,7 @@ def test_another_folder_leaves_a_context_as_it_is(client, rules):
     before = client.rows(HOLDINGS)
     assert rules("apply", CARS) == [
         "Applied contexts: cars",
-        "Not in these files, and removed only by --prune: pets, rough",
+        "Kept, though not in these files (--prune removes them): pets, rough",
     ]
     assert client.rows(HOLDINGS) == before
 
@@ -72,9 +72,13 @@ def test_pruning_removes_what_check_has_listed(client, rules):
         "the use of view kin, which names context pets",
     ]
     before = client.rows(HOLDINGS)
-    assert rules("check", CARS, "--prune") == ["These contexts can be applied: cars", "This would be lost:", *lost]
+    assert rules("check", CARS, "--prune") == [
+        "These contexts can be applied: cars",
+        "Applying them would remove:",
+        *lost,
+    ]
     assert client.rows(HOLDINGS) == before
-    assert rules("apply", CARS, "--prune") == ["Applied contexts: cars", "This is gone:", *lost]
+    assert rules("apply", CARS, "--prune") == ["Applied contexts: cars", "Removed:", *lost]
     assert client.column("SELECT name FROM weproxy.contexts ORDER BY 1") == ["cars", "default"]
     assert client.rows("TABLE weproxy.adaptations") == []
 

@@ -393,9 +393,9 @@ def test_attach_all_says_what_is_served_and_its_dry_run_works(cluster, new_datab
     report = forking.weproxy("attach", "--all", "--database", url, check=True).stdout
     assert report.count("Already attached") == 3
     for finding in (
-        "in place of the index graph",
+        "searches that use the index graph",
         "mine, which is SECURITY DEFINER",
-        "Left out: .*keyless: it has no key",
+        "Skipped: .*keyless: it has no key",
     ):
         assert re.search(finding, report)
 

@@ -85,7 +85,7 @@ LEFT = {
     "search_path than": (f"{PLAIN} BEGIN RETURN QUERY {TOP}; END $$ SET search_path = public", CALL),
     "uses id as a variable": (f"{TABLE} LANGUAGE plpgsql AS $$ BEGIN RETURN QUERY {TOP}; END $$", CALL),
     "more columns": (f"{PLAIN} BEGIN RETURN QUERY {TOP.replace('id,', 'id, 1, ')}; END $$", CALL),
-    "finds fault": (f"{PLAIN} BEGIN RETURN QUERY {TOP.replace('id,', 'id::int,')}; END $$", CALL),
+    "reports an error": (f"{PLAIN} BEGIN RETURN QUERY {TOP.replace('id,', 'id::int,')}; END $$", CALL),
     "several forms": (
         f"""{TABLE} LANGUAGE sql AS '{TOP}'; CREATE FUNCTION {{f}}(vector, text) RETURNS int RETURN 1""",
         CALL,

@@ -197,7 +197,7 @@ def test_a_table_without_a_key_and_an_array_column_are_stored_too(site, client):
     name = site.table(["one", "two", "two", None], "body text, part integer, tags text[]")
     site.execute(f"UPDATE {name} SET tags = '{{three, four}}'")
     (note, *_) = site.apply(**{name: {"model": MODEL, "columns": [f"{name}.body", f"{name}.tags"]}})
-    assert "in full for each search, as it has no key" in note
+    assert "checks all its rows for changes: it has no key" in note
     site.await_stored(name)
     client.execute(f"INSERT INTO {name} VALUES ('five')")
     found = client.column("SELECT word FROM knn('six', 9, context => %s)", [name])
@@ -341,7 +341,7 @@ def test_a_model_that_is_down_fails_only_what_needs_it_and_the_store_catches_up(
         rig.wait_until(lambda: client.value("SELECT fault FROM weproxy.stores WHERE context = %s", [name]))
         space = client.value("SELECT space FROM weproxy.stores WHERE context = %s", [name])
         assert texts[0] not in client.column(f"SELECT value FROM weproxy.readable_values_{space}")
-        assert "1 row to do; waiting, as" in rig.weproxy("status", "--database", site.database).stdout
+        assert "1 row pending; waiting, because" in rig.weproxy("status", "--database", site.database).stdout
     finally:
         site.endpoint.status = None
     site.await_stored(name)
@@ -382,7 +382,7 @@ def test_a_statement_after_an_error_in_its_transaction_fails_as_in_postgres(clie
         ({"model": MODEL, "space": "english"}, "space is for word vectors"),
         ({"model": MODEL, "describe": "{body}"}, "describe needs a model, and columns"),
         ({"model": MODEL, "columns": ["{docs}.body"], "describe": "{bodi}"}, 'names "bodi".*did you mean body'),
-        ({"model": MODEL, "columns": ["{docs}.body"], "describe": "{body"}, "a brace without a partner"),
+        ({"model": MODEL, "columns": ["{docs}.body"], "describe": "{body"}, "an unmatched brace"),
         ({"model": MODEL, "columns": ["{docs}.body"], "describe": "{body!r}"}, "the name of a column, and nothing"),
         ({"model": MODEL, "columns": ["{docs}.body"], "describe": "a film"}, "names no column"),
         ({"model": MODEL, "columns": ["{docs}.part"]}, "holds no text"),

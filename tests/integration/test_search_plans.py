@@ -112,7 +112,7 @@ def test_recall_by_rule(shop, client, real_vectors, tmp_path):
         assert "exact search" in client.verdict(TOP_10, queries[0])
         exact = [client.fast(TOP_10, query) for query in queries]
         for wrong, complaint in (
-            ('space = "items.embedding"\nlanguage = "german"', "is for words"),
+            ('space = "items.embedding"\nlanguage = "german"', "applies only to text"),
             ('columns = ["items.meta"]', "space: give a space or a model"),
         ):
             with pytest.raises(UserError, match=complaint):

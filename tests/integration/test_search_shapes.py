@@ -197,7 +197,7 @@ def test_an_error_is_postgres_own(shop, client, dog, sql):
 def test_a_table_of_the_same_name_is_another(client, dog):
     client.same(TOP_10, dog)
     client.execute("CREATE TEMP TABLE items AS SELECT -id AS id, embedding FROM items WHERE id < 99")
-    assert "measures no attached column" in client.verdict(TOP_10, dog)
+    assert "not on an attached column" in client.verdict(TOP_10, dog)
     assert max(client.column(TOP_10, dog)) <= 0
 
 

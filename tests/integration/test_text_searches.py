@@ -251,7 +251,7 @@ def test_a_rule_stores_a_large_column_and_attach_and_detach_do_it_by_hand(site, 
     assert triggers(large) == 0
     assert 'context "default"' in rig.weproxy("attach", f"{unruled}.body", "--database", site.database).stdout
     assert (
-        "default: 20 values of 20 rows; up to date"
+        "default: 20 values embedded from 20 rows; up to date"
         in rig.weproxy("embed", "default", "--database", site.database).stdout
     )
     assert len(from_the_mirror(client, TOP.format(t=unruled), {"q": "money"})) == 5

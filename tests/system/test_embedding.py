@@ -57,7 +57,7 @@ def test_embedding_goes_on_where_a_killed_process_left_off(site, texts):
         rig.wait_until(lambda: stored_rows(site))
         first.kill()
     site.endpoint.delay = 0
-    assert f"{name}: 5,000 values of 5,000 rows; up to date" in forking.weproxy(*embed_command(site)).stdout
+    assert f"{name}: 5,000 values embedded from 5,000 rows; up to date" in forking.weproxy(*embed_command(site)).stdout
     times = times_embedded(site, texts[:5000])
     assert times.keys() <= {1, 2} and times[2] <= 2048  # the batches that were being written and read
 
@@ -138,6 +138,8 @@ def test_a_sentence_model_finds_a_text_by_its_meaning_and_counts_what_it_cut(sit
     site.proxy = start_own_proxy(site.database, always_accelerate=True)
     with site.client() as client:
         name = site.stored(bodies, is_awaited=False, model="Xenova/all-MiniLM-L6-v2")
-        assert "4 rows; 1 row cut to the model's length" in forking.weproxy(*embed_command(site, name)).stdout
+        assert (
+            "4 rows; 1 row truncated to the model's length limit" in forking.weproxy(*embed_command(site, name)).stdout
+        )
         for query, body in zip(("young dog", "the central bank", "a recipe"), bodies, strict=False):
             assert client.fast(TOP.format(name), [query]) == [(body,)]

@@ -57,7 +57,7 @@ def test_many_tables_and_workers_share_a_few_connections(new_database, real_vect
     ):
 
         def sizes():
-            return [(vectors, fault) for _, _, vectors, _, fault in client.rows("SHOW weproxy.mirrors")]
+            return [(vectors, fault) for _, _, vectors, _, fault, *_ in client.rows("SHOW weproxy.mirrors")]
 
         assert sizes() == [(100, None)] * 4 * TABLES
         for number in range(TABLES):

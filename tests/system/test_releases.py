@@ -150,4 +150,4 @@ def test_a_running_proxy_finds_a_newer_schema(new_database, real_vectors, load_s
             assert client.column("SELECT word FROM weproxy.knn('dog', 1)") == ["dogs"]
             assert client.error(WORD, ["dog"], prepare=True).sqlstate == "55000"
             wait_until(lambda: proxy.events("passing pgvector's queries through"))
-        wait_until(lambda: all("upgrade" in (row[-1] or "") for row in client.rows("SHOW weproxy.mirrors")))
+        wait_until(lambda: all("upgrade" in (row[4] or "") for row in client.rows("SHOW weproxy.mirrors")))

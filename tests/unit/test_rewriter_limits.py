@@ -55,7 +55,7 @@ def bound(sql):
     return binding.edits.on_text(statement).text, [call.reason for call in binding.calls]
 
 
-NESTS, CHAINS, INTRICATE = "more than 100 deep", "chains more than 5,000 tokens", "too intricate to parse"
+NESTS, CHAINS, INTRICATE = "more than 100 deep", "chains more than 5,000 tokens", "too complex to parse"
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 """The `weproxy` command."""
 
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import psycopg
 import typer
@@ -29,6 +31,21 @@ for command in (
     app.command()(command)
 app.add_typer(rules.rules, name="rules")
 app.add_typer(adapting.adapt, name="adapt")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"weproxy {version('weproxy')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

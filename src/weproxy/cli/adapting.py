@@ -41,9 +41,9 @@ By = Annotated[
     ),
 ]
 Share = Annotated[
-    bool, typer.Option("--share", help="Let roles have the result even if they may not read the columns behind it.")
+    bool, typer.Option("--share", help="Show the new vectors also to roles that cannot read the source columns.")
 ]
-Examples = Annotated[list[str], typer.Option(metavar="WORDS", help="Examples of this end, between commas. Repeatable.")]
+Examples = Annotated[list[str], typer.Option(metavar="WORDS", help="Comma-separated examples of this end. Repeatable.")]
 
 adapt = typer.Typer(help="Adapt vectors to your columns, and spaces to each other.", no_args_is_help=True)
 
@@ -56,7 +56,7 @@ def advise(
         Path | None, typer.Option(metavar="DIR", help="Save a commented rule file in this folder.")
     ] = None,
     language: Annotated[
-        str | None, typer.Option(help="Whose stop words to drop.", show_default="that of the column's context")
+        str | None, typer.Option(help="The language of the stop words.", show_default="that of the column's context")
     ] = None,
     model: Annotated[
         str | None,
@@ -69,7 +69,7 @@ def advise(
     no_model: Annotated[bool, typer.Option("--no-model", help="Download and run no model.")] = False,
     config: ConfigFile = None,
 ) -> None:
-    """Report how well word vectors and a model know a column of text, and which rule suits it."""
+    """Report how well word vectors or a model cover a text column, and suggest a rule for it."""
     if model and no_model:
         raise UserError("give either --model or --no-model")
     settings = read_settings(config, database=database or None)
@@ -99,7 +99,7 @@ def senses(context: ContextName, database: DatabaseOption = "", share: Share = F
 
 @adapt.command()
 def impute(context: ContextName, database: DatabaseOption = "", by: By = None, share: Share = False) -> None:
-    """Give a vector to each value that the space lacks as a whole, from its spelling, its words and related rows."""
+    """Estimate vectors for values that are not in the vocabulary, from their spelling, words and related rows."""
     _add(database, "impute", context, {"by": by, "share": share})
 
 
@@ -109,11 +109,11 @@ def retrofit(
     database: DatabaseOption = "",
     by: By = None,
     strength: Annotated[
-        float, typer.Option(min=0.01, max=0.99, help="The database's share of each vector.")
+        float, typer.Option(min=0.01, max=0.99, help="The weight of the related rows.")
     ] = USUAL_STRENGTH,
     share: Share = False,
 ) -> None:
-    """Pull each value's vector toward those of the rows that it is related to."""
+    """Move each value's vector toward those of related rows."""
     _add(database, "retrofit", context, {"by": by, "strength": strength, "share": share})
 
 
@@ -123,7 +123,7 @@ def align(
     to: Annotated[str, typer.Option(metavar="SPACE", help="The space to translate into.")],
     database: DatabaseOption = "",
     dictionary: Annotated[
-        Path | None, typer.Option(help="A word of each space on each line.", show_default="the words that both have")
+        Path | None, typer.Option(help="A file of word pairs, one a line.", show_default="the words that both have")
     ] = None,
     despite_publication: DespitePublication = False,
 ) -> None:
@@ -138,14 +138,14 @@ def axis(
     high: Examples,
     low: Examples,
     database: DatabaseOption = "",
-    space: Annotated[str | None, typer.Option(metavar="NAME", help="Learn it in this space of words.")] = None,
+    space: Annotated[str | None, typer.Option(metavar="NAME", help="Learn it in this space.")] = None,
     context: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Learn it for this context's model or space.", show_default="default"),
     ] = None,
     config: ConfigFile = None,
 ) -> None:
-    """Learn a property's direction from examples of its ends, for axis_score(text, 'NAME')."""
+    """Learn a scale, such as sentiment, from examples of its two ends. Use it with axis_score(text, 'NAME')."""
     if not re.fullmatch(r"[\w-]{1,63}", name):
         raise UserError(f"{name!r} cannot name an axis: use up to 63 letters, digits, underscores and hyphens")
     if space and context:
@@ -204,9 +204,9 @@ def _add(database: str, kind: str, subject: str, options: dict[str, Any], despit
         typer.echo(f"{kind} of {subject}: {summary}")
         for found in adaptations.listed(connection):
             if (found.kind, found.subject) == (kind, subject) and found.mixed_in:
-                typer.echo(f"  It mixes in {_mixed_in(found)}, so the vectors' agreement with that proves nothing.")
+                typer.echo(f"  It uses {_mixed_in(found)}, so do not evaluate the new vectors on those columns.")
         if "share" in options and (private := adaptations.private_columns(connection, subject)):
-            typer.echo(f"  Other roles get these vectors if they may read all of {', '.join(private)}, in a table.")
+            typer.echo(f"  Other roles see these vectors only if they can read every row of {', '.join(private)}.")
 
 
 def _space_of(connection: Connection, context: str) -> str | None:
@@ -223,7 +223,7 @@ def _print_all(connection: Connection) -> None:
     if not (listed := adaptations.listed(connection)):
         return typer.echo("There are no adaptations")
     rows = [(found.kind, found.subject, found.computed_at, _mixed_in(found), _result(found)) for found in listed]
-    print_table(["kind", "subject", "computed", "mixes in", "result"], rows)
+    print_table(["kind", "subject", "computed", "uses columns", "result"], rows)
     for line in lacking_values(connection):
         typer.echo(line)
     return None

@@ -24,9 +24,9 @@ def attach(
     every: Annotated[bool, typer.Option("--all", help="Every vector column that the role owns.")] = False,
     key: Annotated[
         list[str] | None,
-        typer.Option(metavar="COLUMN", help="Each column of the key that names a row.", show_default="the primary key"),
+        typer.Option(metavar="COLUMN", help="A column of the row key. Repeatable.", show_default="the primary key"),
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the SQL and the memory needed instead.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the SQL and the memory needed.")] = False,
     elsewhere: Annotated[
         bool, typer.Option("--elsewhere", help="Do not check that this machine has the memory and disk for a proxy.")
     ] = False,
@@ -34,7 +34,7 @@ def attach(
 ) -> None:
     """Speed up the searches of a pgvector column or a text column. Adds triggers that log which rows change."""
     if every == bool(column) or (every and key):
-        raise UserError("name one column, with --key if need be, or give --all")
+        raise UserError("give either TABLE.COLUMN (optionally with --key) or --all")
     cache = None if elsewhere else Settings().cache
     done, refusals = list[Attachment](), list[str]()
     with connect(database) as connection:
@@ -58,14 +58,14 @@ def attach(
 def detach(
     column: Annotated[str, typer.Argument(metavar="TABLE.COLUMN", help=_NAMING)], database: DatabaseOption = ""
 ) -> None:
-    """Remove all that attach added for a column."""
+    """Remove everything that attach added for a column."""
     with connect(database) as connection:
         done = (
             Detachment(column, (), False) if stores.detach(connection, column) else attaching.detach(connection, column)
         )
     typer.echo(f"Detached {done.name}")
     if done.contexts:
-        typer.echo(f"  Removed with it, so take it out of your rule files: context {', '.join(done.contexts)}")
+        typer.echo(f"  Also removed context {', '.join(done.contexts)}; delete it from your rule files.")
     if done.removed_schema:
         typer.echo("  Removed the schema weproxy, as nothing else used it.")
 
@@ -76,12 +76,12 @@ def _attach_texts(connection: Connection, column: str, has_options: bool) -> Non
     context = stores.attach(connection, column)
     typer.echo(f'Attached {column}, in context "{context}"')
     typer.echo("  Triggers on the table log the keys of changed rows in weproxy.changes.")
-    typer.echo("  A running proxy stores a vector for each value, and so does: weproxy embed")
+    typer.echo("  A running proxy now embeds its values. To do that without one, run: weproxy embed")
 
 
 def _report(done: Sequence[Attachment], refusals: Sequence[str], verb: str | None) -> list[str]:
     verbs = (verb or ("Already attached:" if one.was_attached else "Attached") for one in done)
-    return [*chain(*map(_described, verbs, done)), *(f"Left out: {refusal}" for refusal in refusals)]
+    return [*chain(*map(_described, verbs, done)), *(f"Skipped: {refusal}" for refusal in refusals)]
 
 
 def _rehearsal(done: Sequence[Attachment], refusals: Sequence[str]) -> list[str]:
@@ -96,7 +96,7 @@ def _rehearsal(done: Sequence[Attachment], refusals: Sequence[str]) -> list[str]
 def _described(verb: str, done: Attachment) -> list[str]:
     findings = [
         *(f"  {finding}" for finding in done.findings),
-        *["  It comes with the schema weproxy."] * bool(done.installation),
+        *["  The schema weproxy is created too."] * bool(done.installation),
     ]
     if not done.footprint:
         return [f"{verb} {done.name}, whose table has foreign partitions", *findings]

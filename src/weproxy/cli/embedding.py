@@ -35,10 +35,10 @@ def embed(
     config: ConfigFile = None,
     anew: Annotated[
         bool,
-        typer.Option("--anew", help="Take each model as it is now. If it has changed, embed all its values again."),
+        typer.Option("--anew", help="If a model has changed, accept it and embed all its values again."),
     ] = False,
 ) -> None:
-    """Embed the values that are not embedded yet, and wait for that. A running proxy does the same by itself."""
+    """Embed all pending values of text columns, showing progress. A running proxy does this in the background."""
     embed_with_progress(read_settings(config, database=database), context, anew)
 
 

@@ -25,14 +25,15 @@ def _parameter(text: str, default: str, least: int = 1) -> Any:
 def index(
     space: Annotated[str, typer.Argument(metavar="SPACE")],
     kind: Annotated[
-        IndexKind | None, typer.Option(help="ivfadc suits the whole space, pq sets.", show_default="ivfadc")
+        IndexKind | None,
+        typer.Option(help="ivfadc to search all vectors, pq to search subsets.", show_default="ivfadc"),
     ] = None,
     database: DatabaseOption = "",
     name: Annotated[
         str | None, typer.Option(help="An index of this name is replaced.", show_default="the kind and the parameters")
     ] = None,
     drop: Annotated[str | None, typer.Option(metavar="NAME", help="Drop this index instead.")] = None,
-    lists: Annotated[int | None, _parameter("ivfadc: coarse lists.", "4 x the root of the words, up to 2,048")] = None,
+    lists: Annotated[int | None, _parameter("ivfadc: coarse lists.", "4 x sqrt(vectors), up to 2,048")] = None,
     subvectors: Annotated[int | None, _parameter("pq, ivfadc: codes for each vector.", "half the width")] = None,
     centroids: Annotated[
         int | None, _parameter("pq, ivfadc: values of a code. Over 16 is the classic form.", "16", 2)
@@ -40,7 +41,7 @@ def index(
     tables: Annotated[int | None, _parameter("lsh: hash tables.", "32")] = None,
     bits: Annotated[int | None, _parameter("lsh: hyperplanes of each table.", "for 32 words a bucket")] = None,
 ) -> None:
-    """Build an index, for searches that give a recall or a plan. Running proxies take it up by themselves."""
+    """Build an approximate index, for searches with a recall or a plan. Running proxies load it automatically."""
     given = {"lists": lists, "subvectors": subvectors, "centroids": centroids, "tables": tables, "bits": bits}
     options = {option: value for option, value in given.items() if value is not None}
     if drop is not None:
@@ -62,6 +63,6 @@ def index(
     details = ", ".join(filter(None, [f"{built.words:,} vectors", described(built.parameters)]))
     typer.echo(f'Built index "{built.name}" of space "{space}": {details}')
     if built.is_exact:
-        return typer.echo("  The vectors are two-valued, so it is exact, and also serves searches that give no recall.")
+        return typer.echo("  The vectors are binary, so this index is exact, and exact searches use it too.")
     best = built.curves.curve(10, None, has_only_words=True).recalls.max()
-    return typer.echo(f"  For the ten nearest, it serves a recall of up to {best:.3f}.")
+    return typer.echo(f"  For k = 10, it can reach a recall of {best:.3f}.")

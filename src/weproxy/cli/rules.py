@@ -30,7 +30,7 @@ def check(
 ) -> None:
     """Check rule files against the database and list what applying them would lose, but change nothing."""
     outcome = _apply(folder, database, prune, despite_publication, only_check=True)
-    _report(outcome, "These contexts can be applied", "This would be lost")
+    _report(outcome, "These contexts can be applied", "Applying them would remove")
 
 
 @rules.command()
@@ -42,7 +42,7 @@ def apply(
 ) -> None:
     """Add the contexts of rule files to the database, or change them there."""
     outcome = _apply(folder, database, prune, despite_publication, only_check=False)
-    _report(outcome, "Applied contexts", "This is gone")
+    _report(outcome, "Applied contexts", "Removed")
 
 
 def _apply(folder: Path, database: str, prune: bool, despite_publication: bool, *, only_check: bool) -> ApplyResult:
@@ -58,6 +58,6 @@ def _report(outcome: ApplyResult, applied: str, lost: str) -> None:
     for note in outcome.notes:
         typer.echo(f"  {printable(note)}")
     if outcome.left_alone:
-        typer.echo(f"Not in these files, and removed only by --prune: {', '.join(outcome.left_alone)}")
+        typer.echo(f"Kept, though not in these files (--prune removes them): {', '.join(outcome.left_alone)}")
     if outcome.losses:
         typer.echo("\n  ".join([f"{lost}:", *map(printable, outcome.losses)]))

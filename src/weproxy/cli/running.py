@@ -48,7 +48,9 @@ def serve(
     database: Annotated[str | None, DATABASE] = None,
     listen: Listen = None,
     rules: Annotated[Path | None, typer.Option(metavar="DIR", help="Apply these rule files first.")] = None,
-    cache: Annotated[Path | None, typer.Option(metavar="DIR", help="Where mirrors are kept.")] = None,
+    cache: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The folder for the proxy's copy of the vectors.")
+    ] = None,
     backend: Annotated[
         str | None, typer.Option(metavar="URL", help="Send clients here instead: to a replica or a pooler.")
     ] = None,

@@ -111,7 +111,7 @@ def _refresh_words(connection: Connection, subject: str | None, track: Track) ->
         contexts = _word_contexts(connection)
         with_models = scalar(connection, "SELECT ARRAY(SELECT name FROM weproxy.contexts WHERE model IS NOT NULL)")
         if subject not in (names := {*known, *contexts, *with_models, *(found.subject for found in others)}):
-            raise UserError(f"{subject} is no context, axis or space{did_you_mean(subject, names)}")
+            raise UserError(f"{subject} is not a context, an axis or a space{did_you_mean(subject, names)}")
         if subject in known:
             renew_spaces(connection, known[subject].sources or [known[subject].id], track)
         if subject in contexts:
@@ -260,6 +260,8 @@ def _check_adaptable(connection: Connection, context: str) -> None:
     if scalar(connection, "SELECT model FROM weproxy.contexts WHERE name = %s", context):
         raise UserError(f'context "{context}" has a model; to bring in other columns, give its rule a describe')
     if context not in (known := _word_contexts(connection)):
-        raise UserError(f'there is no context "{context}" of words ({", ".join(known)}){did_you_mean(context, known)}')
+        raise UserError(
+            f'there is no context "{context}" with word vectors ({", ".join(known)}){did_you_mean(context, known)}'
+        )
     if not columns_of_context(connection, context):
         raise UserError(f'context "{context}" has no columns to adapt to; list some in its rule')

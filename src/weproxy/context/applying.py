@@ -158,19 +158,19 @@ def _space_of(connection: Connection, rule: Rule, columns: Sequence[TableColumn]
             return derived.union_of(connection, derived.in_one_frame(connection, names)), None
         space, _ = spaces.find(connection, names[0])
         if scalar(connection, "SELECT contents <> 'vectors' FROM weproxy.spaces WHERE id = %s", space):
-            raise UserError(f"{names[0]} has a column's texts, and is no space of words")
+            raise UserError(f"{names[0]} holds a text column's vectors, and is not a space of word vectors")
     query = "SELECT relation || '.' || quote_ident(vector_column) FROM weproxy.spaces WHERE id = %s AND is_attached"
     column = scalar(connection, query, space)
     if column and (for_words := sorted(rule.context.model_fields_set & FOR_WORDS)):
-        raise rule.error(for_words[0], f"it is for words, and {names[0]} is an attached column")
+        raise rule.error(for_words[0], f"it applies only to text, and {names[0]} is an attached column")
     if not column and rule.context.plan == "postgres":
-        raise rule.error("plan", f"postgres is for attached columns, and {names[0]} is a space of words")
+        raise rule.error("plan", f"postgres applies only to attached vector columns, and {names[0]} has word vectors")
     return space, column
 
 
 def _store_for_model(connection: Connection, rule: Rule, columns: Sequence[TableColumn]) -> int:
     if rule.context.plan == "postgres":
-        raise rule.error("plan", "postgres is for attached vector columns")
+        raise rule.error("plan", "postgres applies only to attached vector columns")
     with _blaming(rule, "columns"):
         for column in columns:
             stores.check_storable(connection, column, rule.context.describe)

@@ -70,7 +70,7 @@ def _recorded_model(connection: Connection, name: str, options: Options) -> _Rec
     if not (found := connection.execute(_MODEL, (context := options["context"],)).fetchone()):
         raise UserError(
             f'axis "{name}" is for the model of context "{context}", which is gone;'
-            f" make the axis anew, or run: weproxy adapt undo axis {name}"
+            f" create the axis again, or run: weproxy adapt undo axis {name}"
         )
     if found[2] is None:
         raise UserError(f'the model of context "{context}" has not run yet; first run: weproxy embed {context}')
@@ -101,4 +101,4 @@ def _learn(
     connection.execute("DELETE FROM weproxy.axes WHERE name = %s", (name,))
     query = "INSERT INTO weproxy.axes VALUES (%s, %s, %s::real[], %s)"
     connection.execute(query, (name, space, axis.weights.tolist(), axis.shift))
-    return f"{len(high)} + {len(low)} examples, {right:.0%} on their own side when held out{unknown}"
+    return f"{len(high)} high and {len(low)} low examples; cross-validated accuracy {right:.0%}{unknown}"

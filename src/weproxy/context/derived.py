@@ -177,6 +177,6 @@ def _store_map(connection: Connection, space: int, translation: Translation) -> 
 
 def _summary(alignment: Alignment, pairs: int, targets: int) -> str:
     return (
-        f"{pairs:,} pairs; of {alignment.held_out:,} held out, {alignment.at_1:.0%} came first among {targets:,} words,"
-        f" and {alignment.at_5:.0%} among the first five"
+        f"{pairs:,} pairs. Precision on {alignment.held_out:,} held-out pairs, among {targets:,} words:"
+        f" {alignment.at_1:.0%} at 1, {alignment.at_5:.0%} at 5"
     )

@@ -15,7 +15,7 @@ def read_description(text: str) -> Description:
     try:
         parts = [*Formatter().parse(text)]
     except ValueError:
-        raise ValueError("it has a brace without a partner; write {{ and }} for the characters") from None
+        raise ValueError("it has an unmatched brace; write {{ and }} for the characters") from None
     for literal, field, form, conversion in parts:
         if field == "" or form or conversion:
             raise ValueError("braces must hold the name of a column, and nothing else")

@@ -118,7 +118,7 @@ class LexiconAdapter:
                 if sense := finder.sense_of(words[value].vector):
                     note = f"like {', '.join(sense.like)}; not like {', '.join(sense.unlike)}"
                     changed += [value] * self._put(value, "senses", sense.vector, words[value].entries, note)
-        return f"{len(changed):,} of {counted(len(self.values), 'value')} got the column's sense"
+        return f"picked the column's sense for {len(changed):,} of {counted(len(self.values), 'value')}"
 
     def _tagged_senses(self) -> list[str]:
         """Pick senses where the space has keys such as apple|ORG. Returns the values that got one."""
@@ -163,8 +163,8 @@ class LexiconAdapter:
         )
         left = sum(value not in self._matches for value in had_none)
         return (
-            f"{count:,} of {counted(len(self.values), 'value')} got a vector,"
-            f" {len(had_none) - left:,} of them their first; {left:,} still have none"
+            f"estimated a vector for {count:,} of {counted(len(self.values), 'value')}."
+            f" Values without a vector: {len(had_none):,} before, {left:,} now"
         )
 
     def _retrofit(self, options: Options) -> str:
@@ -178,11 +178,11 @@ class LexiconAdapter:
         for value, vector, similarity in zip(self.values, after, similarities, strict=True):
             if vector.any() and similarity < 0.99999:
                 earlier = self._matches[value]
-                note = f"{similarity:.2f} to its vector by {earlier.step}, pulled by {', '.join(relations)}"
+                note = f"adjusted by {', '.join(relations)}; similarity {similarity:.2f} to its {earlier.step} vector"
                 moved += [similarity] * self._put(value, "retrofit", vector, earlier.entries, note)
         return (
-            f"{len(moved):,} of {counted(len(self.values), 'value')} pulled by {', '.join(relations) or 'nothing'},"
-            f" to a mean similarity of {np.mean(moved or 1):.2f} with their text"
+            f"adjusted {len(moved):,} of {counted(len(self.values), 'value')} by {', '.join(relations) or 'no column'}."
+            f" Mean similarity to their original vectors: {np.mean(moved or 1):.2f}"
         )
 
     def _relations(self, options: Options) -> dict[str, LabelledGrouping]:
@@ -191,7 +191,7 @@ class LexiconAdapter:
         names, wanted, found = [relation.name for relation in every], options.get("by") or (), {}
         if self._columns and (unknown := next((name for name in wanted if name not in names), None)):
             raise UserError(
-                f"{unknown} is none of the relations ({', '.join(names) or 'none'}){did_you_mean(unknown, names)}"
+                f"--by {unknown} is unknown (available: {', '.join(names) or 'none'}){did_you_mean(unknown, names)}"
             )
         rows = {value: row for row, value in enumerate(self.values)}
         for relation in (r for r in every if (r.name in wanted if wanted else r.is_categorical)):

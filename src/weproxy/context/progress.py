@@ -32,13 +32,13 @@ class StoreStatus:
 
     def __str__(self) -> str:
         if self.counts is None:
-            return f"waiting, as {self.fault}" if self.fault else "not started, or hidden from this role"
+            return f"waiting, because {self.fault}" if self.fault else "not started, or hidden from this role"
         values, rows, cut, pending = self.counts
         parts = [
-            f"{counted(values, 'value')} of {counted(rows, 'row')}",
-            f"{counted(cut, 'row')} cut to the model's length" * bool(cut),
-            f"{counted(pending, 'row')} to do" if pending else "up to date",
-            f"waiting, as {self.fault}" * bool(self.fault),
+            f"{counted(values, 'value')} embedded from {counted(rows, 'row')}",
+            f"{counted(cut, 'row')} truncated to the model's length limit" * bool(cut),
+            f"{counted(pending, 'row')} pending" if pending else "up to date",
+            f"waiting, because {self.fault}" * bool(self.fault),
         ]
         return "; ".join(filter(None, parts))
 

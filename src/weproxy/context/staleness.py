@@ -51,5 +51,5 @@ def _state(connection: Connection, context: str, known: list[int] | None) -> str
         return f"could not be compared with its columns: {error.diag.message_primary}"
     hashes, present = {*known}, "over " * (len(values) > MOST_VALUES) + counted(len(values), "value")
     if lacking := sum(value_hash(value) not in hashes for value in values):
-        return f"lack {lacking:,} of its {present}; run: {remedy}"
-    return f"lack none of its {present}"
+        return f"are missing for {lacking:,} of its {present}; run: {remedy}"
+    return f"cover all of its {present}"

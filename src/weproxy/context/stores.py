@@ -71,7 +71,7 @@ def check_storable(connection: Connection, column: TableColumn, describe: str | 
     if not column.is_text:
         raise UserError(f"{column} holds no text")
     if not column.is_stored:
-        raise UserError(f"{column} is not a table's; list the column of the table that holds the rows")
+        raise UserError(f"{column} is not a column of a table; list the column of the table that holds the rows")
     siblings = columns_of(connection, column.oid)
     for name in (column.name, *(read_description(describe).fields if describe else ())):
         if name not in siblings:
@@ -117,7 +117,7 @@ def log_changes(connection: Connection) -> Iterator[str]:
     for source, table, column, name in connection.execute(_UNLOGGED).fetchall():
         if obstacle := attaching.obstacle_to_logging(connection, table, column):
             connection.execute(_FORGET_LOG, (source,))
-            yield f"{name} is compared with its store in full for each search, as {obstacle}"
+            yield f"{name} gets no triggers, so each search first checks all its rows for changes: {obstacle}"
         else:
             with_lock_retries(connection, partial(_log, connection, source, table, column))
     for (name,) in connection.execute(_UNUSED_LOGS).fetchall():

@@ -54,7 +54,7 @@ def word_spaces(connection: Connection) -> dict[int, Space]:
 def find_space(connection: Connection, name: str) -> Space:
     if space := word_spaces(connection).get(spaces.find(connection, name)[0]):
         return space
-    raise UserError(f"{name} has the vectors of a column, and no words")
+    raise UserError(f"{name} is an attached column, and not a space of word vectors")
 
 
 def check_language(connection: Connection, language: str) -> None:

@@ -185,7 +185,7 @@ def detach(connection: Connection, column: str) -> Detachment:
     """If the column was the last space, the schema goes too."""
     table_name, vector = split_column(connection, column)
     if installation.installed_version(connection) is None:
-        raise UserError(f"{column} is not attached, nor is anything else")
+        raise UserError(f"{column} is not attached (no column is)")
     installation.install(connection)
     if sharding.is_listed(connection, table_name, vector):
         sharding.set_listed(connection, table_name, vector, False)
@@ -213,7 +213,7 @@ def split_column(connection: Connection, column: str) -> tuple[str, str]:
 def _attach_sharded(connection: Connection, name: str, table: str, oid: int, vector: str, script: str) -> Attachment:
     """It may have been attached before it got its first foreign partition."""
     if scalar(connection, "SELECT true FROM weproxy.spaces WHERE name = %s AND is_attached", name):
-        raise UserError(f"{name} has got a foreign partition since it was attached; detach it first")
+        raise UserError(f"{name} has gained a foreign partition since it was attached; detach it first")
     was_attached, listing = (
         sharding.is_listed(connection, table, vector),
         sharding.set_listed(connection, table, vector, True),
@@ -247,9 +247,9 @@ def _suitable_table(connection: Connection, name: str, vector: str) -> tuple[str
         (table.column_type is None, f'it has no column "{vector}"'),
         (table.is_ours, "it is one of weproxy's own; copy the rows to a table of yours"),
         (not table.is_own, f"only its owner can do that; run this as {table.owner}"),
-        (table.parent, f"it is a partition or child of {table.parent}; only a partitioned table as a whole will do"),
-        (table.has_children, "other tables inherit from it; if none does any more, run ANALYZE on it"),
-        (table.unlogged, f"{table.unlogged} is unlogged or temporary, so rows can change unseen"),
+        (table.parent, f"it is a partition or child of {table.parent}; attach the whole partitioned table"),
+        (table.has_children, "other tables inherit from it; if they no longer do, run ANALYZE on it first"),
+        (table.unlogged, f"{table.unlogged} is unlogged or temporary, so its rows can change without firing a trigger"),
         (table.hides_rows, "row-level security is forced on its owner; attach and serve as a role with BYPASSRLS"),
     )
     if reason := next((reason for applies, reason in objections if applies), None):

@@ -27,21 +27,19 @@ _TABLE = """
 def findings_on(connection: Connection, table: int, rows: int, width: int | None) -> list[str]:
     cursor = connection.cursor(row_factory=namedtuple_row)
     found: Any = cursor.execute(_TABLE, ("|".join(DISTANCES), table)).fetchone()
-    findings = ["Served: searches by <=>, <-> and <#> under any filter, also through views."]
+    findings = ["Accelerated: searches by <=>, <-> and <#>, with any filter, also through views."]
     if not width or is_small(rows, width, sent_size(width, False)):
-        findings = ["Not served yet: Postgres is faster until the table has grown."]
+        findings = ["Not accelerated yet: the table is so small that Postgres is faster."]
     for name, (method, _) in found.indexes.items():
         if method in ("hnsw", "ivfflat"):
-            findings.append(
-                f"Served in place of the index {name}, with all rows, wherever that is not faster and whole."
-            )
+            findings.append(f"Accelerated: searches that use the index {name}, unless it is faster and loses no rows.")
         else:
-            findings.append(f"Not served: what Postgres answers from the index {name}, which is of the kind {method}.")
+            findings.append(f"Not accelerated: searches that use the {method} index {name}.")
     for routine in map(Routine.of_json, found.routines or ()):
         if routine.why_not_inlined:
-            findings.append(f"Not served: the function {routine.name}, which {routine.why_not_inlined}.")
+            findings.append(f"Not accelerated: the function {routine.name}, which {routine.why_not_inlined}.")
         else:
-            findings.append(f"Served: the function {routine.name}.")
+            findings.append(f"Accelerated: the function {routine.name}.")
     if found.has_policies:
-        findings.append("Served under row-level security too, unless a role sees so few rows that Postgres is faster.")
+        findings.append("Accelerated: searches under row-level security, unless the role sees only a few rows.")
     return findings

@@ -27,6 +27,6 @@ def refuse_new_tables(connection: Connection, *, is_upgrade: bool = False) -> No
             else f"run this again with --despite-publication, and then for each subscriber: {_COPY_TABLES}"
         )
         raise UserError(
-            f"the publication {names} would take in weproxy's new tables, and a subscriber that lacks them stops"
+            f"the publication {names} would include weproxy's new tables, and a subscriber that lacks them stops"
             f" applying all changes until it has them. Nothing was changed. To go on, {steps}"
         )

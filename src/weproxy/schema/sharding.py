@@ -38,10 +38,10 @@ def listed(connection: Connection) -> list[str]:
 
 
 def findings_on(connection: Connection, table: int) -> Iterator[str]:
-    yield "Served: searches of this table alone, under any filter, for roles that may read its partitions too."
+    yield "Accelerated: searches of this table alone, under any filter, for roles that may read its partitions too."
     for server, is_postgres, extensions, is_parallel in connection.execute(_SERVERS, (table,)):
         if not is_postgres:
-            yield f"Not served: the partitions on {server}, which postgres_fdw does not reach."
+            yield f"Not accelerated: the partitions on {server}, which postgres_fdw does not reach."
             continue
         if "vector" not in (name.strip() for name in (extensions or "").split(",")):
             option = f"SET extensions '{extensions}, vector'" if extensions is not None else "ADD extensions 'vector'"

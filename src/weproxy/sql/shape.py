@@ -71,7 +71,7 @@ class ParseTree:
             self.tree = sqlglot.parse_one(" ".join(spelled), dialect=DIALECT, max_nodes=most_nodes(len(words)))
         except Exception as error:  # on odd input sqlglot also raises TypeError and others
             is_costly = isinstance(error, RecursionError) or str(error).startswith("Maximum number of AST nodes")
-            raise unsupported("it is too intricate to parse" if is_costly else CANNOT_BE_PARSED) from None
+            raise unsupported("it is too complex to parse" if is_costly else CANNOT_BE_PARSED) from None
         check_tree(self.tree)
 
     def position(self, node: exp.Expr) -> int:

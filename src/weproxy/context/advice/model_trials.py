@@ -21,7 +21,7 @@ from weproxy.models.model import Model, Prompt
 _MOST_FIELDS = 8
 _FEWEST_WORDS_OF_PROSE = 4
 _CHARACTERS = 150_000  # that the model reads in one round, which takes a small one a second or two
-_ALL_MIXED_IN = "no attribute is left that a description has not mixed in"
+_ALL_MIXED_IN = "the description uses every column that could serve as a test"
 _BARE = "the model on bare values"
 
 
@@ -130,7 +130,9 @@ class ModelTrials:
         if not attributes.names:
             return Trial("describe", obstacle=NO_ATTRIBUTE)
         if not fields:
-            return Trial("describe", obstacle="no other text column is prose, or agrees with the model")
+            return Trial(
+                "describe", obstacle="no other text column holds sentences or correlates with the model's vectors"
+            )
         unmixed = attributes.names if self.stored is None else self._unmixed_attributes()
         if not (judges := [name for name in unmixed if name in agreeing or not agreeing]):
             return Trial("describe", obstacle=_ALL_MIXED_IN)
@@ -141,7 +143,9 @@ class ModelTrials:
                 means = unit(sums_by(np.array(owners), units, np.arange(len(units)), len(self.sample.tried)))
                 scores |= attributes.scores(means, held)
         if not scores:
-            return Trial("describe", obstacle="it takes two telling columns, one to mix in and one to hold out")
+            return Trial(
+                "describe", obstacle="that needs two informative columns, one to describe with and one to test on"
+            )
         return replace(self._against("describe", scores, rivals), by=fields)
 
     def _described(self, rows: Rows, fields: Sequence[str]) -> Iterator[tuple[int, str]]:

@@ -17,13 +17,13 @@ def suggestions(advice: Advice) -> Iterator[str]:
     if advice.spaces and not proposed and "model" not in advice.settings:
         yield f"space = {as_toml(advice.spaces[0].name)}"
         if advice.min_similarity is not None:
-            yield f"min_similarity = {advice.min_similarity}, which one unrelated word in twenty reaches"
+            yield f"min_similarity = {advice.min_similarity}, which only 5% of unrelated words reach"
     if proposed and not advice.spaces and not any(trial.helps for trial in advice.trials):
-        yield "That is for want of word vectors, and not for a measured gain."
+        yield "The model is suggested because no word vectors are loaded; no gain was measured."
     elif not any(trial.helps for trial in advice.trials):
         yield "No model or adaptation is recommended, as none has shown a gain."
     if proposed and not advice.may_replace:
-        yield f"The rule has these in comments, as more than this column depends on context {advice.name}."
+        yield f"The rule has these as comments, since context {advice.name} has other columns, aliases or adaptations."
     elif proposed or (not advice.context and has_rule(advice)):
         yield f"weproxy advise {printable(shlex.quote(advice.column))} --write DIR saves this as a rule"
     yield from _commands(advice) if not (proposed and advice.may_replace) else ()
@@ -90,7 +90,7 @@ def _word_settings(advice: Advice) -> Iterator[str]:
         if key not in ("columns", "space", "match", "language", "aliases"):
             yield f"{key} = {as_toml(value)}"
     if advice.min_similarity is not None:
-        yield f"# One unrelated word of {best.name} in twenty reaches this."
+        yield f"# Only 5% of the unrelated words in {best.name} reach this similarity."
         yield "# " * bool(advice.context or "min_similarity" in kept) + f"min_similarity = {advice.min_similarity}"
 
 

@@ -23,7 +23,7 @@ from weproxy.schema.installation import vector_schema
 NEAREST_WORDS = 200
 NO_ATTRIBUTE = "no other column puts enough of the values into groups"
 
-_NO_JUDGE = "no relation agrees with the vectors, so none can judge a change"
+_NO_JUDGE = "no other column correlates with the vectors, so there is nothing to test on"
 _MOST_SENSES = 20
 _WITH_MARKS = """
     SELECT weproxy.with_marks(%b::real[]::{}.vector, ARRAY(
@@ -104,7 +104,7 @@ class WordTrials:
             if fitted := [self._groupings[name] for name in rest if name in self._groupings]:
                 scores |= self._attributes.scores(retrofit(self._units, fitted, USUAL_STRENGTH), held)
         if not scores:
-            return Trial("retrofit", obstacle="it takes two telling relations, one to mix in and one to hold out")
+            return Trial("retrofit", obstacle="that needs two informative columns, one to adapt by and one to test on")
         return self._judged("retrofit", scores)
 
     def _judged(self, kind: str, scores: Scores) -> Trial:

@@ -31,14 +31,14 @@ def findings(advice: Advice) -> dict[str, list[str]]:
     sections: dict[str, Iterable[str]] = {
         "Without a word vector": [unmatched] * bool(unmatched),
         "Coherence": _coherence(best) if best else (),
-        "Ambiguous here": (
+        "Ambiguous in this column": (
             f"{as_toml(a.value)}: like {_listed(a.like)}; not like {_listed(a.unlike)}"
             + "; or else an outlier" * a.may_be_outlier
             for a in advice.ambiguous
         ),
         "Outliers": (f"{as_toml(o.value)}: like {_listed(o.like)}" for o in advice.outliers),
         "Likely aliases": (f"{as_toml(a.value)} for {as_toml(a.of)}: {a.reason}" for a in advice.aliases),
-        "Mixed into the context's vectors": _mixed_in(advice),
+        "Columns that the context's vectors were built from": _mixed_in(advice),
         f"Do the {whose} vectors agree with the database?": _relations(
             best.relations if best and is_of_words else model.relations
         ),
@@ -90,7 +90,7 @@ def _mixed_in(advice: Advice) -> Iterator[str]:
         yield printable(f"{kind}: {unknown if names is None else ', '.join(names) or 'no other column'}")
     if any(names != [] for names in advice.mixed_in.values()):
         remedy = "they are left out" if "describe" in advice.mixed_in else "the unadapted vectors are judged"
-        yield f"Agreement with these would prove nothing, so {remedy} below."
+        yield f"The vectors agree with these by construction, so {remedy} below."
 
 
 def _trial(advice: Advice, trial: Trial) -> str:

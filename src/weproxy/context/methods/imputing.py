@@ -55,10 +55,10 @@ class Imputer:
                 read.append(token)
                 notes.append(f"{token} as {' + '.join(word.text for word in found)}")
         if len(words) == len(tokens) == 1:
-            return Imputation(words[0].vector, tokens, [words[0].text], "".join(notes) or "its one telling word")
+            return Imputation(words[0].vector, tokens, [words[0].text], "".join(notes) or "its only content word")
         if not (vector := unit(self._mean(words) + _WEIGHT_OF_RELATED * related)).any():
             return None
-        sources = ["its words by how telling they are"] * bool(words) + notes + ["related rows"] * bool(related.any())
+        sources = ["its words, weighted by rarity"] * bool(words) + notes + ["related rows"] * bool(related.any())
         length = np.linalg.norm(sum(word.vector for word in words)) if words else _LENGTH_OF_RELATED
         return Imputation(vector * max(length, 1), read, [word.text for word in words], ", ".join(sources))
 

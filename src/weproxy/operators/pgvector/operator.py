@@ -48,7 +48,7 @@ Typed = Callable[[], Awaitable[Sequence[Parameter]]]
 """Asks Postgres for the types of a statement's parameters."""
 
 _MOST_SEARCHES = 8  # in one statement
-_NOT_ATTACHED = "none of its tables has an attached column"
+NOT_ATTACHED = "none of its tables has an attached column"
 
 # A cursor reads its hints at its first FETCH, so each must know its own. Bound word operations have the lowest tickets.
 _tickets = count(random.randrange(1 << 30))
@@ -99,7 +99,7 @@ class TopKOperator:
         if not inventory.may_reach_a_column(named):
             if "<->" in self._shape:  # which PostGIS and pg_trgm have too
                 return Outcome()
-            raise unsupported(_NOT_ATTACHED)
+            raise unsupported(NOT_ATTACHED)
         if len(self._shape) > LONGEST_CACHED:
             raise unsupported(f"it has more than {LONGEST_CACHED:,} tokens")
         query = (
@@ -159,7 +159,7 @@ class TopKOperator:
             for statement in (client, expansion.statement):
                 if await analysis_fault(statement.bare_query().text, types, self._execution):
                     raise unsupported(
-                        "Postgres finds fault with it, or with the definitions of its functions and views"
+                        "Postgres reports an error in it, or in the definitions of its functions and views"
                     )
             accepted[form] = True
         self._take(expansion)
@@ -181,7 +181,7 @@ class TopKOperator:
             column for table in query.tables.values() for column in self._mirrors.inventory.columns_behind(table)
         }
         if not columns:
-            raise unsupported(_NOT_ATTACHED)
+            raise unsupported(NOT_ATTACHED)
         if len(columns) == 1:
             self._label = next(iter(columns)).name
         if not all(column.space for column in columns):
@@ -210,7 +210,7 @@ class TopKOperator:
             found[table] += [column for column in namesakes if not column.space and column.vector in relation.sharded]
         columns = [column for some in found.values() for column in some]
         if not columns:
-            raise NotAccelerated("it measures no attached column", Scope.SESSION)
+            raise NotAccelerated("its distance is not on an attached column", Scope.SESSION)
         if any(column.schema != catalog.vector_schema for column in columns):
             reason = "the search path has another distance of that name before pgvector's, or pgvector was just moved"
             raise NotAccelerated(reason, Scope.SESSION)
@@ -281,7 +281,7 @@ class TopKOperator:
         if form not in (accepted := feedback_on(query).accepted):
             edits = rewrite([left_hint(search.ticket) for search in served], self._values.tokens)
             if await analysis_fault(edits.on_text(self._statement.bare_query()).text, types, self._execution):
-                raise NotAccelerated("Postgres finds fault with it, or with its rewritten form")
+                raise NotAccelerated("Postgres reports an error in it, or in its rewritten form")
             accepted[form] = True
 
     async def _compare(

@@ -201,7 +201,7 @@ class Tracer:
             if origin and _is_item_of(origin[0][0], select) and (target := self._target(*origin)):
                 found.append((target, casts, query))
         if not found:
-            raise unsupported("it measures no attached column")
+            raise unsupported("its distance is not on an attached column")
         target, casts, query = min(found, key=lambda one: self._narrowing(one[0], select))
         column = target.column
         if any(_name(schema) != _name(column.schema) for schema in distance.schemas):

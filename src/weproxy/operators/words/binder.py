@@ -24,6 +24,7 @@ from weproxy.sql.functions import ARRAY_PARAMETERS, COLUMN_SYNONYMS
 from weproxy.sql.lexer import bracketed, outermost, quoted
 from weproxy.sql.query import ParsedQuery
 from weproxy.sql.scopes import Output, Scopes
+from weproxy.sql.shape import Shape
 from weproxy.sql.splice import Edits
 
 NARROWED = "narrowed_options"
@@ -121,12 +122,7 @@ class Binder:
         if reference is None or reference.synonym is None:
             return
         span = range(self._parsed.position(column.parts[0]), self._parsed.position(column.this) + 1)
-        # Postgres names a result column after a column in it through brackets, casts and COLLATE.
-        item: exp.Expr = column
-        while isinstance(item.parent, exp.Paren | exp.Cast | exp.Collate) and item.arg_key == "this":
-            item = item.parent
-        if item.arg_key == "expressions" and isinstance(item.parent, exp.Select | exp.Returning):
-            end = self._end_of_item(item, column, span[-1])
+        if (end := end_of_item_named_after(column, span[-1], self._shape)) is not None:
             self._edits.wrap(range(end, end + 1), after=f" AS {column.name} ")
         for position in span[1:]:
             self._edits.replace(position, "")
@@ -139,18 +135,6 @@ class Binder:
             value = f"weproxy.cosine_similarity({token}, {value}{self._written.reading(call)}{options})"
             self._edits.has_copies = True
         self._edits.replace(span[0], reference.synonym.format(value))
-
-    def _end_of_item(self, item: exp.Expr, column: exp.Expr, column_end: int) -> int:
-        """The last position of a select-list item that is a column in brackets and casts."""
-        position = column_end + 1
-        while column is not item and column.parent:
-            column = column.parent
-            if isinstance(column, exp.Paren) or self._shape[position] == "as":
-                position = bracketed(self._shape, position - 1)[1] + 1
-        return (
-            next((at for at in outermost(self._shape, position) if self._shape[at] in _AFTER_ITEM), len(self._shape))
-            - 1
-        )
 
     def _named_output(self, key: exp.Expr) -> Output | None:
         """The result column that a whole key of ORDER BY, GROUP BY or DISTINCT ON names by alias or position."""
@@ -174,3 +158,20 @@ class Binder:
         position = next(islice(keywords, inner, None))
         if self._shape[position + 1 : position + 2] != ("nulls",):
             self._edits.wrap(range(position, position + 1), after=" NULLS LAST")
+
+
+def end_of_item_named_after(node: exp.Expr, node_end: int, shape: Shape) -> int | None:
+    """The last position of the result column that Postgres names after a column or a call, if there is one.
+
+    The name passes through brackets, casts and COLLATE.
+    """
+    around = []
+    while isinstance(node.parent, exp.Paren | exp.Cast | exp.Collate) and node.arg_key == "this":
+        around.append(node := node.parent)
+    if node.arg_key != "expressions" or not isinstance(node.parent, exp.Select | exp.Returning):
+        return None
+    position = node_end + 1
+    for outer in around:
+        if isinstance(outer, exp.Paren) or shape[position] == "as":
+            position = bracketed(shape, position - 1)[1] + 1
+    return next((at for at in outermost(shape, position) if shape[at] in _AFTER_ITEM), len(shape)) - 1

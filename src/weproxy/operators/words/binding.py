@@ -23,7 +23,7 @@ from weproxy.sql.shape import Shape, parse
 from weproxy.sql.splice import Edits
 
 _LONGEST_CACHED = 1000  # tokens; a longer query is rarely repeated, and its trees are large
-SEARCHES_NOTHING = "it searches nothing"
+_SEARCHES_NOTHING = "it searches nothing"
 _FAILED = "weproxy failed to write its probe"
 _TOO_COMPLEX = "the statement is too complex to fetch its arguments ahead"
 
@@ -66,7 +66,7 @@ def _bind(query: ParsedQuery, catalog: Catalog, theirs: frozenset[Call], ticket:
         hint = "Split it, or write each call as weproxy.name(..., context => 'name')."
         raise StatementError("54001", "the statement is too complex for weproxy to bind", hint) from None
     if not catalog.with_model and not any(call.function.operation for call in calls):
-        return Binding(edits, [BoundCall(call.function, reason=SEARCHES_NOTHING) for call in calls])
+        return Binding(edits, [BoundCall(call.function, reason=_SEARCHES_NOTHING) for call in calls])
     probed, reason = None, "its bound form cannot be read"
     try:
         probed = _with_probes(edits.on_shape(query.shape), catalog) if ticket is not None else None
@@ -99,7 +99,7 @@ def _with_probes(words: Shape, catalog: Catalog) -> list[BoundCall] | None:
 
 def _probes_or_reason(call: Call, scopes: Scopes, printer: Printer) -> Probes | str:
     if call.function.operation is None and not may_use_model(call, scopes.catalog):
-        return SEARCHES_NOTHING
+        return _SEARCHES_NOTHING
     try:
         scopes.budget.spend(1)  # once it is used up, no further call gets to start
         return write_probes(call, scopes, printer)

@@ -42,7 +42,7 @@ DECLARE
 BEGIN
   RETURN CASE WHEN (hint #>> '{on_miss, ticket}')::integer = ticket THEN hint
               WHEN hint IS NOT NULL THEN jsonb_build_object('on_miss', jsonb_build_object(
-                'ticket', ticket, 'cause', 'a later statement took the place of its hint')) END;
+                'ticket', ticket, 'cause', 'a later statement replaced the proxy''s results for it')) END;
 END $$;
 
 -- The hint, if it holds for this statement's snapshot, role and settings. Statements wrap this in a sub-select, so it

@@ -97,7 +97,7 @@ DECLARE
   best weproxy.neighbour[];
   is_proven boolean;
   is_narrowed boolean := coalesce(options ? 'is_narrowed', false);  -- see weproxy.narrowed_options
-  cause CONSTANT text := 'the hint had no usable answer for one of its values';
+  cause CONSTANT text := 'the proxy had no usable answer for one of its values';
 BEGIN
   FOR i IN 1 .. cardinality(texts) LOOP
     IF operation IN ('knn_vector', 'knn_in_vector', 'nearest_vector') THEN

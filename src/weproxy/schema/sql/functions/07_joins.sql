@@ -64,7 +64,7 @@ BEGIN
   ELSIF qs = '{}' OR set = '{}' OR min_similarity IS NULL THEN
     RETURN;
   ELSIF results IS NULL THEN
-    PERFORM weproxy.report_miss(options -> 'on_miss', 'similar_pairs', 'the hint had no result for its sets');
+    PERFORM weproxy.report_miss(options -> 'on_miss', 'similar_pairs', 'the proxy had no result for its sets');
   END IF;
   result := coalesce(result, (SELECT value FROM jsonb_each(results) LIMIT 1));
   space_ids := weproxy.spaces_of(names);

@@ -39,7 +39,7 @@ CREATE OR REPLACE FUNCTION weproxy.miss(on_miss jsonb, bound float8) RETURNS SET
 LANGUAGE plpgsql STABLE ROWS 1e12 AS $$
 BEGIN
   IF weproxy.report_miss(on_miss, 'nearest rows', CASE
-    WHEN bound IS NULL THEN 'the hint had no candidates for one of its vectors' ELSE 'too few of the candidates passed' END)
+    WHEN bound IS NULL THEN 'the proxy had no candidates for one of its vectors' ELSE 'too few of the candidates passed' END)
   THEN
     RETURN NEXT true;
   END IF;
