@@ -15,6 +15,14 @@ from weproxy.planner.plans import MOST_PENDING_ROWS
 pytestmark = pytest.mark.newest_postgres_only
 
 TOP = "SELECT body FROM {} ORDER BY cosine_similarity(%s, body) DESC LIMIT 1"
+FIND_THE_APPLE = (
+    "SELECT target FROM fuzzy_join('{{red aple}}', (SELECT body FROM {}))",
+    "SELECT word FROM knn_in('red aple', 1, (SELECT body FROM {}))",
+    "SELECT word FROM knn('red aple', 1, context => '{}')",
+    "SELECT target FROM knn_join('{{red aple}}', 1, (SELECT body FROM {}))",
+    "SELECT body FROM {} ORDER BY cosine_similarity('red aple', body) DESC LIMIT 1",
+    "SELECT body FROM {} JOIN (VALUES ('a red aple')) other (text) ON cosine_similarity(body, text) > 0.6",
+)
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +110,17 @@ def test_a_proxy_that_does_not_own_the_schema_embeds_a_bounded_number_of_rows_fo
         lambda: site.proxy.events("cannot embed values, as the proxy's role does not own the schema weproxy")
     )
     assert stored_rows(site) == 50
+
+
+def test_every_operation_works_before_the_model_has_been_used(site, start_own_proxy):
+    name = site.stored(["a red apple", "a green pear", "blue sky"], is_awaited=False)
+    with site.direct() as direct:
+        direct.execute("BEGIN; LOCK weproxy.contexts IN ROW EXCLUSIVE MODE")  # so that no revision is recorded
+        site.proxy = start_own_proxy(site.database, always_accelerate=True, models=model_settings(site.endpoint))
+        with site.client() as client:
+            assert [client.value(sql.format(name)) for sql in FIND_THE_APPLE] == ["a red apple"] * len(FIND_THE_APPLE)
+        assert direct.value("SELECT count(*) FROM weproxy.models") == 0
+    assert not site.proxy.events("failed to work out a hint, so Postgres does without")
 
 
 def test_a_restored_store_is_not_embedded_again_and_follows_its_table(

@@ -162,7 +162,7 @@ class ModelTerms:
         return await model_runs.load(self._model, recorded, self._models, self._execution)
 
     async def _width(self) -> int:
-        return self.store.state["width"] if self.store.state["revision"] else len((await self._load()).revision.sample)
+        return self.store.state["width"] or len((await self._load()).revision.sample)
 
     async def _given_terms(self, vectors: Collection[str]) -> dict[str, Term]:
         await self.store.open(1)

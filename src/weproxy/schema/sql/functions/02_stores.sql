@@ -217,7 +217,9 @@ BEGIN
   RETURN convert_to(json_build_object(
     'rules', (SELECT version FROM weproxy.rules_seen), 'is_usable', is_usable, 'pending', pending, 'keys', keys,
     'stamp', weproxy.store_stamp(store.space),
-    'width', (SELECT dimensions FROM weproxy.spaces WHERE id = store.space),
+    -- A model's width is unknown until its revision is recorded.
+    'width', (SELECT dimensions FROM weproxy.spaces WHERE id = store.space
+              AND (rule.model IS NULL OR rule.model IN (SELECT name FROM weproxy.models))),
     'timeout', extract(epoch FROM current_setting('statement_timeout')::interval),
     'revision', (SELECT json_build_array(revision, sample) FROM weproxy.models WHERE name = rule.model),
     'progress', (SELECT json_build_array(sum(done), sum(due), store.fault) FROM weproxy.stored_columns WHERE space = store.space AND pending IS NULL),
