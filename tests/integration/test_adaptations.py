@@ -173,10 +173,10 @@ def test_status_and_list_count_the_values_that_came_since(shop, client):
     client.execute("INSERT INTO fruit VALUES ('sloe', 'blue'), ('medlar', 'brown')")
     try:
         assert "context fruit are missing for 2 of its 47 values; run: weproxy adapt refresh fruit" in status()
-        assert "lack" not in status("reader")
+        assert "are missing" not in status("reader")
         client.execute("UPDATE weproxy.adaptations SET known_values = NULL, options = options - 'mixed_in'")
         assert re.search("unknown until a refresh.*from an older release", run(shop, "list"), re.DOTALL)
-        assert re.search(r"colour +\d+ of 47", listed := run(shop, "refresh", "fruit"))
+        assert re.search(r"colour +.*47 values", listed := run(shop, "refresh", "fruit"))
         assert "cover all of its 47 values" in listed
     finally:
         client.execute("DELETE FROM fruit WHERE name IN ('sloe', 'medlar')")
@@ -289,7 +289,7 @@ def test_a_mistake_changes_nothing(shop, client, arguments, error):
 
 
 def test_an_axis(shop, client):
-    assert "6 + 6 examples" in run(shop, "axis", "mood", "--high", HIGH, "--low", LOW)
+    assert "6 high and 6 low examples" in run(shop, "axis", "mood", "--high", HIGH, "--low", LOW)
     sql = "SELECT w FROM unnest('{table, awful, qqqq, a lovely gift}'::text[]) w ORDER BY axis_score(w, 'mood') DESC"
     assert client.column(sql) == ["a lovely gift", "table", "awful", "qqqq"]
     means = "SELECT avg(weproxy.axis_score(w, 'mood')) FROM string_to_table(%s, ', ') w"

@@ -64,7 +64,7 @@ def test_it_proposes_a_description_that_applies_and_installs_nothing(site):
     assert not [text for text in site.endpoint.texts if ("kind:" in text) != ("code:" in text)]  # with its copy
     rule = tomllib.loads((site.folder / "parts_name.toml").read_text())["context"]["parts_name"]
     assert (rule["model"], rule["describe"]) == (MODEL, "{name}. kind: {kind}. code: {code}. room: {room}")
-    assert "stores the values of parts.name" in run(site, "rules", "apply", site.folder, is_configured=False)
+    assert "will store the vectors of parts.name" in run(site, "rules", "apply", site.folder, is_configured=False)
 
 
 def test_columns_that_only_tell_of_each_other_are_not_described(site):

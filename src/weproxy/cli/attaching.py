@@ -105,5 +105,5 @@ def _described(verb: str, done: Attachment) -> list[str]:
         f"{verb} {done.name}: {done.footprint.rows:,} rows, {width}, keyed by {', '.join(map(quoted, done.key))}",
         *findings,
         "  Triggers on the table log the keys of changed rows in weproxy.changes.",
-        f"  A proxy needs {done.footprint} for it.",
+        *[f"  A proxy needs {done.footprint} for it."] * bool(done.footprint.rows),
     ]

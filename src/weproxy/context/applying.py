@@ -27,7 +27,7 @@ _STORE = f"""
     ON CONFLICT (name) DO UPDATE SET ({_SETTINGS}) = (SELECT {_SETTINGS} FROM (SELECT excluded.*) given)
 """
 _STORED_COLUMNS = """
-    SELECT format('Context %%s stores the values of %%s. A running proxy embeds them, and so does: weproxy embed',
+    SELECT format('Context %%s will store the vectors of %%s. To compute them, start the proxy or run: weproxy embed',
                   context, string_agg(weproxy.column_name(relation, column_name), ', ' ORDER BY id))
     FROM weproxy.stores JOIN weproxy.stored_columns USING (space) WHERE context = ANY (%s)
     GROUP BY context ORDER BY context
