@@ -157,7 +157,7 @@ def test_a_space_is_replaced_whole_or_not_at_all(owner, run_load):
     [
         ([], "give either a FILE or --table$"),
         (["file", "--table", "vecs"], "not both"),
-        (["file", "--key", "word"], "--key and --vector go with --table"),
+        (["--table", "vecs", "--keys", "file"], "--keys goes with a FILE"),
         (["--table", "vecs", "--member", "m"], "--member goes with a FILE"),
         (["--table", "missing"], "table missing: there is no such table or view"),
         (["--table", "vecs_pkey"], "no such table or view"),

@@ -76,7 +76,7 @@ def test_a_database_without_advisory_locks_for_all(new_database, real_vectors, q
 def test_a_load_names_the_roles_whose_dumps_need_a_grant(cluster, attached_by_admin, tmp_path):
     (words := tmp_path / "words.txt").write_text("dog 1 0\ncat 1 1\n")
     load = as_role(attached_by_admin, "postgres"), "load", words, "--space", "pets"
-    assert "--grant owner mends that" in weproxy(*load)
+    assert "load again with --grant owner" in weproxy(*load)
     assert "pg_dump" not in weproxy(*load, "--grant", "owner")
     assert b"dog" in run_program(cluster, "pg_dump", attached_by_admin)
 

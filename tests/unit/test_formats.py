@@ -222,7 +222,7 @@ BAD_FILES = [
     (GLOVE + b"cut 1.0 2.", "line 4 has 2 numbers, but line 1 has 3: 'cut 1.0 2.'; the file ends there"),
     (b"cut" + b" 0.1234" * 9 + b" 0.12", "line 1 ends in the middle of a number"),
     (GLOVE.replace(b"\n", b"\r"), "line 1 has a carriage return"),
-    (GLOVE.replace(b" ", b"|"), "line 1 is not a word followed by numbers"),
+    (GLOVE.replace(b" ", b"/"), "line 1 is not a word followed by numbers"),
     (b"0.5 1.5\n2.5 3.5\n", "no word before them"),
     (binary()[:-3], "record 3 of 3 is incomplete"),
     (binary().replace(b"3 3", b"4 3"), "promises 4 vectors, but the file ends at record 3"),

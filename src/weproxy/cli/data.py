@@ -24,45 +24,62 @@ from weproxy.schema.locks import with_lock_retries
 from weproxy.schema.source_table import SourceTable, open_table
 
 DATABASE = typer.Option(
-    "--database", metavar="URL", help="A libpq URL or string. The PG* variables apply.", show_default=False
+    "--database",
+    metavar="URL",
+    help="A Postgres URL or connection string. PGHOST, PGUSER and the other PG* variables apply.",
+    show_default=False,
 )
 DatabaseOption = Annotated[str, DATABASE]
 DespitePublication = Annotated[
-    bool, typer.Option("--despite-publication", help="Make weproxy's tables even if a publication takes them in.")
+    bool,
+    typer.Option(
+        "--despite-publication", help="Create weproxy's tables even if logical replication would publish them."
+    ),
 ]
+_FILE_HELP = (
+    "CSV, TSV, JSON Lines, Parquet, .npz, .npy, safetensors, word2vec, GloVe, fastText .vec or a spaCy model. "
+    "It may be compressed."
+)
+_KEY_HELP = "The column or array of keys (words). Needed if a file has several that fit; for --table, defaults to word."
+_VECTOR_HELP = (
+    "The column or array of vectors, or FIRST:LAST for a file with a column for each number. "
+    "Needed if a file has several that fit; for --table, defaults to vector."
+)
 
 
 def load(
-    space: Annotated[str, typer.Option(metavar="NAME", help="The space to create, or whose words to replace.")],
-    file: Annotated[
-        Path | None, typer.Argument(help="word2vec, GloVe, fastText .vec, CSV or a spaCy model; may be compressed.")
-    ] = None,
+    space: Annotated[str, typer.Option(metavar="NAME", help="The space to create, or whose vectors to replace.")],
+    file: Annotated[Path | None, typer.Argument(help=_FILE_HELP)] = None,
     database: DatabaseOption = "",
-    limit: Annotated[int | None, typer.Option(min=1, help="Load only the first so many vectors.")] = None,
+    key: Annotated[str | None, typer.Option(metavar="COLUMN", help=_KEY_HELP)] = None,
+    vector: Annotated[str | None, typer.Option(metavar="COLUMN", help=_VECTOR_HELP)] = None,
+    keys: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="For .npy, .npz or safetensors: a file with the key of each row, in order."),
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Load only the first N vectors.")] = None,
     grant: Annotated[
         list[str] | None, typer.Option(metavar="ROLE", help="Let this role use the space. Repeatable.")
     ] = None,
-    member: Annotated[str | None, typer.Option(help="Which file to read in an archive of several.")] = None,
-    prefix: Annotated[str, typer.Option(help="Load only keys that start with this, and cut it off.")] = "",
+    member: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The file to read in a zip or tar archive.")
+    ] = None,
+    prefix: Annotated[
+        str, typer.Option(help="Load only keys that start with this text, and remove it from them.")
+    ] = "",
     table: Annotated[
         str | None, typer.Option(metavar="NAME", help="Read this table or view of the database instead of a file.")
     ] = None,
-    key: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The table's column of words.", show_default="word")
-    ] = None,
-    vector: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The table's column of vectors.", show_default="vector")
-    ] = None,
     despite_publication: DespitePublication = False,
 ) -> None:
-    """Load word vectors from a file or a table into a space. Installs or migrates the schema weproxy."""
+    """Load vectors from a file or a table into a space: a named set of keys and their vectors."""
     if file is not None and table is None:
-        if key is not None or vector is not None:
-            raise UserError("--key and --vector go with --table, not with a FILE")
-        open_source = partial(open_vectors, file, limit=limit, member=member, prefix=prefix)
+        open_source = partial(
+            open_vectors, file, limit=limit, member=member, prefix=prefix, key=key, vector=vector, keys=keys
+        )
     elif table is not None and file is None:
-        if member is not None:
-            raise UserError("--member goes with a FILE, not with --table")
+        if member is not None or keys is not None:
+            raise UserError(f"{'--keys' if keys else '--member'} goes with a FILE, not with --table")
         source = SourceTable(table, "word" if key is None else key, "vector" if vector is None else vector)
         open_source = partial(open_table, database, source, space, limit=limit, prefix=prefix)
     else:
@@ -91,39 +108,32 @@ def load_with_progress(
             )
     verb = "Replaced the words of" if loaded.replaced else "Loaded"
     typer.echo(f'{verb} space "{space}": {loaded.words:,} words x {source.dimensions} dimensions, in {loaded.table}')
+    if source.columns_read:
+        typer.echo(f"  {source.columns_read}")
     for what, tally in {**source.anomalies, "duplicates dropped": loaded.duplicates}.items():
         if tally:
             typer.echo(f"  {what}: {tally.count:,}, the first at {source.unit} {tally.first:,}")
     for role in loaded.blocked_dump_roles:
-        typer.echo(f"  {role} may not read it, which fails that role's pg_dump; --grant {shlex.quote(role)} mends that")
+        typer.echo(
+            f"  Role {role} cannot read the new table, so its pg_dump will fail. "
+            f"To fix that, load again with --grant {shlex.quote(role)}"
+        )
     if loaded.lost_indexes:
-        typer.echo(f"  indexes dropped, as they were built for other vectors: {', '.join(loaded.lost_indexes)}")
+        dropped = ", ".join(loaded.lost_indexes)
+        typer.echo(f"  Dropped the indexes built for the old vectors: {dropped}. Build new ones with: weproxy index")
 
 
 def status(database: DatabaseOption = "", despite_publication: DespitePublication = False) -> None:
-    """List the spaces, their indexes and the contexts. Migrates and repairs the schema weproxy."""
+    """List the spaces, indexes and contexts. Also upgrades and repairs weproxy's schema, if it needs that."""
     with connect(database) as connection:
         if not installation.installed_version(connection):
             return typer.echo(f"weproxy is not installed in this database; {installation.FIRST_STEPS}")
         publications.accept(connection, despite_publication)
         installation.install(connection)
         typer.echo(f"Schema weproxy, version {release.version()}\n")
-        print_table(
-            ["space", "rows", "dimensions", "size", "table", "changes"],
-            [
-                (
-                    s.name,
-                    "?" if s.rows is None else f"{s.rows:,}",
-                    s.dimensions,
-                    s.size,
-                    s.table,
-                    "tracked" if s.is_tracked else "NOT TRACKED",
-                )
-                for s in spaces.statuses(connection)
-            ],
-        )
+        _print_spaces(spaces.statuses(connection))
         if sharded := sharding.listed(connection):
-            print_table(["column with foreign partitions"], [(name,) for name in sharded])
+            print_table(["sharded column (its table has foreign partitions)"], [(name,) for name in sharded])
         _print_indexes(indexes.statuses(connection))
         contexts = connection.execute("""
             SELECT c.name, coalesce(model, s.name),
@@ -137,24 +147,24 @@ def status(database: DatabaseOption = "", despite_publication: DespitePublicatio
                     WHERE context = c.name)
             FROM weproxy.contexts c JOIN weproxy.spaces s ON s.id = c.space ORDER BY 1
         """)
-        print_table(["context", "space or model", "match", "search", "columns"], contexts.fetchall())
+        print_table(["context", "space or model", "word matching", "search", "columns"], contexts.fetchall())
         if stored := store_statuses(connection):
             rows = [(one.context, ", ".join(one.columns), (one.revision or "")[:20], one) for one in stored]
-            print_table(["context", "stored columns", "model's revision", "state"], rows)
+            print_table(["context", "embedded columns", "model revision", "state"], rows)
         for line in lacking_values(connection):
             typer.echo(line)
         return None
 
 
 def drop(space: Annotated[str, typer.Argument(metavar="SPACE")], database: DatabaseOption = "") -> None:
-    """Delete a space and its words."""
+    """Delete a space and its vectors."""
     with connect(database) as connection:
         spaces.drop(connection, space)
     typer.echo(f'Dropped space "{space}"')
 
 
 def uninstall(database: DatabaseOption = "") -> None:
-    """Delete the schema weproxy, with every space and context. Refuses while your own objects depend on it."""
+    """Delete weproxy's schema, with every space and context. Refuses if your views or other objects depend on it."""
     with connect(database) as connection:
         if not installation.installed_version(connection):
             return typer.echo("weproxy is not installed in this database")
@@ -166,6 +176,24 @@ def described(parameters: Mapping[str, int]) -> str:
     return ", ".join(f"{value:,} {name}" for name, value in parameters.items())
 
 
+def _print_spaces(found: Sequence[spaces.SpaceStatus]) -> None:
+    rows = [
+        (
+            space.name,
+            "?" if space.rows is None else f"{space.rows:,}",
+            space.dimensions or "?",
+            space.size,
+            space.table,
+            "tracked" if space.is_tracked else "NOT TRACKED",
+        )
+        for space in found
+    ]
+    print_table(["space", "rows", "dimensions", "size", "table", "changes"], rows)
+    if not all(space.is_tracked for space in found):
+        typer.echo("Where changes are not tracked, searches are not accelerated: weproxy's triggers are off or gone.")
+        typer.echo("For a column of your own table, restore them with: weproxy attach TABLE.COLUMN\n")
+
+
 def _print_indexes(found: Sequence[indexes.IndexStatus]) -> None:
     if found:
         print_table(
@@ -173,8 +201,8 @@ def _print_indexes(found: Sequence[indexes.IndexStatus]) -> None:
             [(i.name, i.space, i.kind, described(i.parameters), i.built_at, f"{i.drift:.0%}") for i in found],
         )
     for stale in (index for index in found if index.needs_rebuild):
-        typer.echo(f'Index "{stale.name}" has drifted, and no longer serves a recall. Rebuild it with:')
-        typer.echo(f"  {stale.rebuild_command}\n")
+        typer.echo(f'Index "{stale.name}" is not used for searches with a recall target: too many rows have changed.')
+        typer.echo(f"Rebuild it with:\n  {stale.rebuild_command}\n")
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

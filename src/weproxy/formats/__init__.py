@@ -1,4 +1,4 @@
-"""Streaming readers of word-vector files: word2vec, GloVe, fastText, Wikipedia2Vec and spaCy."""
+"""Streaming readers of vector files: word2vec and its kin, spaCy, CSV, JSON Lines, Parquet, NumPy and safetensors."""
 
 from weproxy.formats.opening import open_vectors
 from weproxy.formats.reader import AnomalyCount

@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import re
 import shutil
@@ -11,6 +12,7 @@ from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path, PurePosixPath
+from tempfile import NamedTemporaryFile
 from typing import IO, Any, cast
 
 from weproxy.formats.reader import FormatError
@@ -26,6 +28,23 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 _ZIP = re.compile(rb"PK(\x03\x04|\x05\x06)")
 _TAR = re.compile(rb".{257}ustar(\0|  \0)", re.DOTALL)
 _MAX_LISTED = 20
+
+
+def open_file(path: Path, resources: ExitStack) -> IO[bytes]:
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise FormatError("is a pipe or a device; save its content to a file first")
+    return resources.enter_context(path.open("rb"))
+
+
+def on_disk(stream: IO[bytes], resources: ExitStack) -> IO[bytes]:
+    """A plain file with the stream's content, for formats that are read out of order."""
+    if type(stream) is io.BufferedReader:
+        return stream
+    copy = resources.enter_context(NamedTemporaryFile(prefix="weproxy-"))  # noqa: SIM115
+    stream.seek(0)
+    shutil.copyfileobj(stream, copy)
+    copy.seek(0)
+    return copy
 
 
 def peek(stream: IO[bytes], size: int) -> bytes:

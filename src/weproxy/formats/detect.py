@@ -1,51 +1,42 @@
-"""Tells word2vec binary from text, and names the formats that are only mistaken for them."""
+"""Chooses the reader for a text file, or for word2vec's binary form, which starts like one."""
 
 import codecs
 import re
+from collections.abc import Mapping
 from typing import IO
 
-from weproxy.formats.archives import peek
+from weproxy.formats import signatures
 from weproxy.formats.binary import BinaryReader
-from weproxy.formats.exports import recognize
+from weproxy.formats.columns import Wanted
+from weproxy.formats.delimited import find_table
+from weproxy.formats.exports import Export, recognize
+from weproxy.formats.json_lines import JsonLines, is_json, refuse_document
 from weproxy.formats.reader import MAX_ROW_BYTES, FormatError, FormatReader
 from weproxy.formats.text import TextReader
-from weproxy.formats.text_layout import guess_layout
+from weproxy.formats.text_layout import Layout, check_numbers, guess_layout
 
 _SAMPLE_LINES = 20
 _HEADER = re.compile(rb"\s*(?!0\s+1\s)(\d{1,18})[ \t]+(\d{1,18})[ \t\r]*(\n|\Z)")  # pandas names two columns 0 1
 _NUMBER_AT_END = re.compile(rb"[ \t][-+.,\deE]*\d\Z")
 _NOT_TEXT = re.compile("[\0-\x08\x0e-\x1f\N{REPLACEMENT CHARACTER}]")
-
-_FOREIGN_FORMATS = {
-    rb"\x80[\x02-\x05]": (
-        "is a Python pickle, which is not safe to load; export it with gensim's save_word2vec_format "
-        "or Wikipedia2Vec's save-text"
-    ),
-    rb"\xba\x16\x4f\x2f": "is a fastText model; load the .vec file that is published beside it",
-    rb"\x93NUMPY": "is a NumPy array, which has no words; for a spaCy model, give its folder",
-    rb"\x89HDF": "is an HDF5 file; use the text edition of these vectors",
-    rb"\xff\xfe|\xfe\xff|([^\0]\0){3}|(\0[^\0]){3}": "is UTF-16 or UTF-32 text; save it as UTF-8",
-    rb"\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a": "is packed with zstd, 7-Zip or RAR; unpack it first",
-    rb"PK\x03\x04|\x1f\x8b": "is packed twice over; unpack it first",
-    rb"(?i)\s*<(!doctype|html)[^>]*>\s*<": "is a web page; the download must have failed",
-    rb"version \S+git-lfs": "is a Git LFS pointer; fetch the real file with git lfs pull",
-}
+_QUOTED_LIST = re.compile(rb'"(array\(|tensor\()?\[+\s*-?\d*\.\d')
 
 
-def reader_for(stream: IO[bytes], prefix: bytes) -> FormatReader:
-    """Return the right reader for a decompressed stream, set at its first row."""
-    head = peek(stream, MAX_ROW_BYTES)
-    for signature, complaint in _FOREIGN_FORMATS.items():
-        if re.match(signature, head):
-            raise FormatError(complaint)
-
+def reader_for(stream: IO[bytes], head: bytes, wanted: Wanted, prefix: bytes) -> FormatReader:
+    """Return the right reader for a decompressed stream that starts with `head`, set at its first row."""
     start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+    if is_json(head[start:]):
+        refuse_document(head[start:])
+        return JsonLines(stream).reader(wanted, prefix)
+
     header = _HEADER.match(head, start)
     start = header.end() if header else start
     lines_before = head.count(b"\n", 0, start)
     sample = _first_lines(head[start:], lines_before + 1)
     if not sample:
         raise FormatError("has a header but no vectors" if header else "is empty")
+    if header and wanted:
+        raise FormatError("is a word2vec file, which has no columns to choose from; leave out --key and --vector")
 
     stream.read(start)
     count, dimensions = (int(header[1]), int(header[2])) if header else (None, None)
@@ -53,11 +44,47 @@ def reader_for(stream: IO[bytes], prefix: bytes) -> FormatReader:
         return BinaryReader(stream, count, dimensions, prefix)
     if len(head) == MAX_ROW_BYTES and len(sample) > 1:
         sample.popitem()  # it may be only the start of a line
+
+    def table_reader() -> FormatReader | None:
+        signatures.refuse_unreadable(head, sample.values())
+        table = None if header else find_table(stream, head, wanted)
+        return None if table is None else table.reader(wanted, prefix)
+
+    if wanted:
+        if reader := table_reader():
+            return reader
+        raise FormatError("has no column of numbers or of lists, with commas, semicolons or tabs between the columns")
+    # NumPy breaks a long list over many lines, which would pass for rows.
+    if not header and any(map(_QUOTED_LIST.search, [*sample.values()][:2])) and (reader := table_reader()):
+        return reader
+    try:
+        export, rows = _words_and_numbers(sample, dimensions)
+        layout = guess_layout(rows, dimensions)
+    except FormatError:
+        if reader := table_reader():
+            return reader
+        raise
+    # A faulty row in a plain file is left for TextReader to find, as a limit may stop short of it.
+    if not _fits(layout, rows) and (reader := table_reader()):
+        return reader
+    return TextReader(stream, export, layout, count, lines_before, prefix)
+
+
+def _words_and_numbers(sample: Mapping[int, bytes], dimensions: int | None) -> tuple[Export, dict[int, bytes]]:
     export = recognize(sample, dimensions)
     rows = {at: export.plain(line, at) for at, line in sample.items() if export.is_row(line)}
     if not rows:
         raise FormatError("has a header but no vectors")
-    return TextReader(stream, export, guess_layout(rows, dimensions), count, lines_before, prefix)
+    return export, rows
+
+
+def _fits(layout: Layout, rows: Mapping[int, bytes]) -> bool:
+    try:
+        for position, line in rows.items():
+            check_numbers(layout.split(line, position)[1], position)
+    except FormatError:
+        return False
+    return True
 
 
 def _first_lines(content: bytes, first_number: int) -> dict[int, bytes]:

@@ -24,10 +24,13 @@ class Dialect:
         """A line's cells, with their quotes. After a tab, the numbers may have spaces between them."""
         if self.separator == b" " or (self.separator == b"\t" and b"\t" not in line):
             return re.findall(rb"(?:%b)(?!\S)|\S+" % _QUOTED, line)
-        cells = [cell.strip() for cell in self._cell.findall(line.rstrip(self.separator + b" ") + self.separator)]
+        cells = [cell.strip() for cell in self.raw_cells(line.rstrip(self.separator + b" "))]
         if self.separator == b"\t" and (len(cells) <= 2 or all(map(self.is_number, cells[-1].split()))):
             cells[-1:] = b"".join(cells[-1:]).split()
         return cells
+
+    def raw_cells(self, line: bytes) -> list[bytes]:
+        return self._cell.findall(line + self.separator)
 
     def number(self, cell: bytes) -> bytes:
         """A cell's number as a plain file has it."""

@@ -19,12 +19,12 @@ from weproxy.formats.text_layout import is_number
 
 Cells = Sequence[bytes]
 
-_WORD_HEADING = re.compile(
+WORD_HEADING = re.compile(
     rb"(?i)#? *(|(word|token|term|key|vocab|label|name|text|phrase|lemma|item|node)s?(_?id)?|id|index)"
 )
 _NUMBERED_NAME = re.compile(rb"(\D*)\d+")
-_NUMBER_IN_KEY = re.compile(rb"[ ,;]\s*-?\d*\.\d+\Z")
-_LONGER_THAN_CHANCE = 8  # numbers that count up
+NUMBER_IN_KEY = re.compile(rb"[ ,;]\s*-?\d*\.\d+\Z")
+LONGER_THAN_CHANCE = 8  # numbers that count up
 _ROW_NUMBER = {
     b" ": re.compile(rb' *(\d+|"\d+") '),
     **{mark: re.compile(rb' *(\d*|"\d*") *' + mark) for mark in (b"\t", b",", b";")},
@@ -48,6 +48,25 @@ class Export:
     def is_row(self, line: bytes) -> bool:
         """The heading comes again where a table was saved in parts."""
         return line != self.heading and not self.dialect.is_blank(line)
+
+    def has_empty_cells(self, raw_line: bytes) -> bool:
+        """Whether a whole row has cells in place of numbers that are empty, as pandas writes NaN, or R's NA."""
+        separator, line = self.dialect.separator, raw_line.rstrip(b"\r\n")
+        if separator == b" " or not (separator * 2 in line or line.endswith(separator) or separator + b"NA" in line):
+            return False
+        if line == raw_line or (b'"' not in line and line.count(separator) != self.numberings + self.width):
+            return False
+        cells = self.dialect.raw_cells(line)[self.numberings + 1 :]
+        filled = [cell for cell in cells if cell.strip() not in (b"", b'""', b"NA")]
+        return len(filled) < len(cells) == self.width and all(len(cell.split()) == 1 for cell in filled)
+
+    def refuse_broken_cell(self, line: bytes, position: int) -> None:
+        """Rows are read line by line here, unlike in delimited.py."""
+        if self.is_table and b'"' in line and line.count(b'"') % 2 and not self.dialect.width([line]):
+            raise FormatError(
+                f"line {position} has a quote that is not closed: {excerpt(line)}; "
+                "if its key goes on in the next line, name the column of keys with --key"
+            )
 
     def plain(self, line: bytes, position: int) -> bytes:
         """A row as a plain file has it, but for the quotes around its word."""
@@ -109,15 +128,15 @@ def _names_columns(
 ) -> bool:
     cells = [unquoted(cell) for cell in dialect.cells(line)]
     before, names = cells[:-width], cells[-width:]
-    if len({*names}) < width or not (others or width >= _LONGER_THAN_CHANCE):
+    if len({*names}) < width or not (others or width >= LONGER_THAN_CHANCE):
         return False
     if not all(map(dialect.is_number, names)):
         has_fraction = any(dialect.is_number(name) and not name.isalnum() for name in names)
         return not has_fraction and not (dialect.is_number(names[0]) and dialect.is_number(names[-1]))
 
     # pandas names its columns by numbers, which could be a vector too.
-    is_named = not before or _WORD_HEADING.fullmatch(before[-1]) is not None or _counts_up([before[-1], *names])
-    is_long = width >= _LONGER_THAN_CHANCE
+    is_named = not before or WORD_HEADING.fullmatch(before[-1]) is not None or _counts_up([before[-1], *names])
+    is_long = width >= LONGER_THAN_CHANCE
     if not all(name.isdigit() for name in names):  # a spreadsheet may have formatted them like the numbers below
         values = [float(dialect.number(name)) for name in names]
         starts = [] if is_declared else [0, 1] if is_long else [0] * is_named
@@ -129,11 +148,15 @@ def _names_columns(
     if is_named or is_long:
         return stands_out or counts_up
     if stands_out and counts_up:
-        raise FormatError(
-            f"line {position} could be a word or the columns' names: {excerpt(line)}; "
-            f"delete it if it has the names, and else write its {names[0].decode()} as {names[0].decode()}.0"
-        )
+        raise unclear_heading(position, line, names[0].decode())
     return False
+
+
+def unclear_heading(position: int, line: bytes, first_number: str) -> FormatError:
+    return FormatError(
+        f"line {position} could be a word or the columns' names: {excerpt(line)}; "
+        f"delete it if it has the names, and else write its {first_number} as {first_number}.0"
+    )
 
 
 def _quoting(dialect: Dialect, keys: Cells, has_heading: bool, is_declared: bool) -> Quoting:
@@ -183,7 +206,7 @@ def _has_numbered_ids(names: Cells, rows: Sequence[Cells], width: int) -> bool:
 
 def _check_columns(dialect: Dialect, names: Cells, rows: Sequence[Cells], width: int) -> None:
     """Refuse a column that would end up in each word, or in each vector."""
-    if dialect.separator != b"\t" and all(_NUMBER_IN_KEY.search(b" ".join(row[:-width])) for row in rows):
+    if dialect.separator != b"\t" and all(NUMBER_IN_KEY.search(b" ".join(row[:-width])) for row in rows):
         raise FormatError(f"its numbers have two kinds of separator: {excerpt(dialect.separator.join(rows[0]))}")
     advice = "leave out all columns but the word and its vector"
     if odd := _odd_name(names[-width:]):

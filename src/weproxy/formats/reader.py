@@ -1,5 +1,6 @@
 """What the readers of all formats have in common."""
 
+import codecs
 import lzma
 import tarfile
 import zipfile
@@ -8,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +20,10 @@ MAX_DIMENSIONS = 4096
 
 # No row comes near this size. The cap keeps a file without separators from being read into memory whole.
 MAX_ROW_BYTES = 1 << 20
+
+SPARSE_ADVICE = "weproxy needs dense vectors, with a number for every dimension"
+UNFINISHED = "last lines without a line break (the file may be cut short)"
+MISSING_VECTORS = "rows with a missing or incomplete vector skipped"
 
 
 class FormatError(Exception):
@@ -45,6 +51,7 @@ class FormatReader(ABC):
     """Parses one format, and passes over the rows whose key lacks the prefix."""
 
     unit = "record"
+    columns_read = ""  # for the report, where there was a choice
 
     def __init__(self, dimensions: int, prefix: bytes) -> None:
         self.dimensions = checked_dimensions(dimensions)
@@ -87,6 +94,19 @@ def blaming(name: str, reader: FormatReader | None = None) -> Iterator[None]:
         if isinstance(error, OSError) and error.strerror:
             raise UserError(f"{name}: cannot be read{where}: {error.strerror}") from error
         raise UserError(f"{name}: is cut short or damaged{where} ({error}); fetch it again") from error
+
+
+def numbered_lines(stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+    """All lines from the start, with their line breaks and without a byte order mark."""
+    stream.seek(0)
+    for position, line in enumerate(iter(lambda: stream.readline(MAX_ROW_BYTES), b""), 1):
+        if len(line) == MAX_ROW_BYTES:
+            raise overlong(position)
+        yield position, line.removeprefix(codecs.BOM_UTF8) if position == 1 else line
+
+
+def overlong(position: int) -> FormatError:
+    return FormatError(f"line {position} is over {MAX_ROW_BYTES >> 20} MB long, too long for a vector")
 
 
 def excerpt(content: bytes) -> str:

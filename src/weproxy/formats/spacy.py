@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path, PurePosixPath
-from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
 import orjson
 
+from weproxy.formats.arrays import npy_header
 from weproxy.formats.reader import FormatError, FormatReader, RawRows
 from weproxy.formats.spacy_names import RowNames, load_table, read_names
 
@@ -92,10 +92,8 @@ def _refuse_floret(settings: Path) -> None:
 
 def _read_table_header(vectors: IO[bytes]) -> tuple[int, int, np.dtype[Any]]:
     try:
-        major, _ = np.lib.format.read_magic(vectors)
-        read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-        shape, by_column, dtype = read_header(vectors)
-    except (ValueError, TypeError, SyntaxError, TokenError) as error:
+        shape, by_column, dtype = npy_header(vectors)
+    except ValueError as error:
         raise FormatError(f"the model's vectors file is damaged ({error})") from error
     if 0 in shape:
         raise FormatError("the spaCy model has no word vectors; the md and lg models do")

@@ -8,7 +8,15 @@ from numpy.typing import NDArray
 
 from weproxy.formats.decimals import parse_rows
 from weproxy.formats.exports import Export
-from weproxy.formats.reader import MAX_ROW_BYTES, FormatError, FormatReader, RawRows
+from weproxy.formats.reader import (
+    MAX_ROW_BYTES,
+    MISSING_VECTORS,
+    UNFINISHED,
+    FormatError,
+    FormatReader,
+    RawRows,
+    overlong,
+)
 from weproxy.formats.text_layout import Layout, check_numbers, ends_in_number
 
 _MAX_BATCH_TEXT_BYTES = 8 << 20
@@ -48,13 +56,17 @@ class TextReader(FormatReader):
         while raw := stream.readline(MAX_ROW_BYTES):
             self.position += 1
             if len(raw) == MAX_ROW_BYTES:
-                raise FormatError(f"line {self.position} is over {MAX_ROW_BYTES >> 20} MB long, too long for a vector")
+                raise overlong(self.position)
             line = raw.rstrip()
             if not self._export.is_row(line):
                 if line == self._export.heading:
                     self.note("lines of column names skipped", self.position)
                 continue
             self._found += 1
+            if self._export.has_empty_cells(raw):
+                self.note(MISSING_VECTORS, self.position)
+                continue
+            self._export.refuse_broken_cell(line, self.position)
             if self._export.numberings:
                 self.note("row numbers dropped", self.position)
             line = self._export.plain(line, self.position)
@@ -87,7 +99,7 @@ class TextReader(FormatReader):
         *others, last = (len(field.partition(b".")[2]) for field in fields)
         if len(others) >= _NUMBERS_THAT_SHOW_A_PATTERN and len(set(others)) == 1 and last < others[0]:
             raise FormatError(f"line {self.position} ends in the middle of a number; the file is cut short")
-        self.note("last lines without a line break (the file may be cut short)", self.position)
+        self.note(UNFINISHED, self.position)
 
     def _parse(self, lines: list[bytes], positions: list[int]) -> RawRows:
         """Guess that each key ends at the first separator, then go back to the lines where that failed."""

@@ -33,6 +33,7 @@ class VectorFile:
     def __init__(self, name: str, reader: FormatReader, limit: int | None, report_progress: Callable[[], None]) -> None:
         self.dimensions = reader.dimensions
         self.unit = reader.unit
+        self.columns_read = reader.columns_read
         self.anomalies = reader.anomalies
         self._name = name
         self._reader = reader

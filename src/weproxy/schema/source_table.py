@@ -3,20 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import chain, islice
 
 import numpy as np
 import psycopg
-from numpy.typing import NDArray
 from psycopg import sql
 
 from weproxy.formats import VectorFile
-from weproxy.formats.reader import FormatError, FormatReader, RawRows, blaming, checked_dimensions, excerpt
+from weproxy.formats.reader import FormatError, blaming
+from weproxy.formats.rows import Decoder, Numbers, Row, RowReader
 from weproxy.postgres.upstream import Connection, connect
 from weproxy.schema.installation import scalar
-
-Numbers = NDArray[np.floating]
-Decoder = Callable[[bytes], Numbers]
 
 _ROWS_PER_FETCH = 500
 # Without the last two, a scan may join another one halfway through the table, or follow an index.
@@ -79,61 +75,24 @@ def open_table(
             relation = _find(connection, table)
             query, decode = _query(connection, table, relation)
             cursor.itersize = _ROWS_PER_FETCH
-            reader = TableReader(cursor.execute(query), decode, prefix.encode(errors="surrogateescape"))
+            reader = TableReader(
+                _numbered(cursor.execute(query)), decode, "row", prefix.encode(errors="surrogateescape")
+            )
             if scalar(connection, _READS_SPACE, space):
                 raise FormatError(f'its rows are those of space "{space}" itself; load them into another space')
         yield VectorFile(name, reader, limit, lambda: on_progress(reader.position, relation.estimated_rows))
 
 
-class TableReader(FormatReader):
-    unit = "row"
-
-    def __init__(self, rows: Iterable[tuple[bytes, bytes | None]], decode: Decoder, prefix: bytes) -> None:
-        super().__init__(1, prefix)  # until the first vector tells the width; if there is none, VectorFile says why
-        wanted = self._wanted_rows(rows, decode)
-        first = list(islice(wanted, 1))
-        if first:
-            key, vector, position = first[0]
-            try:
-                self.dimensions = checked_dimensions(len(vector))
-            except FormatError as fault:
-                raise _row_fault(position, key, fault) from None
-        self._rows = chain(first, wanted)
-
-    def take(self, count: int) -> RawRows | None:
-        keys, positions, vectors = [], [], np.empty((count, self.dimensions), np.float32)
-        with np.errstate(over="ignore", invalid="ignore"):  # what float32 cannot hold is skipped as non-finite
-            for index, (key, vector, position) in enumerate(islice(self._rows, count)):
-                if len(vector) != self.dimensions:
-                    raise _row_fault(
-                        position, key, f"it has {len(vector):,} dimensions, and the first vector {self.dimensions:,}"
-                    )
-                vectors[index] = vector
-                keys.append(key)
-                positions.append(position)
-        return RawRows(keys, vectors[: len(keys)], positions) if keys else None
-
-    def _wanted_rows(
-        self, rows: Iterable[tuple[bytes, bytes | None]], decode: Decoder
-    ) -> Iterator[tuple[bytes, Numbers, int]]:
-        try:
-            for key, value in rows:
-                self.position += 1
-                if not key.startswith(self.prefix):
-                    continue
-                if value is None:
-                    self.note("NULL vectors skipped", self.position)
-                    continue
-                try:
-                    yield key, decode(value), self.position
-                except FormatError as fault:
-                    raise _row_fault(self.position, key, fault) from None
-        except psycopg.Error as error:
-            raise _unreadable(error) from error
+class TableReader(RowReader):
+    missing_vectors = "NULL vectors skipped"
 
 
-def _row_fault(position: int, key: bytes, fault: object) -> FormatError:
-    return FormatError(f"row {position:,} ({excerpt(key)}): {fault}")
+def _numbered(rows: Iterable[tuple[bytes, bytes | None]]) -> Iterator[Row]:
+    try:
+        for position, (key, value) in enumerate(rows, 1):
+            yield position, key, value
+    except psycopg.Error as error:
+        raise _unreadable(error) from error
 
 
 def _unreadable(error: psycopg.Error) -> FormatError:
