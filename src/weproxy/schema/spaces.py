@@ -59,7 +59,7 @@ class SpaceStatus:
     name: str
     table: str
     rows: int | None  # None if the role may not count them
-    dimensions: int
+    dimensions: int | None  # None if the column declares none, and has no vector that the role may read
     size: str
     is_tracked: bool
 
@@ -168,13 +168,19 @@ def refuse_losing_lexicon(connection: Connection, contexts: Sequence[str], actio
 
 
 def statuses(connection: Connection) -> list[SpaceStatus]:
+    # weproxy.spaces has the width that the indexes were built for. The column may have got another since.
     rows = connection.execute("""
-        SELECT name, relation::text, id IN (SELECT id FROM weproxy.readable_spaces), dimensions,
+        SELECT name, relation::text, is_readable,
+               CASE WHEN weproxy.vector_type(relation, vector_column) IS NULL THEN NULL
+                    WHEN is_readable THEN weproxy.width(relation, vector_column)
+                    ELSE (SELECT nullif(atttypmod, -1) FROM pg_attribute
+                          WHERE attrelid = relation AND attname = vector_column) END,
                coalesce(pg_size_pretty(coalesce(
                  (SELECT sum(pg_total_relation_size(relid)) FROM pg_partition_tree(relation)),
                  pg_total_relation_size(relation))), ''),
                weproxy.signature(s) IS NOT NULL
-        FROM weproxy.spaces s WHERE contents = 'vectors' ORDER BY name
+        FROM weproxy.spaces s, LATERAL (SELECT s.id IN (SELECT id FROM weproxy.readable_spaces)) access (is_readable)
+        WHERE contents = 'vectors' ORDER BY name
     """).fetchall()
     count = sql.SQL("SELECT count(*) FROM {}")
     return [
