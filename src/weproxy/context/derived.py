@@ -7,6 +7,7 @@ import numpy as np
 import structlog
 from psycopg import sql
 
+from weproxy.context.dictionary import unicode_forms
 from weproxy.context.methods.aligning import FEWEST_PAIRS, Alignment, Translation, align
 from weproxy.context.methods.geometry import Vocabulary
 from weproxy.context.words import Space, find_space, match, read_vocabulary, word_spaces
@@ -140,19 +141,21 @@ def _shared(connection: Connection, source: Space, target: Space) -> list[Pair]:
 
 def _known_pairs(connection: Connection, source: Space, target: Space, pairs: Sequence[Pair]) -> dict[str, str]:
     """Each word comes once on each side, so that none is both learnt and held out."""
-    left = match(connection, source, [one for one, _ in pairs], _WHOLE)
-    right = match(connection, target, [other for _, other in pairs], _WHOLE)
+    left = _entries(connection, source, [one for one, _ in pairs])
+    right = _entries(connection, target, [other for _, other in pairs])
     found, taken = dict[str, str](), set[str]()
     for one, other in pairs:
-        if (
-            one in left
-            and other in right
-            and (word := left[one].entries[0]) not in found
-            and right[other].entries[0] not in taken
-        ):
-            found[word] = right[other].entries[0]
-            taken.add(found[word])
+        if one in left and other in right and left[one] not in found and right[other] not in taken:
+            found[left[one]] = right[other]
+            taken.add(right[other])
     return found
+
+
+def _entries(connection: Connection, space: Space, words: Sequence[str]) -> dict[str, str]:
+    """The space's own spelling of each word that it has."""
+    forms = [(word, form) for word in words for form in unicode_forms(word)]
+    matches = match(connection, space, [form for _, form in forms], _WHOLE)
+    return {word: matches[form].entries[0] for word, form in reversed(forms) if form in matches}
 
 
 def _store(

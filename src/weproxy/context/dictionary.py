@@ -2,7 +2,10 @@
 
 import csv
 import re
+import unicodedata
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from statistics import mode
 
 from weproxy.errors import UserError
 from weproxy.settings import read_text
@@ -10,25 +13,79 @@ from weproxy.settings import read_text
 MOST_PAIRS = 200_000
 
 _LARGEST = 32 << 20
-_ALL_QUOTED = re.compile(r'"[^\t]+"\t"[^\t]+"\s*')  # by a spreadsheet; elsewhere a quote is part of a word
+_ALL_QUOTED = re.compile(r'"[^\t]+"\t"[^\t]+"(\t.*)?\s*')  # by a spreadsheet; elsewhere a quote is part of a word
+_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
+_COMMA = re.compile(r"(?<!\d),|,(?!\d)")  # not a decimal comma
+_SEPARATOR_NAMES = {"\t": "a tab", ";": "a semicolon", ",": "a comma", None: "a tab or a space"}
 
 
 def read_dictionary(file: Path) -> list[list[str]]:
-    """A pair on each line: with a comma in a .csv file, and else with a tab or spaces."""
+    """The first two columns of words. Row numbers, scores and further columns are left out."""
     if file.is_file() and file.stat().st_size > _LARGEST:
         raise UserError(f"{file}: a dictionary can have {_LARGEST >> 20} MB at most")
-    lines, is_csv, pairs = read_text(file).split("\n"), file.suffix.lower() == ".csv", []
-    for number, line in enumerate(lines, 1):
-        if is_csv or _ALL_QUOTED.fullmatch(line):
-            fields = next(csv.reader([line], delimiter="," if is_csv else "\t"), [])
-        else:
-            fields = line.split("\t" if "\t" in line.strip() else None)
-        if not (words := [word for field in fields if (word := field.strip())]):
-            continue
-        if len(words) != 2 or "\0" in line:
-            separator = "a comma" if is_csv else "a tab or a space"
-            raise UserError(f"{file}: line {number:,} is not two words with {separator} between them")
-        pairs.append(words)
+    text = read_text(file)
+    if "\0" in text:
+        raise UserError(f"{file}: this is not UTF-8 text; save it as UTF-8")
+    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    separator = _separator([*lines.values()], is_csv=file.suffix.lower() == ".csv")
+    try:
+        rows = {number: cells for number, line in lines.items() if any(cells := _cells(line, separator))}
+    except csv.Error as error:
+        raise UserError(f"{file}: this is not a file of word pairs ({error})") from error
+    pairs = _pairs(file, rows, separator) if rows else []
     if not 0 < len(pairs) <= MOST_PAIRS:
         raise UserError(f"{file}: it has {len(pairs):,} pairs, and a dictionary has 1 to {MOST_PAIRS:,}")
     return pairs
+
+
+def unicode_forms(word: str) -> list[str]:
+    """The word as it is, and then composed and decomposed: a dictionary and a space may write é differently."""
+    return [*dict.fromkeys([word, unicodedata.normalize("NFC", word), unicodedata.normalize("NFD", word)])]
+
+
+def _separator(lines: Sequence[str], is_csv: bool) -> str | None:
+    """The one that most lines have. None stands for spaces."""
+    if _mostly("\t" in line.strip() for line in lines):
+        return "\t"
+    if _mostly(";" in line and not (_COMMA.search(line.partition(";")[0]) and is_csv) for line in lines):
+        return ";"
+    return "," if is_csv or _mostly(_COMMA.search(line) for line in lines) else None
+
+
+def _cells(line: str, separator: str | None) -> list[str]:
+    if separator in (",", ";") or _ALL_QUOTED.fullmatch(line):
+        cells = next(csv.reader([line], delimiter=separator or "\t", skipinitialspace=True))
+    else:
+        cells = line.split("\t" if "\t" in line.strip() else None)
+    return [cell.strip() for cell in cells]
+
+
+def _pairs(file: Path, rows: dict[int, list[str]], separator: str | None) -> list[list[str]]:
+    width = mode(len(cells) for cells in rows.values())
+    has_only_pairs = mode(sum(map(bool, cells)) for cells in rows.values()) <= 2
+    regular = [cells for cells in rows.values() if len(cells) == width]
+    of_words = [
+        column
+        for column in range(width)
+        if _mostly(cells[column] and not _NUMBER.fullmatch(cells[column]) for cells in regular)
+    ]
+    pairs = []
+    for number, cells in rows.items():
+        if has_only_pairs or len(of_words) < 2:
+            words = [*filter(None, cells)]
+        else:
+            words = [cells[column] for column in of_words if column < len(cells)]
+        if len(words) < 2 or not all(words[:2]):
+            raise UserError(f"{file}: line {number:,} is not two words with {_SEPARATOR_NAMES[separator]} between them")
+        if separator is None and len(cells) > max(width, 2) and not all(map(_NUMBER.fullmatch, cells[width:])):
+            raise UserError(
+                f"{file}: line {number:,} has more words than the others; "
+                "to keep the spaces in a phrase, put tabs between the columns of every line"
+            )
+        pairs.append(words[:2])
+    return pairs
+
+
+def _mostly(truths: Iterable[object]) -> bool:
+    counted = [*map(bool, truths)]
+    return 2 * sum(counted) > len(counted)
