@@ -127,7 +127,7 @@ class Columns(list[Column]):
         return f'{self.noun} "{first}"' if len(indexes) == 1 else f'{self.noun}s "{first}" to "{last}"'
 
     def _is_measure(self, at: int) -> bool:
-        return self[at].kind is Kind.NUMBER and not _WORD.fullmatch(self[at].name)
+        return self[at].kind is Kind.NUMBER and not (_WORD.fullmatch(self[at].name) or _ID.fullmatch(self[at].name))
 
     def _series(self, numeric: Sequence[int]) -> list[list[int]]:
         """Runs of columns such as d0, d1, d2, in the order of their numbers: JSON writers may sort 10 before 2."""

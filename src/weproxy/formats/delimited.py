@@ -4,7 +4,7 @@ import codecs
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, pairwise
@@ -24,7 +24,7 @@ Record = tuple[int, list[str]]  # the line that it starts on, and its cells
 
 _MISSING = frozenset(["", "NA", "NULL", "null", "None", "\\N", "[]", "{}"])  # as a vector; a key is always text
 _WHOLE = re.compile(r"[-+]?\d+", re.ASCII)
-_QUOTED = re.compile(r'"([^"]|"")*+"')
+_QUOTED_BETWEEN_TABS = re.compile(rb'(?:^|\t)"(?:(?:[^"\t]|"")*+|(?:[^"\n]|"")*+)"(?:\t|\r?$)', re.MULTILINE)
 _UNQUOTED_LIST = re.compile(r"(?<=[, ])([\[{][-+.\d\s][-+.,\w\s]*[\]}])(?=,|\s*\Z)")
 
 
@@ -34,6 +34,16 @@ class Style:
     has_quotes: bool = True
     is_padded: bool = False  # with a space after each separator
     has_unquoted_lists: bool = False
+
+    def key_reader(self) -> Callable[[str], bytes]:
+        """A file with no quotes at its start may still have them, further down, around a key that holds one."""
+        quoting = Quoting(needed_for=b"" if self.has_quotes else b'"')
+
+        def key_of(cell: str) -> bytes:
+            key = cell.encode(errors="surrogateescape")
+            return quoting.word(key) if b'"' in key else key
+
+        return key_of
 
     def records(self, raw_lines: Iterable[bytes]) -> Iterator[Record]:
         csv.field_size_limit(MAX_ROW_BYTES)
@@ -86,7 +96,7 @@ class Delimited(Table):
         self._has_decimal_commas = False
 
     def rows(self, key: int, vector: Sequence[int]) -> Iterator[Row]:
-        holds_lists, quoting = self.holds_lists(vector), Quoting(needed_for=b'"' * (not self._style.has_quotes))
+        holds_lists, key_of = self.holds_lists(vector), self._style.key_reader()
         needed, position, last_line = max(key, *vector), 0, b"\n"
         has_spare = all(column.kind is Kind.EMPTY for column in self.columns[needed + 1 :])
         numbers = [cell for at in vector for cell in self.columns[at].sample]
@@ -99,10 +109,9 @@ class Delimited(Table):
                 _is_blank(cells[self._width :]) if len(cells) > self._width else has_spare and len(cells) > needed
             ):
                 raise self._ragged(position, cells)
-            word = cells[key].encode(errors="surrogateescape")
             values = [cells[at].strip() for at in vector]
             value = None if not _MISSING.isdisjoint(values) else values[0] if holds_lists else values
-            yield position, quoting.word(word) if b'"' in word else word, value
+            yield position, key_of(cells[key]), value
         if not last_line.endswith((b"\n", b'"', b"]", b"}")):
             self.anomalies[UNFINISHED] = AnomalyCount(1, position)
 
@@ -157,11 +166,14 @@ def find_table(stream: IO[bytes], head: bytes, wanted: Wanted) -> Delimited | No
     return None
 
 
+def tab_style(head: bytes) -> Style:
+    """Only some writers of tabs use quotes. Postgres does not, and leaves a word such as " as it is."""
+    return Style("\t", has_quotes=_QUOTED_BETWEEN_TABS.search(head) is not None)
+
+
 def _styles(head: bytes) -> Iterator[Style]:
     lines = head.decode(errors="replace").split("\n")[:SAMPLE_ROWS]
-    # Only some writers of tabs use quotes. Postgres does not, and leaves a word such as " as it is.
-    quoted = (cell for line in lines for cell in line.rstrip("\r").split("\t") if cell.startswith('"'))
-    yield Style("\t", has_quotes=any(cell.startswith('"[') or _QUOTED.fullmatch(cell) for cell in quoted))
+    yield tab_style(head)
     yield Style(";")
     yield Style("|")
     has_unquoted_lists = mode(
@@ -199,7 +211,7 @@ def _is_blank(cells: Iterable[str]) -> bool:
 def _names_columns(position: int, cells: Sequence[str], kinds: Sequence[Kind], wanted: Wanted) -> bool:
     """Whether the first line has the names of the columns. pandas names them 0, 1, 2, which could be a vector too."""
     if over_lists := [cell for cell, kind in zip(cells, kinds, strict=True) if kind is Kind.LIST]:
-        return any(_kind_of(cell) in (Kind.TEXT, Kind.WHOLE) and cell[0] not in "[{" for cell in over_lists)
+        return all(_kind_of(cell) in (Kind.TEXT, Kind.WHOLE) and cell[0] not in "[{" for cell in over_lists)
     over_numbers = [cell.strip() for cell, kind in zip(cells, kinds, strict=True) if kind in (Kind.WHOLE, Kind.NUMBER)]
     has_names = any(_kind_of(cell) is Kind.TEXT for cell in over_numbers)
     numbers = [cell for cell in over_numbers if _kind_of(cell) in (Kind.WHOLE, Kind.NUMBER)]

@@ -52,7 +52,8 @@ class Export:
     def has_empty_cells(self, raw_line: bytes) -> bool:
         """Whether a whole row has cells in place of numbers that are empty, as pandas writes NaN, or R's NA."""
         separator, line = self.dialect.separator, raw_line.rstrip(b"\r\n")
-        if separator == b" " or not (separator * 2 in line or line.endswith(separator) or separator + b"NA" in line):
+        signs = (separator * 2, separator + b"NA", separator + b'""')
+        if separator == b" " or not (line.endswith(separator) or any(sign in line for sign in signs)):
             return False
         if line == raw_line or (b'"' not in line and line.count(separator) != self.numberings + self.width):
             return False

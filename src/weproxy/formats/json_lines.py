@@ -14,13 +14,17 @@ from weproxy.formats.rows import Row
 from weproxy.formats.tables import Table, column_of, key_bytes
 
 _STRING = rb'"(?:[^"\\]|\\.)*+"'
-_START = re.compile(rb"\s*(\{\s*%b\s*:|\[\s*(%b\s*,|[\[{]\s*[-\"\d\[]|-?[\d.]+,))" % (_STRING, _STRING))
+_OBJECT = re.compile(rb"\s*\{\s*%b\s*:" % _STRING)
+_ARRAY = re.compile(rb'\s*\[\s*(%b\s*,|[\[{]\s*[-"\d\[]|-?[\d.]+,)' % _STRING)
 _WORD_AND_NUMBERS = re.compile(rb"[^\n]*[^,:][ \t][-+.\deE]*\d[ \r]*\n")
+_LIST_AND_CELLS = re.compile(rb"\[[^\n\]]*\]+([\t;|]|,\s*[^\s\[{][^\]\n]*\n)")
 _SEVERAL_RECORDS = re.compile(rb'\[\s*[\[{]|\{\s*%b\s*:\s*\{\s*"\d+"\s*:' % _STRING)
 
 
 def is_json(head: bytes) -> bool:
-    return bool(_START.match(head)) and not _WORD_AND_NUMBERS.match(head)
+    """A word may start like JSON too, and so may a row of CSV."""
+    starts_so = _OBJECT.match(head) or (_ARRAY.match(head) and not _LIST_AND_CELLS.match(head))
+    return bool(starts_so) and not _WORD_AND_NUMBERS.match(head)
 
 
 def refuse_document(head: bytes) -> None:

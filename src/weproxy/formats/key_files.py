@@ -13,7 +13,7 @@ import orjson
 from weproxy.formats import archives, signatures
 from weproxy.formats.arrays import npy_array
 from weproxy.formats.columns import SAMPLE_ROWS, Column, Columns, Kind
-from weproxy.formats.delimited import Record, Style
+from weproxy.formats.delimited import Record, Style, tab_style
 from weproxy.formats.json_lines import JsonLines
 from weproxy.formats.reader import MAX_ROW_BYTES, FormatError, blaming, excerpt, numbered_lines
 from weproxy.formats.tables import Table, key_bytes
@@ -67,14 +67,10 @@ class KeyFile:
             return partial(iter, _from_json(stream.read().removeprefix(codecs.BOM_UTF8)))
         first_lines = [line.rstrip(b"\r") for line in head.split(b"\n")[:SAMPLE_ROWS] if line.strip()]
         is_tabbed = bool(first_lines) and all(b"\t" in line.strip() for line in first_lines)
-        if is_tabbed or ".csv" in suffixes or self._column is not None:
-            has_semicolons = all(b";" in line for line in first_lines)
-            style = (
-                Style("\t", has_quotes=False)
-                if is_tabbed or ".csv" not in suffixes
-                else Style(";" if has_semicolons else ",")
-            )
-            return self._from_delimited(stream, style)
+        if ".csv" in suffixes and not is_tabbed:
+            return self._from_delimited(stream, Style(";" if all(b";" in line for line in first_lines) else ","))
+        if is_tabbed or self._column is not None:
+            return self._from_delimited(stream, tab_style(head) if is_tabbed else Style("\t", has_quotes=False))
         if first_lines and b"\r" in first_lines[0]:
             raise FormatError("line 1 has a carriage return inside it; end the lines with LF or CRLF")
         self._has_no_heading = True
@@ -103,10 +99,11 @@ class KeyFile:
         key = Columns(Column(name, Kind.TEXT) for name in names).choose_key(self._column) if self._column else 0
 
         def keys() -> Iterator[bytes]:
+            key_of = style.key_reader()
             for position, cells in islice(records(), has_heading, None):
                 if cells and len(cells) != len(first):
                     raise FormatError(f"line {position:,} has {len(cells)} columns, but line 1 has {len(first)}")
-                yield cells[key].encode(errors="surrogateescape") if cells else b""
+                yield key_of(cells[key]) if cells else b""
 
         return keys
 
@@ -118,7 +115,7 @@ def _from_json(content: bytes) -> list[bytes]:
     except orjson.JSONDecodeError as error:
         raise FormatError(f"is not valid JSON ({error})") from error
     if isinstance(document, dict):
-        document = _in_row_order(_vocabulary(content) if isinstance(document.get("model"), dict) else document)
+        document = _in_row_order(_vocabulary(document) if isinstance(document.get("model"), dict) else document)
     if not isinstance(document, list):
         raise FormatError("is neither a JSON list of keys nor a map from keys to row numbers")
     return [key_bytes(key, "item", position) for position, key in enumerate(document, 1)]
@@ -132,10 +129,11 @@ def _in_row_order(document: dict[str, Any]) -> list[Any]:
     return [by_row[str(row)] for row in range(len(document))]
 
 
-def _vocabulary(content: bytes) -> dict[str, int]:
-    from tokenizers import Tokenizer
-
+def _vocabulary(tokenizer: dict[str, Any]) -> dict[str, int]:
+    """A Unigram model lists its tokens in order, each with a score. The others map them to rows."""
     try:
-        return dict(Tokenizer.from_str(content.decode()).get_vocab())
-    except Exception as error:  # the library raises no narrower one
-        raise FormatError(f"is not a tokenizer that can be read ({error})") from error
+        vocab = tokenizer["model"]["vocab"]
+        rows = vocab if isinstance(vocab, dict) else {token: row for row, (token, _) in enumerate(vocab)}
+        return rows | {added["content"]: added["id"] for added in tokenizer.get("added_tokens", ())}
+    except (KeyError, TypeError, ValueError) as error:
+        raise FormatError("looks like a tokenizer, but has no vocabulary") from error

@@ -12,6 +12,7 @@ from weproxy.formats.text_layout import is_number
 _NUMBER = r"(?:[-+\N{MINUS SIGN}]?\.?\d[\d.]*+(?:e[-+]?\d+)?|-?nan|-?inf)"
 _OPENING = re.compile(r"\s*(?:array\(|tensor\()?[\[{(]+")
 _BRACKETED = re.compile(rf"{_OPENING.pattern}\s*(?:np\.\w+\()?(?:{_NUMBER}|null)\s*[\s,;:\])}}]", re.IGNORECASE)
+_ENDING = re.compile(r"([\])}]|\}/\d+)\s*\Z")  # pgvector's sparse form ends in its width
 _BARE = re.compile(rf"\s*{_NUMBER}(?:[, ]+{_NUMBER})++[\s,]*", re.IGNORECASE)
 _AFTER_LIST = re.compile(rb"[\])}\s]*(,\s*\w+=.*)?", re.DOTALL)  # as in array([...], dtype=float32)
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^)]*)\)")
@@ -23,7 +24,9 @@ _NULLS = {b"null", b"none"}
 
 
 def is_list(text: str) -> bool:
-    return bool(_BRACKETED.match(text) or _BARE.fullmatch(text))
+    if _BRACKETED.match(text):
+        return _ENDING.search(text[-20:]) is not None
+    return _BARE.fullmatch(text) is not None
 
 
 def parse_list(text: str) -> Numbers:
