@@ -2,13 +2,20 @@
 export { h, render } from "preact";
 export { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
 export { default as htm } from "htm";
-export { autocompletion, closeCompletion, completeFromList, ifNotIn } from "@codemirror/autocomplete";
+export {
+  acceptCompletion,
+  autocompletion,
+  closeCompletion,
+  completeFromList,
+  ifNotIn,
+  moveCompletionSelection,
+} from "@codemirror/autocomplete";
 export { defaultKeymap, history, historyKeymap } from "@codemirror/commands";
-export { PostgreSQL, sql } from "@codemirror/lang-sql";
-export { bracketMatching, syntaxHighlighting } from "@codemirror/language";
+export { keywordCompletionSource, PostgreSQL, schemaCompletionSource } from "@codemirror/lang-sql";
+export { bracketMatching, matchBrackets, syntaxHighlighting } from "@codemirror/language";
 export { setDiagnostics } from "@codemirror/lint";
 export { Compartment, Prec } from "@codemirror/state";
 export { EditorView, keymap, lineNumbers } from "@codemirror/view";
 export { classHighlighter, highlightCode } from "@lezer/highlight";
 export { arrow, dot, plot, text } from "@observablehq/plot";
-export { csvFormatRows } from "d3-dsv";
+export { csvFormatValue } from "d3-dsv";

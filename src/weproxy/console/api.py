@@ -13,16 +13,17 @@ import psycopg
 from aiohttp import web
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from weproxy.console import comparing, maps, overview, running
-from weproxy.console.running import Failure
-from weproxy.console.sessions import ConsoleSession, ConsoleSessions, Credentials
+from weproxy.console import catalog, comparing, maps, running, status
+from weproxy.console.executing import Failure
+from weproxy.console.sessions import ConsoleSession, ConsoleSessions, Credentials, LoginRefused
 from weproxy.console.tuning import RunSettings
 from weproxy.context.advice import examining, writing
 from weproxy.errors import UserError
+from weproxy.executor.modes import SessionMode
 from weproxy.postgres.upstream import Connection
 from weproxy.settings import validated
 
-_REFUSED_PASSWORDLESS = "server did not complete authentication"
+_ENDED = "Your session has ended. Sign in again."
 
 
 def _without_nul(text: str) -> str:
@@ -61,19 +62,21 @@ class Api:
         try:
             body = validated(ApiRequest, orjson.loads(await request.read()), "the request")
             if action == "sign-in":
-                return _reply({"token": await self._sign_in(body)})
+                return _reply(await self._sign_in(body, token))
             if (session := self._sessions.find(token)) is None:
-                return _reply({"error": Failure("Your session has ended. Sign in again.")}, 401)
-            return _reply(await self._answer(action, body, session, token))
-        except (UserError, orjson.JSONDecodeError) as error:
+                return _reply({"error": Failure(_ENDED)}, 401)
+            try:
+                return _reply(await self._answer(action, body, session, token))
+            except LoginRefused as refusal:
+                await self._sessions.end(token)
+                return _reply({"error": Failure(_ENDED, f"Postgres no longer accepts its login: {refusal}")}, 401)
+        except orjson.JSONDecodeError as error:
             return _reply({"error": Failure(str(error))}, 400)
-        except psycopg.Error as error:
-            found = error.diag
-            message = found.message_primary or str(error).partition("\n")[0].rpartition("FATAL:")[2].strip()
-            failure = Failure(message, found.message_detail or "", found.message_hint or "", error.sqlstate or "")
-            return _reply({"error": failure}, 400)
+        except (UserError, psycopg.Error) as error:
+            return _reply({"error": Failure.of(error)}, 400)
 
-    async def _sign_in(self, body: ApiRequest) -> str:
+    async def _sign_in(self, body: ApiRequest, replaced: str) -> dict[str, str]:
+        """A browser keeps one token, so nobody could sign out of the session that this one replaces."""
         if not body.invitation and not body.role:  # libpq would take the proxy's own
             raise UserError("Give a role.")
         credentials = (
@@ -81,13 +84,9 @@ class Api:
             if body.invitation
             else self._credentials_for(body.role, body.password)
         )
-        try:
-            return await self._sessions.start(credentials)
-        except psycopg.OperationalError as error:
-            if _REFUSED_PASSWORDLESS in str(error):
-                message = "Postgres asks this role for no password, so any visitor could be it. See trust_clients."
-                raise UserError(message) from None
-            raise
+        token = await self._sessions.start(credentials)
+        await self._sessions.end(replaced)
+        return {"token": token, "role": credentials.role, "database": credentials.database}
 
     async def _answer(self, action: str, body: ApiRequest, session: ConsoleSession, token: str) -> Any:
         run: Callable[..., Awaitable[Any]] = partial(session.run, body.job)
@@ -97,9 +96,9 @@ class Api:
             case "cancel":
                 return session.cancel(body.job)
             case "catalog":
-                return await run(overview.catalog)
+                return await run(catalog.read)
             case "status":
-                return await run(overview.status)
+                return await run(status.read)
             case "tuned":
                 return await asyncio.to_thread(running.tuned_text, body.sql, body.settings)
             case "run":
@@ -108,10 +107,9 @@ class Api:
                     lambda connection: running.run(connection, body.sql, body.settings, body.may_write, is_stopped),
                     is_reusable=not body.may_write,
                 )
-            case "explain":
-                return await run(partial(running.explain, text=body.sql, settings=body.settings))
             case "compare":
-                return await run(partial(comparing.compare, text=body.sql, settings=body.settings))
+                compare = partial(comparing.compare, text=body.sql, settings=body.settings)
+                return await run(compare, SessionMode.UNCOUNTED, SessionMode.BYPASS)
             case "map" if len(body.words) != 2:
                 return await run(partial(maps.draw, words=body.words, context=body.context))
             case "advise":
@@ -128,10 +126,10 @@ class Api:
         return {"advice": advice, "sections": writing.findings(advice), "rule": writing.rule_file(advice)}
 
 
-def _reply(value: Any, status: int = 200) -> web.Response:
+def _reply(value: Any, code: int = 200) -> web.Response:
     def plain(number: Any) -> float:
         if isinstance(number, Decimal):
             return float(number)
         raise TypeError
 
-    return web.Response(body=orjson.dumps(value, plain), status=status, content_type="application/json")
+    return web.Response(body=orjson.dumps(value, plain), status=code, content_type="application/json")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weproxy.console.running import read_only
+from weproxy.console.executing import read_only
 from weproxy.context.methods.geometry import unit
 from weproxy.errors import UserError
 from weproxy.kernels.jit import Floats

@@ -1,67 +1,41 @@
-"""Run what a user typed, and get its plan."""
+"""Run what a user typed, and report what became of each statement."""
 
-import re
-import selectors
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 
 import psycopg
-from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
-from psycopg.pq.abc import PGresult
+from psycopg.pq import TransactionStatus
 
-from weproxy.console.sessions import RunCancelled
+from weproxy.console.executing import NO_COPY, Failure, StatementResult, execute, read_only
+from weproxy.console.plans import RunPlan, plan_of
 from weproxy.console.tuning import RunSettings, tuned
 from weproxy.errors import UserError
 from weproxy.postgres.upstream import Connection
 from weproxy.sql.lexer import TooLong, Unterminated
-from weproxy.sql.splice import Spliced
-from weproxy.sql.statement import Statement, read_statements
-
-MOST_ROWS, MOST_BYTES = 1000, 8 << 20
+from weproxy.sql.statement import Statement, Use, read_statements
 
 _MOST_NOTICES = 100
-_INEXACT_TYPES, _EXACT_TYPES = (700, 701, 1700), (20, 21, 23, 26)  # OIDs of numbers
 _ENDS_TRANSACTIONS = frozenset({"begin", "start", "commit", "end", "rollback", "abort"})
-_NO_COPY = "The console cannot COPY to or from the client. Run the query, and download it as CSV."
-_ONLY_VERBOSE = re.compile(r"\s*(Output|Function Call|Query Identifier):")
+_CANCELLED = Failure("canceling statement due to user request", sqlstate="57014")  # as Postgres says it
+_LOST = "The connection was lost, so this statement may or may not have been committed. Check before you run it again."
 
 
 @dataclass(frozen=True)
-class ResultColumn:
-    name: str
-    is_number: bool
-    is_inexact: bool
-
-
-@dataclass(frozen=True)
-class Failure:
-    message: str
-    detail: str = ""
-    hint: str = ""
-    sqlstate: str = ""
-    position: int | None = None  # in the characters of what the user typed, from 0
+class Completed:
+    line: int
+    status: str  # Postgres's command tag
+    is_committed: bool  # by itself. Inside a transaction, a later statement decides.
 
 
 @dataclass
-class StatementResult:
-    columns: Sequence[ResultColumn] = ()
-    rows: list[list[str | None]] = field(default_factory=list)  # as Postgres prints them
-    is_cut: bool = False
-    status: str = ""
-    seconds: float = 0
-    notices: list[str] = field(default_factory=list)
-    error: Failure | None = None
+class RunResult(StatementResult):
+    """That of the last statement, or of the first that failed."""
 
-
-@dataclass(frozen=True)
-class ExplainResult:
-    weproxy: Sequence[str] = ()
-    bound: str = ""
-    postgres: str = ""
-    error: Failure | None = None
+    earlier: Sequence[Completed] = ()
+    notices: Sequence[str] = ()
+    plan: RunPlan | None = None
 
 
 def statements_of(text: str) -> list[Statement]:
@@ -84,95 +58,59 @@ def tuned_text(text: str, settings: RunSettings) -> str:
 
 def run(
     connection: Connection, text: str, settings: RunSettings, may_write: bool, is_stopped: Callable[[], bool]
-) -> StatementResult:
-    """The result of the last statement, or of the first that fails."""
-    statements, notices = statements_of(text), list[str]()
+) -> RunResult:
+    statements, earlier, line, counted_to = statements_of(text), list[Completed](), 1, 0
     for statement in statements:
         _check(statement, may_write)
-
-    def note(notice: psycopg.errors.Diagnostic) -> None:
-        notices.extend([f"{notice.severity}: {notice.message_primary}"] * (len(notices) < _MOST_NOTICES))
-
-    connection.add_notice_handler(note)
-    try:
-        with _as_typed(connection, notices) if may_write else _leaving_nothing(connection, statements):
+    with nullcontext() if may_write else _leaving_nothing(connection, statements):
+        with _noting(connection) as notices:
             for statement in statements:
-                if is_stopped():
-                    raise RunCancelled
-                if not may_write:  # Postgres 15 lets an earlier statement RESET it
-                    connection.execute("SET TRANSACTION READ ONLY")
-                may_cancel = not may_write and statement is statements[-1]
-                if (result := execute(connection, tuned(statement, settings), may_cancel=may_cancel)).error:
+                is_last, was_idle, started = statement is statements[-1], _is_idle(connection), time.time()
+                if is_stopped():  # between two statements, where Postgres cannot report that
+                    result = StatementResult(error=_CANCELLED)
                     break
-    finally:
-        connection.remove_notice_handler(note)
-    return replace(result, notices=notices)
+                if (result := _run_one(connection, statement, settings, may_write, is_last)).error or is_last:
+                    break
+                line, counted_to = line + text.count("\n", counted_to, statement.offset), statement.offset
+                earlier.append(Completed(line, result.status, was_idle and _is_idle(connection)))
+        if may_write and connection.closed:
+            notices.append(_LOST)
+        elif may_write and not _is_idle(connection):
+            notices.append("The transaction was not committed, so it was rolled back.")
+        plan = None
+        if not result.error and _runs_a_query(statement):
+            query = tuned(statement.bare_query(), settings) if statement.query else None
+            plan = plan_of(connection, query, None if result.was_stopped else started)
+    return RunResult(**vars(result), earlier=earlier, notices=notices, plan=plan)
 
 
-def explain(connection: Connection, text: str, settings: RunSettings) -> ExplainResult:
-    """The plan of the last statement, after any SET before it. Nothing else runs."""
-    *earlier, last = statements_of(text)
-    if not last.query:
-        raise UserError("Only a query has a plan.")
-    with read_only(connection):
-        for statement in (statement for statement in earlier if statement.tokens[0].text == "set"):
-            if error := execute(connection, Spliced.unchanged(statement)).error:
-                return ExplainResult(error=error)
-        return explain_query(connection, tuned(last.bare_query(), settings).text)
-
-
-def explain_query(connection: Connection, query: str) -> ExplainResult:
-    result = execute(connection, Spliced(f"EXPLAIN (VERBOSE) {query}", [(0, 0, False)]), sys.maxsize)
-    if result.is_cut:
-        raise UserError("The plan is longer than 8 MB.")
-    lines = [line or "" for (line,) in result.rows]
-    own = [line.removeprefix("weproxy: ") for line in lines if line.startswith("weproxy: ")]
-    return ExplainResult(
-        [line for line in own if not line.startswith("  bound: ")],
-        "".join(line.removeprefix("  bound: ") for line in own if line.startswith("  bound: ")),
-        "\n".join(line for line in lines if not line.startswith("weproxy: ") and not _ONLY_VERBOSE.match(line)),
-        result.error and replace(result.error, position=None),
-    )
-
-
-@contextmanager
-def read_only(connection: Connection) -> Iterator[None]:
-    """After its first query, a transaction can no longer be made to write. It is rolled back all the same."""
-    connection.execute("BEGIN READ ONLY; SELECT")
-    try:
-        yield
-    finally:
-        with suppress(psycopg.Error):
-            connection.execute("ROLLBACK")
-
-
-def execute(
-    connection: Connection, sql: Spliced, most_rows: int = MOST_ROWS, *, may_cancel: bool = False
+def _run_one(
+    connection: Connection, statement: Statement, settings: RunSettings, may_write: bool, is_last: bool
 ) -> StatementResult:
-    """Rows past the limits are never held. A statement that writes must run to its end all the same."""
-    result, size, started = StatementResult(), 0, time.perf_counter()
-    for part in _parts(connection, sql.text):
-        if part.status == ExecStatus.FATAL_ERROR:
-            result.error = None if result.is_cut and may_cancel else _failure(part, sql)
-            continue
-        result.columns = result.columns or [_result_column(part, column) for column in range(part.nfields)]
-        result.status = _text(part.command_status)
-        if part.ntuples and not result.is_cut:
-            row = [part.get_value(0, column) for column in range(part.nfields)]
-            size += sum(len(value or b"") for value in row)
-            result.is_cut = len(result.rows) == most_rows or size > MOST_BYTES
-            if not result.is_cut:
-                result.rows.append([None if value is None else _text(value) for value in row])
-            elif may_cancel:
-                connection.cancel_safe()
-    result.seconds = time.perf_counter() - started
+    may_cancel = is_last and not may_write and _runs_a_query(statement)
+    try:
+        if not may_write:  # Postgres 15 lets an earlier statement RESET it
+            connection.execute("SET TRANSACTION READ ONLY" + "; SAVEPOINT console" * may_cancel)
+        result = execute(connection, tuned(statement, settings), may_cancel=may_cancel)
+        if result.was_stopped:  # its plan needs the settings that the earlier statements made
+            connection.execute("ROLLBACK TO console")
+    except (psycopg.Error, UserError) as error:
+        return StatementResult(error=Failure.of(error))
     return result
+
+
+def _runs_a_query(statement: Statement) -> bool:
+    return statement.use in (Use.RUN, Use.EXECUTE) and not statement.explain
+
+
+def _is_idle(connection: Connection) -> bool:
+    return connection.info.transaction_status is TransactionStatus.IDLE
 
 
 def _check(statement: Statement, may_write: bool) -> None:
     words = [token.text for token in statement.tokens] or [""]
     if words[0] == "copy" and not {"stdin", "stdout"}.isdisjoint(words):
-        raise UserError(_NO_COPY)
+        raise UserError(NO_COPY)
     if not may_write and (words[0] in _ENDS_TRANSACTIONS or words[:2] == ["prepare", "transaction"]):
         raise UserError(f"A read-only run is one transaction, so {words[0].upper()} needs “Allow writes”.")
 
@@ -190,46 +128,13 @@ def _leaving_nothing(connection: Connection, statements: Sequence[Statement]) ->
 
 
 @contextmanager
-def _as_typed(connection: Connection, notices: list[str]) -> Iterator[None]:
-    yield
-    if connection.info.transaction_status is not TransactionStatus.IDLE:
-        notices.append("The transaction was left open, and so it was rolled back.")
+def _noting(connection: Connection) -> Iterator[list[str]]:
+    def note(notice: psycopg.errors.Diagnostic) -> None:
+        notices.extend([f"{notice.severity}: {notice.message_primary}"] * (len(notices) < _MOST_NOTICES))
 
-
-def _parts(connection: Connection, sql: str) -> Iterator[PGresult]:
-    """One row at a time, and as text. psycopg's own streaming takes only statements that give rows."""
-    libpq = connection.pgconn
-    libpq.send_query_params(sql.encode(), None)
-    libpq.set_single_row_mode()
-    with selectors.DefaultSelector() as selector:
-        selector.register(libpq.socket, selectors.EVENT_READ)
-        while libpq.flush():
-            selector.select(0.01)
-            libpq.consume_input()
-        while True:
-            while libpq.is_busy():
-                selector.select()
-                libpq.consume_input()
-            if (part := libpq.get_result()) is None:
-                return
-            if part.status in (ExecStatus.COPY_IN, ExecStatus.COPY_OUT):
-                connection.close()
-                raise UserError(_NO_COPY)
-            yield part
-
-
-def _result_column(part: PGresult, column: int) -> ResultColumn:
-    kind = part.ftype(column)
-    return ResultColumn(_text(part.fname(column)), kind in _INEXACT_TYPES + _EXACT_TYPES, kind in _INEXACT_TYPES)
-
-
-def _failure(part: PGresult, sql: Spliced) -> Failure:
-    fields = DiagnosticField.MESSAGE_DETAIL, DiagnosticField.MESSAGE_HINT, DiagnosticField.SQLSTATE
-    detail, hint, sqlstate = (_text(part.error_field(name)) for name in fields)
-    position = part.error_field(DiagnosticField.STATEMENT_POSITION)
-    message = _text(part.error_field(DiagnosticField.MESSAGE_PRIMARY) or part.error_message)
-    return Failure(message, detail, hint, sqlstate, sql.source_of(int(position) - 1) if position else None)
-
-
-def _text(value: bytes | None) -> str:
-    return bytes(value or b"").decode(errors="replace")
+    notices = list[str]()
+    connection.add_notice_handler(note)
+    try:
+        yield notices
+    finally:
+        connection.remove_notice_handler(note)

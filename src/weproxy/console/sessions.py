@@ -2,11 +2,12 @@
 
 import asyncio
 import os
+import re
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ import psycopg
 from psycopg.pq import TransactionStatus
 
 from weproxy.errors import UserError
+from weproxy.executor.modes import SessionMode
 from weproxy.postgres.upstream import Connection
 
 _Result = TypeVar("_Result")
@@ -29,20 +31,24 @@ _NOTHING_INHERITED = {
     "sslmode": "prefer",
     "sslnegotiation": "postgres",
     "target_session_attrs": "any",
-    "options": "-c DateStyle=ISO",
     "client_encoding": "UTF8",
     "application_name": "weproxy console",
     "connect_timeout": 10,
 }
 
+# libpq gives no SQLSTATE for a failed login. Other failures, such as a server that is down or full, may pass.
+_REFUSAL = re.compile("authentication failed|not permitted to log in|does not exist|permission denied|pg_hba.conf")
+_IN_PLAIN_WORDS = {
+    "no password supplied": "This role needs a password.",
+    "server did not complete authentication": "Postgres asks this role for no password, so any visitor could sign in"
+    " as it. To allow that, set trust_clients.",
+}
+
 _threads = ThreadPoolExecutor(64, "weproxy-console")
 
 
-class RunCancelled(psycopg.errors.QueryCanceled):
-    """A run was cancelled between two statements, where Postgres cannot report that."""
-
-    def __str__(self) -> str:
-        return "canceling statement due to user request"
+class LoginRefused(UserError):
+    """The role or its password is not accepted, and trying again will not help."""
 
 
 @dataclass(frozen=True)
@@ -54,28 +60,45 @@ class Credentials:
     password: str = field(repr=False)
     needs_password: bool  # a rule that trusts this machine would otherwise admit every visitor
 
-    def connect(self) -> Connection:
+    def connect(self, mode: SessionMode | None = None) -> Connection:
         place = {"host": self.host, "hostaddr": self.host, "port": self.port, "dbname": self.database}
         methods = "!gss,!sspi,!none" if self.needs_password else "!gss,!sspi"
         proof = {"user": self.role, "password": self.password, "require_auth": methods}
         options: dict[str, Any] = {**_NOTHING_INHERITED, **place, **proof}
-        return psycopg.connect(autocommit=True, prepare_threshold=None, **options)
+        try:
+            return psycopg.connect(
+                autocommit=True, prepare_threshold=None, options=f"-c DateStyle=ISO {mode or ''}".strip(), **options
+            )
+        except psycopg.OperationalError as error:
+            if plain := next((plain for libpqs, plain in _IN_PLAIN_WORDS.items() if libpqs in str(error)), None):
+                raise LoginRefused(plain) from None
+            reason = re.sub("^.*(FATAL|failed): +", "", str(error).partition("\n")[0])
+            raise (LoginRefused if _REFUSAL.search(reason) else UserError)(reason) from None
 
 
 class ConsoleSession:
     def __init__(self, credentials: Credentials) -> None:
         self.credentials = credentials
-        self.used_at = time.monotonic()
+        self.used_at = time.time()  # a monotonic clock stops while a laptop sleeps
         self._idle: list[Connection] = []
         self._stops: dict[str, asyncio.Event] = {}
         self._jobs: set[asyncio.Task[Any]] = set()
 
-    async def run(self, job: str, work: Callable[[Connection], _Result], *, is_reusable: bool = True) -> _Result:
-        """Run `work` in a thread. If the request is given up, so is its statement."""
+    @property
+    def unused_seconds(self) -> float:
+        return time.time() - self.used_at
+
+    async def run(
+        self, job: str, work: Callable[..., _Result], *modes: SessionMode, is_reusable: bool = True
+    ) -> _Result:
+        """Run `work` in a thread, with a plain connection or one in each of `modes`.
+
+        If the request is given up, so is its statement.
+        """
         if len(self._jobs) >= _MOST_JOBS:
             raise UserError(f"{_MOST_JOBS} requests of yours are running already")
         stop = self._stops[job] = asyncio.Event()
-        self._jobs.add(task := asyncio.create_task(self._run_job(work, stop, is_reusable)))
+        self._jobs.add(task := asyncio.create_task(self._run_job(work, modes, stop, is_reusable and not modes)))
         task.add_done_callback(self._forget)
         try:
             return await asyncio.shield(task)
@@ -106,32 +129,47 @@ class ConsoleSession:
         self._jobs.discard(task)
         _ = task.cancelled() or task.exception()  # nobody may be waiting for it any more
 
-    async def _run_job(self, work: Callable[[Connection], _Result], stop: asyncio.Event, is_reusable: bool) -> _Result:
-        loop = asyncio.get_running_loop()
-        connection = await loop.run_in_executor(
-            _threads, self._live_connection, self._idle.pop() if self._idle else None
-        )
-        done, stopping = loop.run_in_executor(_threads, work, connection), asyncio.create_task(stop.wait())
-        endings: list[asyncio.Future[Any]] = [done, stopping]
-        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-        while not done.done():  # a cancel request that arrives between two statements is lost
+    async def _run_job(
+        self, work: Callable[..., _Result], modes: Sequence[SessionMode], stop: asyncio.Event, is_reusable: bool
+    ) -> _Result:
+        loop, old = asyncio.get_running_loop(), self._idle.pop() if self._idle and not modes else None
+        with ExitStack() as closing:
+            connections = list[Connection]()
+            for mode in modes or (None,):
+                connections.append(await loop.run_in_executor(_threads, self._live_connection, mode, old))
+                closing.callback(connections[-1].close)
+            await _await_or_cancel(done := loop.run_in_executor(_threads, work, *connections), connections, stop)
+            if is_reusable and not stop.is_set() and connections[0].info.transaction_status is TransactionStatus.IDLE:
+                self._idle += connections
+                closing.pop_all()
+            return done.result()
+
+    def _live_connection(self, mode: SessionMode | None, old: Connection | None) -> Connection:
+        """Each job logs in anew, as an open connection outlives its role's password and right to log in.
+
+        `old` is then used if it works: its plans are ready, so its times are those that an application would see.
+        """
+        with ExitStack() as closing:
+            if old:
+                closing.callback(old.close)
+            new = self.credentials.connect(mode)
+            with suppress(psycopg.Error):
+                if old and old.execute("SELECT"):
+                    closing.pop_all()
+                    new.close()
+                    return old
+            return new
+
+
+async def _await_or_cancel(done: asyncio.Future[Any], connections: Sequence[Connection], stop: asyncio.Event) -> None:
+    stopping = asyncio.create_task(stop.wait())
+    await asyncio.wait([done, stopping], return_when=asyncio.FIRST_COMPLETED)
+    while not done.done():  # a cancel request that arrives between two statements is lost
+        for connection in connections:
             with suppress(psycopg.Error):
                 await asyncio.to_thread(connection.cancel_safe, timeout=2)
-            await asyncio.wait([done], timeout=_CANCEL_AGAIN_SECONDS)
-        stopping.cancel()
-        if is_reusable and not stop.is_set() and connection.info.transaction_status is TransactionStatus.IDLE:
-            self._idle.append(connection)
-        else:
-            connection.close()
-        return done.result()
-
-    def _live_connection(self, old: Connection | None) -> Connection:
-        """Reuse `old` if it works: its plans are ready, so its times are those that an application would see."""
-        if old:
-            with suppress(psycopg.Error):
-                return old.execute("SELECT").connection
-            old.close()
-        return self.credentials.connect()
+        await asyncio.wait([done], timeout=_CANCEL_AGAIN_SECONDS)
+    stopping.cancel()
 
 
 class ConsoleSessions:
@@ -158,8 +196,9 @@ class ConsoleSessions:
         return token
 
     def find(self, token: str) -> ConsoleSession | None:
-        if session := self._sessions.get(token):
-            session.used_at = time.monotonic()
+        if (session := self._sessions.get(token)) is None or session.unused_seconds > _SESSION_SECONDS:
+            return None
+        session.used_at = time.time()
         return session
 
     async def end(self, token: str) -> None:
@@ -172,9 +211,9 @@ class ConsoleSessions:
             while True:
                 await asyncio.sleep(_SWEEP_SECONDS)
                 for token, session in [*self._sessions.items()]:
-                    if (unused := time.monotonic() - session.used_at) > _SESSION_SECONDS:
+                    if session.unused_seconds > _SESSION_SECONDS:
                         await self.end(token)
-                    elif unused > _CONNECTION_SECONDS:
+                    elif session.unused_seconds > _CONNECTION_SECONDS:
                         session.close_idle()
         finally:
             await asyncio.gather(*map(self.end, [*self._sessions]))

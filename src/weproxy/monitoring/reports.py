@@ -27,7 +27,7 @@ _COLUMNS = {
     "mirrors": "space text, worker integer, vectors bigint, age_seconds numeric(12, 3), fault text,"
     " copied_rows bigint, estimated_rows bigint",
     "mirror_indexes": "space text, worker integer, name text, kind text, obstacle text",
-    "last_plan": "accelerated boolean, plan text",
+    "last_plan": "accelerated boolean, plan text, last_run timestamptz",
     "statements": "statement text, role text, calls bigint, accelerated bigint, errors bigint, total_ms numeric,"
     " mean_ms numeric, proxy_ms numeric, last_run timestamptz, plan text, missed bigint, last_miss text,"
     " last_reason text",
@@ -64,7 +64,7 @@ async def delivery_of(report: str, backend: Backend, gather: Gather, last: Tally
         case "stats":
             rows = _stats(await gather(False))
         case "last_plan":
-            rows = [{"accelerated": last.summary.is_accelerated, "plan": last.summary.plan}] if last else []
+            rows = [_plan(last)] if last else []
         case "mirrors":
             rows = _mirrors(await _readable_mirrors(backend, gather))
         case "mirror_indexes":
@@ -86,6 +86,11 @@ def _stats(snapshots: Sequence[Snapshot]) -> list[dict[str, Any]]:
         {"name": name, "value": round(value, 3 if name.endswith("seconds") else None), "description": text}
         for name, value, text in rows
     ]
+
+
+def _plan(tally: Tally) -> dict[str, Any]:
+    ran_at = datetime.fromtimestamp(tally.ran_at, UTC)
+    return {"accelerated": tally.summary.is_accelerated, "plan": tally.summary.plan, "last_run": ran_at}
 
 
 async def _readable_mirrors(backend: Backend, gather: Gather) -> WorkersMirrors:

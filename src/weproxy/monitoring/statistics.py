@@ -23,15 +23,15 @@ COUNTERS = {
     "server_bytes": "Bytes received from Postgres for clients",
     "cancel_requests": "Cancel requests received",
     "statements": "Executions of statements with word operations or pgvector searches",
-    "accelerated_statements": "Those that succeeded, and in which every search had a hint that held",
-    "missed_statements": "Those in which a hint was void or not enough, so that Postgres searched for itself",
+    "accelerated_statements": "Those that succeeded, and in which the proxy served every search",
+    "missed_statements": "Those in which the proxy's results were outdated or too few, so that Postgres searched again",
     "cached_statements": "Those that ran from a cached plan, in one round trip",
-    "retried_statements": "Times that a cached plan did not hold, and its statement was planned and sent again",
+    "retried_statements": "Times that a cached plan was outdated, so that its statement was planned and sent again",
     "failed_statements": "Those that ended in an error",
     "statement_seconds": "Their time from arrival to completion",
-    "proxy_seconds": "The part of that time spent binding, probing and searching",
+    "proxy_seconds": "The part of that time that the proxy spent planning and searching",
     "compared_statements": "Statements that shadow mode ran both ways",
-    "differing_statements": "Those that gave other rows with shortlists",
+    "differing_statements": "Those that gave other rows when accelerated",
     "internal_errors": "Faults in the proxy's own code; the log has each",
 }
 
@@ -125,12 +125,14 @@ class Summary(NamedTuple):
 
 
 class Statistics:
-    def __init__(self) -> None:
+    def __init__(self, for_bugs: "Statistics | None" = None) -> None:
+        """A session that stays out of the process's statistics still counts its bugs in those, `for_bugs`."""
+        self._for_bugs = for_bugs or self
         self.counters = dict.fromkeys([*COUNTERS, LATE_MISSES], 0.0)
         self.shapes: dict[tuple[str, str], ShapeRecord] = {}  # by role and text, the most recently run last
 
     def note_bug(self, event: str, fault: BaseException) -> None:
-        self.counters["internal_errors"] += 1
+        self._for_bugs.counters["internal_errors"] += 1
         log.error(event, exc_info=fault)
 
     def record_of(self, summary: Summary) -> ShapeRecord:
@@ -152,7 +154,7 @@ class Tally:
         comparison: Comparison | None = None,
         is_cached: bool = False,
     ):
-        self.summary = summary
+        self.summary, self.ran_at = summary, time.time()
         self._statistics, self._started, self._comparison = statistics, started, comparison
         self._proxy_seconds = time.monotonic() - started
         self._is_finished, self._miss = False, ""

@@ -151,7 +151,7 @@ class Proxy:
     async def _relay(self, relay: Relay, startup: Startup, deadline: float) -> None:
         is_mirrored = startup.database == self.policy.connector.upstream.database.encode()
         if is_mirrored and not startup.is_replication and not startup.asks_for(SessionMode.BYPASS):
-            statistics = Statistics() if startup.asks_for(SessionMode.UNCOUNTED) else self._statistics
+            statistics = Statistics(self._statistics) if startup.asks_for(SessionMode.UNCOUNTED) else self._statistics
             relay.accelerate(replace(self._shared, statistics=statistics), partial(self._threads, relay))
         if self._is_draining:
             relay.drain()

@@ -1,12 +1,13 @@
-import { isSignedIn, signIn, signOut, useRequest } from "./api.js";
+import { showSession, signIn, signOut, storedSession, useRequest } from "./api.js";
+import { forgetDraft } from "./drafts.js";
 import { Explore } from "./explore.js";
 import { render, useEffect, useState } from "./libraries/bundle.js";
 import { Field, html, Problem, submitting } from "./parts.js";
+import { ignoreRepeats } from "./repeats.js";
 import { Status } from "./status.js";
 import { Workbench } from "./workbench.js";
 
 const VIEWS = { query: "Query", compare: "Compare", explore: "Explore", status: "Status" };
-const NO_CATALOG = { tables: [], contexts: [], indexes: [], functions: {}, examples: [] };
 
 function useLatest(event, read) {
   const [value, setValue] = useState(read);
@@ -21,8 +22,7 @@ function useLatest(event, read) {
 
 const Brand = () => html`<h1><img src="static/icon.svg" alt="" />weproxy</h1>`;
 
-function SignIn({ firstError }) {
-  const [error, setError] = useState(firstError);
+function SignIn({ error, setError }) {
   return html`<main class="door">
     <form class="card" onSubmit=${submitting((fields) => signIn(fields).catch(setError))}>
       <${Brand} />
@@ -35,40 +35,64 @@ function SignIn({ firstError }) {
   </main>`;
 }
 
-function Console() {
+function Console({ session, error, setError }) {
   const view = useLatest("hashchange", () =>
     Object.hasOwn(VIEWS, location.hash.slice(1)) ? location.hash.slice(1) : "query",
   );
   const [seen] = useState(new Set());
   const request = useRequest("catalog");
-  const catalog = request.reply ?? NO_CATALOG;
   useEffect(() => void request.start(), [view]);
   seen.add(view);
+  const leave = () =>
+    signOut().then(
+      () => forgetDraft(session),
+      ({ message }) => setError({ message: "You are still signed in.", detail: message }),
+    );
   const link = ([name, title]) =>
     html`<a href="#${name}" aria-current=${name === view ? "page" : undefined}>${title}</a>`;
   return html`<header>
       <${Brand} />
       <nav aria-label="Views">${Object.entries(VIEWS).map(link)}</nav>
-      <span class="note who">${catalog.role && `${catalog.role} on ${catalog.database}`}</span>
-      <button class="quiet" onClick=${signOut}>Sign out</button>
+      <span class="note who">${session.role} on ${session.database}</span>
+      <button class="quiet" onClick=${leave}>Sign out</button>
     </header>
     <main>
-      <${Problem} error=${request.error} />
+      <${Problem} error=${error} />
+      <${Problem} error=${view !== "status" && request.error} />
       <div hidden=${view !== "query" && view !== "compare"}>
-        <${Workbench} catalog=${catalog} isComparing=${view === "compare"} onWrite=${request.start} />
+        <${Workbench}
+          session=${session}
+          catalog=${request.reply}
+          isComparing=${view === "compare"}
+          onWrite=${() => request.start()}
+        />
       </div>
       <div hidden=${view !== "explore"}>
-        ${seen.has("explore") && catalog.role && html`<${Explore} catalog=${catalog} />`}
+        ${seen.has("explore") && request.reply && html`<${Explore} catalog=${request.reply} />`}
       </div>
       ${view === "status" && html`<${Status} />`}
     </main>`;
 }
 
-function App({ firstError }) {
-  return useLatest("storage", isSignedIn) ? html`<${Console} />` : html`<${SignIn} firstError=${firstError} />`;
+/** The demo's link signs in, also in a tab that is open already. Resolves to why it did not, if it did not. */
+async function followInvitation() {
+  const invitation = new URLSearchParams(location.hash.slice(1)).get("invitation");
+  if (!invitation) return;
+  history.replaceState(null, "", location.pathname);
+  return signIn({ invitation }).catch((error) => error);
 }
 
-const invitation = new URLSearchParams(location.hash.slice(1)).get("invitation");
-if (invitation) history.replaceState(null, "", location.pathname);
-const firstError = invitation && (await signIn({ invitation }).catch((error) => error));
-render(html`<${App} firstError=${firstError} />`, document.body);
+function App({ firstError }) {
+  const stored = useLatest("storage", storedSession);
+  const session = JSON.parse(stored);
+  const [failure, setFailure] = useState({ stored, error: firstError });
+  const error = failure.stored === stored ? failure.error : undefined; // it was about another session
+  const setError = (error) => setFailure({ stored: storedSession(), error });
+  showSession(session);
+  useEffect(() => addEventListener("hashchange", () => followInvitation().then(setError)), []);
+  if (!session.token) return html`<${SignIn} error=${error ?? session.ending} setError=${setError} />`;
+  return html`<${Console} key=${session.token} ...${{ session, error, setError }} />`;
+}
+
+ignoreRepeats();
+render(html`<${App} firstError=${await followInvitation()} />`, document.body);

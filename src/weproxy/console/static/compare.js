@@ -1,6 +1,6 @@
 // One query's time against its precision, under each plan.
 import { Scatter } from "./chart.js";
-import { count, duration, headings, html, percent, Table } from "./parts.js";
+import { Code, count, duration, headings, html, number, percent, Rows, Table } from "./parts.js";
 
 const KINDS = ["exact", "ivfadc", "pq", "bits", "lsh"];
 const TIMES = [0.1, 1, 10, 100, 1e3, 1e4, 1e5].flatMap((power) => [power, 2 * power, 5 * power]);
@@ -9,13 +9,55 @@ const colourOf = (kind) => (KINDS.includes(kind) ? `var(--series-${KINDS.indexOf
 
 export function Comparison({ request: { reply, isBusy }, kinds }) {
   if (isBusy) return html`<p class="note" role="status">Running it under each plan…</p>`;
-  const lacksIndexes =
-    !kinds.length && html`<p class="note">There is no index yet. <code>weproxy index SPACE</code> builds one.</p>`;
   if (!reply || reply.error) {
-    const purpose = "Compare runs the query exactly and with each index, and plots the time against the precision.";
-    return html`<p class="note">${purpose}</p>${lacksIndexes}`;
+    return html`<p class="note">
+      Compare runs the query exactly and with each index. It shows the time of each, and which rows it loses.
+    </p>`;
   }
-  const { trials, rows, skipped } = reply;
+  const { trials, rows, columns, skipped, unsteady, why_unmeasurable } = reply;
+  const remarks = [
+    why_unmeasurable
+      ? `Precision is not measured, because ${why_unmeasurable}.`
+      : `Precision is the share of the ${count(rows, "exact row")} that a plan returned.`,
+    unsteady.length > 0 && `These columns change from run to run, so they are not compared: ${unsteady.join(", ")}.`,
+    "Times are medians of up to seven runs.",
+  ];
+  const names = headings("plan", "served by", "#time", "#speed", "#precision");
+  const lacksIndexes = !kinds.length && trials[0].name === "exact";
+  return html`<section class="card stack" aria-label="Comparison">
+    <div class="pair">
+      ${!why_unmeasurable && html`<${Chart} trials=${trials} />`}
+      <${Table} label="Plans" columns=${names} rows=${trials.map(rowOf)} folds />
+    </div>
+    <p class="note" role="status">${remarks.filter(Boolean).join(" ")}</p>
+    ${skipped.length > 0 && html`<ul class="plain warn">${skipped.map((line) => html`<li>Not run: ${line}</li>`)}</ul>`}
+    ${
+      lacksIndexes &&
+      html`<p class="note">This role sees no index to compare with. <code>weproxy index SPACE</code> builds one.</p>`
+    }
+    <div>${trials.map((trial) => html`<${Details} ...${{ trial, columns, rows }} />`)}</div>
+  </section>`;
+}
+
+const rowOf = ({ name, kind, served_by, reasons, seconds, speedup, precision }) => [
+  html`<span class="plan"><span class="swatch" style=${{ background: colourOf(kind) }} />${name}</span>`,
+  html`${served_by}${reasons.map((reason) => html`<p class="warn">${reason}</p>`)}`,
+  duration(seconds),
+  speedup === null ? "–" : `${speedup.toFixed(speedup < 1 ? 2 : 1)}×`,
+  precision === null ? "–" : percent(precision),
+];
+
+function Details({ trial: { name, sql, lost, lost_rows }, columns, rows }) {
+  const loss = html`<span class="warn">the ${number(lost)} of ${count(rows, "row")} that it lost</span>`;
+  return html`<details class="trial">
+    <summary>${name}: its SQL${lost > 0 && html`, and ${loss}`}</summary>
+    <${Code} text=${sql} label="The SQL of ${name}" />
+    ${lost > lost_rows.length && html`<p class="note">The first ${lost_rows.length} of them:</p>`}
+    ${lost > 0 && html`<${Rows} label="Rows lost by ${name}" columns=${columns} rows=${lost_rows} />`}
+  </details>`;
+}
+
+function Chart({ trials }) {
   // The scale stretches the last few percent, where most plans lie.
   const points = trials.map(({ name, kind, seconds, precision }) => ({
     x: 1000 * seconds,
@@ -51,22 +93,5 @@ export function Comparison({ request: { reply, isBusy }, kinds }) {
       ticks: MISSES.filter((missed) => missed <= mostMissed),
     },
   };
-  const row = ({ name, kind, seconds, precision, sql }) => [
-    html`<span class="plan" title=${sql}><span class="swatch" style=${{ background: colourOf(kind) }} />${name}</span>
-      ${!name.startsWith(kind) && html` <span class="note">${kind}</span>`}`,
-    duration(seconds),
-    `${(trials[0].seconds / seconds).toFixed(trials[0].seconds < seconds ? 2 : 1)}×`,
-    percent(precision),
-  ];
-  return html`<section class="card stack" aria-label="Comparison">
-    <div class="pair">
-      <${Scatter} points=${points} options=${options} label="Time against precision" />
-      <${Table} label="Plans" columns=${headings("plan", "#time", "#speed", "#precision")} rows=${trials.map(row)} />
-    </div>
-    <p class="note" role="status">
-      Precision is the share of the ${count(rows, "exact row")} that a plan gave too. Times are medians of up to seven
-      runs. ${skipped.length > 0 && ` These do not apply to this query: ${skipped.join("; ")}.`}
-    </p>
-    ${lacksIndexes}
-  </section>`;
+  return html`<${Scatter} points=${points} options=${options} label="Time against precision" />`;
 }

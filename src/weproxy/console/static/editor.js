@@ -1,10 +1,11 @@
 // The SQL editor.
+import { completion } from "./completion.js";
 import * as lib from "./libraries/bundle.js";
 
 export class Editor {
-  #language = new lib.Compartment();
+  #completion = new lib.Compartment();
 
-  constructor(parent, { onChange, onRun }) {
+  constructor(parent, doc, { onChange, onRun }) {
     const extensions = [
       lib.Prec.highest(
         lib.keymap.of([{ key: "Mod-Enter", run: (view) => (lib.closeCompletion(view), onRun(), true) }]),
@@ -13,14 +14,14 @@ export class Editor {
       lib.history(),
       lib.lineNumbers(),
       lib.bracketMatching(),
-      lib.autocompletion({ icons: false }),
+      lib.PostgreSQL,
       lib.syntaxHighlighting(lib.classHighlighter),
       lib.EditorView.lineWrapping,
       lib.EditorView.contentAttributes.of({ "aria-label": "SQL" }),
       lib.EditorView.updateListener.of((update) => update.docChanged && onChange(this.text)),
-      this.#language.of([]),
+      this.#completion.of([]),
     ];
-    this.view = new lib.EditorView({ parent, extensions });
+    this.view = new lib.EditorView({ parent, doc, extensions });
   }
 
   get text() {
@@ -60,23 +61,7 @@ export class Editor {
     return marks.length ? state.doc.lineAt(marks[0].from).number : null;
   }
 
-  complete({ tables, functions }) {
-    const columnsOf = ({ columns }) => columns.map(({ sql, type }) => ({ label: sql, detail: type }));
-    const schema = Object.fromEntries(tables.map((table) => [table.sql, columnsOf(table)]));
-    const calls = Object.entries(functions).map(([label, usage]) => ({
-      label,
-      detail: usage.slice(label.length),
-      boost: 1,
-    }));
-    const columns = new Map(tables.flatMap(columnsOf).map((column) => [column.label, column]));
-    const autocomplete = lib.ifNotIn(
-      ["String", "LineComment", "BlockComment", ".", "CompositeIdentifier"],
-      lib.completeFromList([...calls, ...columns.values()]),
-    );
-    const language = [
-      lib.sql({ dialect: lib.PostgreSQL, schema, upperCaseKeywords: true }),
-      lib.PostgreSQL.language.data.of({ autocomplete }),
-    ];
-    this.view.dispatch({ effects: this.#language.reconfigure(language) });
+  complete(catalog) {
+    this.view.dispatch({ effects: this.#completion.reconfigure(completion(catalog)) });
   }
 }

@@ -1,8 +1,9 @@
 // Maps of words in two contexts, and the advisor.
+import { Advisor } from "./advisor.js";
 import { useRequest } from "./api.js";
 import { Scatter } from "./chart.js";
 import { arrow, useEffect, useState } from "./libraries/bundle.js";
-import { Code, count, Field, headings, html, percent, Problem, submitting, Table } from "./parts.js";
+import { Field, html, Problem, submitting } from "./parts.js";
 
 const [WORD, ANALOGY] = [["apple"], ["man", "king", "woman"]];
 
@@ -19,10 +20,10 @@ function Maps({ contexts }) {
   const input = (label, at) =>
     html`<${Field} key=${label} label=${label}><input name=${label} defaultValue=${words[at]} required /><//>`;
   return html`<section class="card stack" aria-label="Map">
-    <form class="fields" onSubmit=${submitting((fields) => setWords(Object.values(fields)))}>
+    <form class="fields" onSubmit=${submitting((fields) => setWords(Object.values(fields).map((word) => word.trim())))}>
       <div class="switch">
-        <button type="button" aria-pressed=${!isAnalogy} onClick=${() => setWords(WORD)}>Neighbours</button>
-        <button type="button" aria-pressed=${isAnalogy} onClick=${() => setWords(ANALOGY)}>Analogy</button>
+        <button type="button" aria-pressed=${!isAnalogy} onClick=${() => isAnalogy && setWords(WORD)}>Neighbours</button>
+        <button type="button" aria-pressed=${isAnalogy} onClick=${() => isAnalogy || setWords(ANALOGY)}>Analogy</button>
       </div>
       ${(isAnalogy ? ["This", "is to this", "as this is to…"] : ["Word"]).map(input)}
       <button class="primary">Draw</button>
@@ -38,15 +39,19 @@ function Maps({ contexts }) {
   </section>`;
 }
 
+const ranked = ({ word, similarity }) =>
+  html`<li><span title=${word}>${word}</span> <span class="note">${similarity.toFixed(2)}</span></li>`;
+
 function WordMap({ words, names, first }) {
   const [context, setContext] = useState(first);
-  const { start, reply, error, isBusy } = useRequest("map");
+  const { start, reply, fields, error, isBusy } = useRequest("map");
   useEffect(() => void start({ words, context }), [words, context]);
   const points = (reply?.points ?? []).map(({ word, x, y, similarity }, at) => {
-    const isAnswer = at === 3 && reply.points[2].similarity === null;
+    const isAnswer = at === 3 && fields.words.length === 3;
     const colour = similarity === null ? "var(--accent)" : isAnswer ? "var(--good)" : "var(--faint)";
     return { x, y, label: word, colour, isStrong: similarity === null || isAnswer };
   });
+  const found = reply?.points.slice(fields.words.length) ?? [];
   const steps = points[3]?.isStrong ? [points.slice(0, 2), points.slice(2, 4)] : [];
   const ends = { x1: ([{ x }]) => x, y1: ([{ y }]) => y, x2: ([, { x }]) => x, y2: ([, { y }]) => y };
   const marks = [arrow(steps, { ...ends, inset: 8, stroke: "var(--faint)" })];
@@ -58,54 +63,12 @@ function WordMap({ words, names, first }) {
       </select>
     <//>
     <${Problem} error=${error} />
-    ${reply && html`<${Scatter} ...${{ points, options, marks }} label="Words in the context ${context}" />`}
+    ${
+      found.length > 0
+        ? html`<${Scatter} ...${{ points, options, marks }} label="Words in the context ${context}" />
+            <ol class="ranking" aria-label="Ranking in the context ${context}">${found.map(ranked)}</ol>`
+        : reply && html`<p class="warn">No answer: this context has no other value that is similar enough.</p>`
+    }
     <figcaption class="note">${reply?.note}</figcaption>
   </figure>`;
-}
-
-function Advisor({ tables }) {
-  const { start, cancel, reply, error, isBusy } = useRequest("advise");
-  const columns = tables.flatMap((table) =>
-    table.columns.filter(({ is_text }) => is_text).map(({ sql }) => `${table.sql}.${sql}`),
-  );
-  return html`<section class="card stack" aria-label="Advisor">
-    <form class="fields" onSubmit=${submitting(start)}>
-      <${Field} label="How well do the vectors know this column?">
-        <select name="column" required>${columns.map((name) => html`<option value=${name}>${name}</option>`)}</select>
-      <//>
-      <button class="primary" disabled=${!columns.length}>Advise</button>
-      ${isBusy && html`<button type="button" onClick=${cancel}>Cancel</button>`}
-      <span class="note" role="status">${isBusy && "Examining…"}</span>
-    </form>
-    <${Problem} error=${error} />
-    ${reply && html`<${Report} ...${reply} />`}
-  </section>`;
-}
-
-function Report({ advice, sections, rule }) {
-  const steps = Object.keys(advice.spaces[0]?.steps ?? {});
-  const row = (space) => [
-    space.name,
-    ...steps.map((step) => space.steps[step].toLocaleString("en")),
-    percent(space.coverage),
-    space.fit.toFixed(2),
-  ];
-  const line = (text) => html`<li class=${text.startsWith(" ") ? "nested note" : undefined}>${text.trim()}</li>`;
-  const section = ([title, lines]) => html`<div><h3>${title}</h3><ul class="plain">${lines.map(line)}</ul></div>`;
-  const columns = headings("space", ...steps.map((step) => `#${step}`), "#coverage", "#fit");
-  const rows = advice.spaces.map(row);
-  const source = (advice.is_sampled ? "a sample of about " : "") + count(advice.rows, "row");
-  return html`<div class="pair">
-    <div class="stack">
-      <div>
-        <h3>${count(advice.values, "distinct value")} in ${source}</h3>
-        ${rows.length > 0 && html`<${Table} label="Coverage" columns=${columns} rows=${rows} />`}
-      </div>
-      ${Object.entries(sections).map(section)}
-    </div>
-    <div>
-      <h3>The proposed rule${advice.context && `, in place of that of the context ${advice.context}`}</h3>
-      <${Code} text=${rule} isSql=${false} label="The proposed rule" />
-    </div>
-  </div>`;
 }

@@ -3,7 +3,10 @@ import { classHighlighter, h, highlightCode, htm, PostgreSQL, useState } from ".
 
 export const html = htm.bind(h);
 
-export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+const LONGEST_CELL = 300;
+
+export const number = (value) => value.toLocaleString("en");
+export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const percent = (share) =>
   share.toLocaleString("en", {
     style: "percent",
@@ -12,8 +15,8 @@ export const percent = (share) =>
   });
 
 export function duration(seconds) {
-  const [number, unit] = seconds < 1 ? [seconds * 1000, "ms"] : [seconds, "s"];
-  return `${number.toLocaleString("en", { maximumSignificantDigits: 3 })} ${unit}`;
+  const [value, unit] = seconds < 1 ? [seconds * 1000, "ms"] : [seconds, "s"];
+  return `${value.toLocaleString("en", { maximumSignificantDigits: 3 })} ${unit}`;
 }
 
 export function Problem({ error, children }) {
@@ -27,10 +30,12 @@ export function Problem({ error, children }) {
   </div>`;
 }
 
-/** Each column is {name, is_number}. A cell is text, null or an element. */
-export function Table({ label, columns, rows }) {
+/** Each column is {name, is_number}. A cell is text, null or an element. One that `folds` is a list on a phone. */
+export function Table({ label, columns, rows, folds }) {
   const kind = (at) => (columns[at].is_number ? "number" : undefined);
-  return html`<div class="table" tabindex="0" role="region" aria-label=${label}>
+  const cellOf = (cell, at) =>
+    html`<td class=${kind(at)} data-name=${folds && columns[at].name}>${cell ?? html`<i class="null">NULL</i>`}</td>`;
+  return html`<div class=${folds ? "table folds" : "table"} tabindex="0" role="region" aria-label=${label}>
     <table>
       <thead>
         <tr>
@@ -38,15 +43,22 @@ export function Table({ label, columns, rows }) {
         </tr>
       </thead>
       <tbody>
-        ${rows.map(
-          (row) =>
-            html`<tr>
-              ${row.map((cell, at) => html`<td class=${kind(at)}>${cell ?? html`<i class="null">NULL</i>`}</td>`)}
-            </tr>`,
-        )}
+        ${rows.map((row) => html`<tr>${row.map(cellOf)}</tr>`)}
       </tbody>
     </table>
   </div>`;
+}
+
+/** A statement's rows. */
+export function Rows({ label, columns, rows }) {
+  const shortened = (cell) => (cell?.length > LONGEST_CELL ? html`<${LongCell} key=${cell} text=${cell} />` : cell);
+  return html`<${Table} label=${label} columns=${columns} rows=${rows.map((row) => row.map(shortened))} />`;
+}
+
+function LongCell({ text }) {
+  const [isWhole, setIsWhole] = useState(false);
+  return html`${isWhole ? text : `${text.slice(0, LONGEST_CELL)}…`}
+    <button class="quiet" onClick=${() => setIsWhole(!isWhole)}>${isWhole ? "Less" : "More"}</button>`;
 }
 
 /** Columns for a Table. A name that starts with # is that of numbers. */

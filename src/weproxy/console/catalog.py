@@ -1,22 +1,20 @@
-"""What a role can see of the database and the proxy."""
+"""The tables, contexts and functions that a role can write queries with."""
 
 from typing import Any
 
-from psycopg.rows import dict_row
-
 from weproxy.console import examples
-from weproxy.console.running import read_only
-from weproxy.context.progress import store_statuses
+from weproxy.console.executing import read_only, records
 from weproxy.errors import UserError
 from weproxy.postgres.upstream import Connection
-from weproxy.schema import indexes, installation, spaces
+from weproxy.schema import indexes, installation
 from weproxy.schema.installation import scalar
 from weproxy.sql.functions import FUNCTIONS, Function
 
-_MOST_TABLES, _MOST_STATEMENTS = 2000, 200
+_MOST_TABLES = 2000
 _TABLES = f"""
     WITH ruled AS MATERIALIZED (TABLE weproxy.ruled_columns)
-    SELECT c.oid::regclass::text AS sql, relkind IN ('v', 'm') AS is_view, (
+    SELECT c.oid::regclass::text AS sql, relname AS name, quote_ident(relname) AS own_sql,
+           CASE WHEN NOT pg_table_is_visible(c.oid) THEN nspname END AS schema, (
       SELECT json_agg(json_build_object(
         'name', attname, 'sql', quote_ident(attname), 'type', format_type(atttypid, atttypmod), 'context', context,
         'is_text', coalesce(e.typcategory, t.typcategory) IN ('S', 'E'),
@@ -41,48 +39,24 @@ _CONTEXTS = """
 """
 
 
-def catalog(connection: Connection) -> dict[str, Any]:
+def read(connection: Connection) -> dict[str, Any]:
     with read_only(connection):
-        _require_schema(connection)
-        tables, contexts = (_rows(connection, query) for query in (_TABLES, _CONTEXTS))
+        if installation.installed_version(connection) is None:
+            raise UserError(f"This database has no spaces yet; {installation.FIRST_STEPS}")
+        tables, contexts = (records(connection, query) for query in (_TABLES, _CONTEXTS))
         axes = scalar(connection, "SELECT ARRAY(SELECT name FROM weproxy.readable_axes)")
         kinds = indexes.built_kinds(connection)
     tables = [table for table in tables if table["columns"]]
     return {
-        "role": connection.info.user,
-        "database": connection.info.dbname,
         "tables": tables,
         "contexts": contexts,
         "indexes": kinds,
-        "functions": {name: _usage(function) for name, function in FUNCTIONS.items()},
+        "functions": [
+            {"name": name, "usage": _usage(one), "columns": [*one.columns]} for name, one in FUNCTIONS.items()
+        ],
         "examples": examples.offered(tables, contexts, axes),
     }
 
 
-def status(connection: Connection) -> dict[str, Any]:
-    with read_only(connection):
-        _require_schema(connection)
-        return {
-            "spaces": spaces.statuses(connection),
-            "stores": [vars(store) | {"state": str(store)} for store in store_statuses(connection)],
-            "mirrors": _rows(connection, "SHOW weproxy.mirrors"),
-            "indexes": [
-                vars(index) | {"rebuild": index.rebuild_command * index.needs_rebuild}
-                for index in indexes.statuses(connection)
-            ],
-            "statements": _rows(connection, "SHOW weproxy.statements")[:_MOST_STATEMENTS],
-            "totals": {row["name"]: row["value"] for row in _rows(connection, "SHOW weproxy.stats")},
-        }
-
-
-def _require_schema(connection: Connection) -> None:
-    if installation.installed_version(connection) is None:
-        raise UserError(f"This database has no spaces yet; {installation.FIRST_STEPS}")
-
-
 def _usage(function: Function) -> str:
     return function.usage.removesuffix(")") + "".join(f" [, {name}]" for name in function.optional) + ")"
-
-
-def _rows(connection: Connection, query: str) -> list[dict[str, Any]]:
-    return connection.cursor(row_factory=dict_row).execute(query.encode()).fetchall()
