@@ -4,6 +4,7 @@ import csv
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Event
 
 import pytest
 from playwright.sync_api import expect
@@ -77,7 +78,7 @@ def wordless(new_database, tmp_path_factory):
         site.execute("INSERT INTO movies (title) VALUES (%s)", [LONG_TITLE])
         rule = {"columns": ["movies.title"], "model": MODEL, "describe": "{title} by {director}"}
         site.apply(films=rule, bare={"model": MODEL})
-        settings = {"models": model_settings(endpoint), "always_accelerate": True}
+        settings = {"models": model_settings(endpoint, timeout=60), "always_accelerate": True}
         with browsing.console(site.database, tmp_path_factory.mktemp("cache"), **settings) as site.proxy:
             site.await_stored("films")
             yield site
@@ -268,9 +269,9 @@ def test_the_plan_is_that_of_the_run(writing_page):
     expect(page.get_by_role("group", name="Postgres's plan")).to_contain_text("pets")
     for sql, said in {
         "CREATE TEMP VIEW near AS SELECT * FROM knn('dog', 2)": "ran no query",
-        "SELECT * FROM knn('dog', 2); CREATE TABLE filled AS SELECT 1": "to Postgres unchanged",
+        "SELECT * FROM knn('dog', 2); CREATE TABLE filled AS SELECT 1": "found no search",
         "SET weproxy.accelerate = off; SELECT * FROM knn('dog', 2)": "because weproxy.accelerate is off",
-        "SELECT 1 INTO more_1": "to Postgres unchanged",
+        "SELECT 1 INTO more_1": "found no search",
     }.items():
         run(page, sql)
         expect(result).to_contain_text(said)
@@ -362,7 +363,7 @@ def test_settings_show_as_sql_and_the_plan_shows_what_lost(page):
     expect(table(page, "Result")).to_contain_text("Served by weproxy's ivfadc index.")
     press(page, "Plan")
     expect(table(page, "The plans for knn").get_by_role("row")).to_contain_text(["", "chosenivfadc, probes 7", "lost"])
-    expect(page.get_by_role("group", name="The SQL that Postgres received")).to_contain_text(
+    expect(page.get_by_role("group", name="The rewritten SQL")).to_contain_text(
         "probes => 7, contexts => ARRAY['fruit'])"
     )
     expect(page.get_by_role("group", name="Postgres's plan")).to_contain_text("Scan on")
@@ -522,6 +523,23 @@ def test_advice_without_word_vectors(wordless_page):
     page.get_by_label("How well").select_option("movies.title")
     press(page, "Advise")
     expect(page.get_by_role("group", name="The proposed rule")).to_contain_text(f'model = "{MODEL}"')
+
+
+def test_status_follows_the_progress_of_embedding(wordless_page, wordless, monkeypatch):
+    page, may_answer = wordless_page, Event()
+    monkeypatch.setattr(wordless.endpoint, "refuses", lambda _: not may_answer.wait(60))
+    films = row(page, "Embedded columns", "films")
+    try:
+        wordless.execute("INSERT INTO movies (title) VALUES ('Slow')")
+        visit(page, "Status")
+        expect(films.get_by_role("progressbar", name="Embedding")).to_have_attribute("max", "310")
+        expect(films).to_contain_text("from 309 rows; 1 row pending")
+        may_answer.set()
+        expect(films).to_contain_text("from 310 rows; up to date")
+    finally:
+        may_answer.set()
+        wordless.execute("DELETE FROM movies WHERE title = 'Slow'")
+        wordless.await_stored("films")
 
 
 def test_the_status_of_a_store(wordless_page, wordless, cluster):

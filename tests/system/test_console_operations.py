@@ -22,6 +22,8 @@ from tests.support.helpers import Client
 from tests.support.items import attach, create_items, find_pgvector, statistics
 from weproxy.console import sessions
 from weproxy.console.server import Console
+from weproxy.context.applying import apply_rules
+from weproxy.context.rules import read_rules
 from weproxy.index.building import quietly
 from weproxy.postgres.upstream import connect
 from weproxy.schema import indexes
@@ -214,8 +216,8 @@ def test_compare_credits_no_speed_to_a_search_that_was_not_accelerated(page):
         run(page, sql)
         expect(page.get_by_role("group", name="The SQL of Postgres alone", include_hidden=True)).to_contain_text(sql)
         cells = row(page, "Plans", "through weproxy").get_by_role("cell")
-        expect(cells.nth(1)).to_contain_text(f"not accelerated, because {reason}")
-        expect(cells.nth(3)).to_have_text("–")
+        expect(cells.first).to_contain_text(f"not accelerated, because {reason}")
+        expect(cells.nth(2)).to_have_text("–")
 
 
 def test_an_index_that_is_still_loading_is_said_to_be_and_status_follows_it(page, shop):
@@ -285,9 +287,13 @@ def test_status_outlasts_a_lock_and_a_failed_refresh_and_shows_its_age(page, own
     expect(page.get_by_role("alert")).to_have_count(0)
 
 
-def test_status_says_when_an_attached_table_was_dropped(shop, browser, cluster, owner):
+def test_status_tells_a_superuser_that_an_attached_table_was_dropped(shop, browser, cluster, owner, tmp_path):
+    """Its context keeps the proxy from forgetting it."""
     owner.execute("CREATE TABLE gone (id int PRIMARY KEY, embedding vector(3))")
     attach(shop.database, "gone.embedding")
+    (tmp_path / "gone.toml").write_text('[context.gone]\ncolumns = ["gone.embedding"]\nrecall = 0.9\n')
+    with connect(shop.database) as connection:
+        apply_rules(connection, read_rules(tmp_path))
     owner.execute("DROP TABLE gone")
     with opened(shop.console, browser) as page:
         sign_in(page, "postgres", cluster.password)

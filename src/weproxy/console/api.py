@@ -111,9 +111,9 @@ class Api:
                 compare = partial(comparing.compare, text=body.sql, settings=body.settings)
                 return await run(compare, SessionMode.UNCOUNTED, SessionMode.BYPASS)
             case "map" if len(body.words) != 2:
-                return await run(partial(maps.draw, words=body.words, context=body.context))
+                return await run(partial(maps.draw, words=body.words, context=body.context), SessionMode.UNCOUNTED)
             case "advise":
-                return await run(partial(self._advise, column=body.column))
+                return await run(partial(self._advise, column=body.column), SessionMode.UNCOUNTED)
         raise web.HTTPNotFound
 
     def _advise(self, connection: Connection, column: str) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class PlanComparison:
     rows: int = 0
     columns: Sequence[ResultColumn] = ()
     trials: Sequence[Trial] = ()
-    skipped: Sequence[str] = ()  # each with its reason
+    skipped: Sequence[str] = ()  # kinds of index, each with the reason
     unsteady: Sequence[str] = ()  # the columns that change from run to run, and so are not compared
     why_unmeasurable: str = ""
     error: Failure | None = None
@@ -98,10 +98,10 @@ def _compare(exact: _Variant, variants: Sequence[_Variant]) -> PlanComparison:
         truth = _execute(exact)
         nodes = (node for node in plans.postgres_nodes(exact.connection, exact.sql) if node["Node Type"] != "Limit")
         is_aggregate = any(node.get("Strategy") == "Plain" for node in islice(nodes, 1))
-    measured, skipped = list[_Measured](), list[str]()
+    measured, skipped = list[_Measured](), dict[str | None, str]()
     for variant in variants:
         if obstacle := _obstacle(variant):
-            skipped.append(f"{variant.name}: {obstacle}")
+            skipped[variant.index] = f"{variant.index}: {obstacle}"
         else:
             measured.append(_measure(variant))
     with exact.transaction():  # last, so that it also shows what has changed meanwhile
@@ -109,7 +109,7 @@ def _compare(exact: _Variant, variants: Sequence[_Variant]) -> PlanComparison:
     why = why_unmeasurable(truth, columns, is_aggregate)
     trials = [_trial(one, measured[0].seconds, None if why else truth, columns) for one in measured]
     unsteady = [column.name for at, column in enumerate(truth.columns) if at not in columns and not why]
-    return PlanComparison(len(truth.rows), truth.columns, trials, skipped, unsteady, why)
+    return PlanComparison(len(truth.rows), truth.columns, trials, [*skipped.values()], unsteady, why)
 
 
 def _variants(

@@ -3,7 +3,6 @@
 import re
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -50,7 +49,7 @@ class RunPlan:
     bound: str = ""
     postgres: str = ""
     served_by: str = ""  # empty if it has no search, or has not run
-    error: Failure | None = None  # of EXPLAIN
+    error: Failure | None = None
 
     @property
     def is_accelerated(self) -> bool:
@@ -73,20 +72,20 @@ def plan_of(connection: Connection, query: Spliced | None, started: float | None
     The verdicts are those of the run that `started` then, and EXPLAIN adds details where it agrees. Without that
     time, the verdicts are EXPLAIN's too.
     """
-    plan = RunPlan()
-    with suppress(psycopg.Error):
-        plan = replace(plan, calls=(ran := _calls_that_ran(connection, started) if started else []))
+    try:
+        ran = _calls_that_ran(connection, started) if started else []
         explained = explain(connection, query) if query else RunPlan()
         if not started:
             return explained
-        plan = replace(explained, calls=[_with_notes(call, explained.calls) for call in ran])
-        if plan.is_accelerated != explained.is_accelerated:  # a mirror may have become ready meanwhile
-            plan = replace(plan, postgres="")
+        plan = RunPlan([_with_notes(call, explained.calls) for call in ran], explained.bound)
+        if plan.is_accelerated == explained.is_accelerated:  # else a mirror may have become ready meanwhile
+            plan = replace(plan, postgres=explained.postgres)
         servers = [*map(_our_server, plan.kinds)] or ["weproxy"] * plan.is_accelerated
         if plan.reasons or (query and not plan.is_accelerated and _has_distance(query)):
             servers.append(postgres_server(connection, query) if query and plan.postgres else "Postgres")
-        plan = replace(plan, served_by=" and ".join(servers))
-    return plan
+        return replace(plan, served_by=" and ".join(servers))
+    except psycopg.Error as error:
+        return RunPlan(error=Failure.of(error))
 
 
 def explain(connection: Connection, query: Spliced) -> RunPlan:

@@ -22,7 +22,7 @@ export function Comparison({ request: { reply, isBusy }, kinds }) {
     unsteady.length > 0 && `These columns change from run to run, so they are not compared: ${unsteady.join(", ")}.`,
     "Times are medians of up to seven runs.",
   ];
-  const names = headings("plan", "served by", "#time", "#speed", "#precision");
+  const names = headings("plan", "#time", "#speed", "#precision");
   const lacksIndexes = !kinds.length && trials[0].name === "exact";
   return html`<section class="card stack" aria-label="Comparison">
     <div class="pair">
@@ -39,9 +39,12 @@ export function Comparison({ request: { reply, isBusy }, kinds }) {
   </section>`;
 }
 
+const isNamedAfter = (name, kind) => name.split(",")[0] === kind;
+
 const rowOf = ({ name, kind, served_by, reasons, seconds, speedup, precision }) => [
-  html`<span class="plan"><span class="swatch" style=${{ background: colourOf(kind) }} />${name}</span>`,
-  html`${served_by}${reasons.map((reason) => html`<p class="warn">${reason}</p>`)}`,
+  html`<span class="plan"><span class="swatch" style=${{ background: colourOf(kind) }} />${name}</span>
+    ${!isNamedAfter(name, kind) && html`<p class="note">${served_by}</p>`}
+    ${reasons.map((reason) => html`<p class="warn">${reason}</p>`)}`,
   duration(seconds),
   speedup === null ? "–" : `${speedup.toFixed(speedup < 1 ? 2 : 1)}×`,
   precision === null ? "–" : percent(precision),

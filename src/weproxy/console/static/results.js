@@ -31,7 +31,12 @@ export function Results({ request: { reply, isBusy } }) {
       <span class="gap" />
       ${hasTable && html`<button class="quiet" onClick=${() => download(reply)}>${saving}</button>`}
     </div>
-    ${plan?.served_by && html`<p class="inset served">Served by <strong>${plan.served_by}</strong>.</p>`}
+    ${
+      plan?.served_by &&
+      html`<p class="inset served">
+        Served by <strong>${plan.served_by}</strong>. <a href="#compare">Does it lose rows?</a>
+      </p>`
+    }
     ${showsPlan ? html`<${Plan} plan=${plan} />` : hasTable && html`<${Rows} label="Rows" ...${{ columns, rows }} />`}
   </section>`;
 }

@@ -50,7 +50,7 @@ function Spaces({ spaces, mirrors, problems, readAt }) {
   const row = ({ name, rows, dimensions, size, is_tracked, why_unreadable }) => [
     name,
     rows === null ? "" : number(rows),
-    dimensions,
+    dimensions ?? "",
     size,
     why_unreadable ? warn(why_unreadable) : is_tracked ? state(name) : bad("its changes are not tracked"),
   ];
@@ -127,8 +127,8 @@ function Statements({ statements, problems }) {
     percent(accelerated / Math.max(calls, 1)),
     errors ? bad(number(errors)) : "0",
     duration(mean_ms / 1000),
-    html`${plan !== last_reason && html`<p>${plan}</p>`}
-      ${last_reason && html`<p class="warn">${plan !== last_reason && "Earlier: "}${last_reason}</p>`}`,
+    html`<p class=${plan?.includes("not accelerated") ? "warn" : undefined}>${plan}</p>
+      ${last_reason && last_reason !== plan && html`<p class="warn">Earlier: ${last_reason}</p>`}`,
   ];
   return html`<${Listing}
     title="Statements, the costliest first"
