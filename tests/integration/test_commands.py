@@ -2,7 +2,10 @@
 
 import gzip
 import subprocess
+import unicodedata
 
+import numpy as np
+import pandas as pd
 import pytest
 from psycopg.conninfo import make_conninfo
 
@@ -88,6 +91,61 @@ def test_a_bad_file_leaves_the_old_space_whole(run, url, glove, tmp_path):
     run("load", glove, "--space", "s", "--grant", "nobody", error="no such role")
     run("load", glove, "--space", 'a"; DROP', error="cannot name a space")
     assert words(url, "s") == before
+
+
+def test_load_parquet_and_numpy_and_lose_nothing_to_bad_ones(run, url, tmp_path):
+    table = pd.DataFrame({"sku": ["007", "NA"], "title": ["dog", "cat"], "embedding": [[1, 0.5], [0.25, 2]]})
+    table.to_parquet(parquet := tmp_path / "items.parquet")
+    run("load", parquet, "--space", "s", error="choose with --key NAME")
+    assert 'keys from column "sku", vectors from column "embedding"' in run(
+        "load", parquet, "--space", "s", "--key", "sku"
+    )
+    assert words(url, "s") == (stored := [("007", "[1,0.5]"), ("NA", "[0.25,2]")])
+
+    np.save(matrix := tmp_path / "vectors.npy", np.ones((50_000, 30), np.float16))
+    (keys := tmp_path / "keys.txt").write_text("".join(f"w{row}\n" for row in range(50_000)))
+    (cut := tmp_path / "cut.npy").write_bytes(matrix.read_bytes()[:-1])
+    run("load", matrix, "--space", "s", error="add --keys FILE")
+    run("load", cut, "--keys", keys, "--space", "s", error="is cut short")
+    assert words(url, "s") == stored
+    assert "3 words x 30 dimensions" in run("load", matrix, "--keys", keys, "--space", "s", "--limit", 3)
+
+
+@pytest.mark.parametrize("options", ["FORMAT csv, HEADER", "FORMAT text"])
+def test_load_what_postgres_exports(run, url, glove, tmp_path, options):
+    run("load", glove, "--space", "s", "--limit", 4)
+    with connect(url) as connection:
+        connection.execute("""UPDATE weproxy.space_s SET word = '"' WHERE word = 'car'""")
+        query = f"COPY (SELECT word, embedding FROM weproxy.space_s ORDER BY position) TO STDOUT ({options})"
+        with connection.cursor().copy(query) as copy:
+            (export := tmp_path / "export").write_bytes(b"".join(copy))
+    run("load", export, "--space", "again")
+    assert words(url, "again") == words(url, "s")
+
+
+def test_status_shows_the_width_that_a_column_has_now(run, url):
+    def shown(database=url):
+        return next(line.split()[2] for line in run("status", database=database).splitlines() if "items" in line)
+
+    with Client(url) as client:
+        client.execute('CREATE TABLE items (id int PRIMARY KEY, embedding "Ext".vector)')
+        run("attach", "items.embedding")
+        assert shown() == "?"
+        client.execute("INSERT INTO items VALUES (1, '[1,2,3]')")
+        assert shown() == "3"
+        client.execute('ALTER TABLE items ALTER embedding TYPE "Ext".vector(5) USING NULL')
+        assert shown() == shown(make_conninfo(url, user="reader")) == "5"
+        client.execute("ALTER TABLE items RENAME embedding TO other")
+        assert shown() == "?"
+
+
+def test_a_dictionary_and_its_spaces_may_differ_in_unicode_form(run, url, load, tmp_path):
+    composed, vectors = [f"café{row}" for row in range(80)], np.random.default_rng(0).normal(size=(80, 4))
+    decomposed = [unicodedata.normalize("NFD", word) for word in composed]
+    load(url, "composed", composed, vectors.astype(np.float32))
+    load(url, "decomposed", decomposed, vectors[:, ::-1].astype(np.float32))
+    (pairs := tmp_path / "pairs.csv").write_text("".join(map("{};{};noun\n".format, decomposed, composed)))
+    assert "80 pairs" in run("adapt", "align", "composed", "--to", "decomposed", "--dictionary", pairs)
 
 
 def test_nothing_of_the_users_is_lost_on_the_way(run, url, glove, load, tmp_path):

@@ -12,6 +12,12 @@ from weproxy.errors import UserError
         ("pairs.txt", b"Hund dog\nK\xc3\xa4se  cheese"),
         ("pairs.tsv", b"\xef\xbb\xbfHund\tdog\t\r\n\r\nK\xc3\xa4se\t cheese\r\n"),
         ("pairs.CSV", b'"Hund","dog"\rK\xc3\xa4se, cheese\r,\r'),
+        ("pairs.csv", "Hund;dog;0,9\r\n;;\r\nKäse;cheese;0,8\r\n".encode()),
+        ("pairs.txt", "Hund; dog\nKäse; cheese\n".encode()),
+        ("pairs.txt", 'Hund,dog,"a pet; barks"\nKäse,cheese,\n'.encode()),
+        ("pairs.csv", "0\tHund\tdog\tnoun\n1\tKäse\tcheese\tnoun\n".encode()),
+        ("pairs.txt", "# de-en, by dict.cc\nHund\tdog\tnoun\t[zool.]\nKäse\tcheese\tnoun\n".encode()),
+        ("pairs.txt", "Hund dog 0,9\nKäse cheese 0,8\n".encode()),
     ],
 )
 def test_a_dictionary_as_people_save_it(tmp_path, name, saved):
@@ -21,7 +27,14 @@ def test_a_dictionary_as_people_save_it(tmp_path, name, saved):
 
 @pytest.mark.parametrize(
     ("saved", "message"),
-    [(b"a b\nc;d", "line 2 is not two words"), (b"", "it has 0 pairs"), ("Käse x".encode("utf-16"), "not UTF-8")],
+    [
+        (b"a b\nc;d", "line 2 is not two words"),
+        (b"a;b;noun\nc;d;noun\ne;;noun", "line 3 is not two words with a semicolon"),
+        (b"a b\nc d\nNew York Nueva York", "line 3 has more words than the others"),
+        (b"", "it has 0 pairs"),
+        ("Käse x".encode("utf-16"), "not UTF-8"),
+        ("Kase x".encode("utf-16-le"), "not UTF-8"),
+    ],
 )
 def test_a_bad_dictionary(tmp_path, saved, message):
     (tmp_path / "pairs.txt").write_bytes(saved)

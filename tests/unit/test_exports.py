@@ -106,6 +106,8 @@ def test_ids_after_row_numbers_are_the_words(text):
         ["1 April", "1 May", "10 Downing Street"],
         ["0 a", "1 b", "2 c", "dog"],
         ["word", "token", "id"],
+        ['{"a":', "[1,2]", "{"],
+        ["PAR1", "GGUF", "1:2"],
         ['"', '""', '""""', '"a"', '"a b"'],
         ['"a"', "b", '"c"'],
         [",", "1,000", "a;b", ";", "1,2,3"],

@@ -157,6 +157,11 @@ def test_a_bad_matrix_is_refused_with_its_cause(saved, key_file, content, cause)
     assert cause in refusal(saved(content), keys=key_file())
 
 
+def test_a_space_after_a_key_is_kept_and_reported(saved, key_file):
+    loaded = load(saved(npy(VECTORS[:2])), keys=key_file(b"dog\ncat \n"))
+    assert (loaded.words, [tally.first for tally in loaded.anomalies.values()]) == (["dog", "cat "], [2])
+
+
 def test_a_matrix_needs_as_many_keys_as_rows(saved):
     assert "has 6 vectors but no keys; add --keys FILE" in refusal(saved(npy(VECTORS)))
     assert 'array "k" has 5 keys, but array "v" has 6' in refusal(saved(written(np.savez, k=KEYS[1:], v=VECTORS)))

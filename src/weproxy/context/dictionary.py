@@ -20,7 +20,7 @@ _SEPARATOR_NAMES = {"\t": "a tab", ";": "a semicolon", ",": "a comma", None: "a 
 
 
 def read_dictionary(file: Path) -> list[list[str]]:
-    """The first two columns of words. Row numbers, scores and further columns are left out."""
+    """The first two columns of words. Row numbers, scores, further columns and # comments are left out."""
     if file.is_file() and file.stat().st_size > _LARGEST:
         raise UserError(f"{file}: a dictionary can have {_LARGEST >> 20} MB at most")
     text = read_text(file)
@@ -28,11 +28,13 @@ def read_dictionary(file: Path) -> list[list[str]]:
         raise UserError(f"{file}: this is not UTF-8 text; save it as UTF-8")
     lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     separator = _separator([*lines.values()], is_csv=file.suffix.lower() == ".csv")
+    if separator:
+        lines = {number: line for number, line in lines.items() if separator in line or not line.startswith("#")}
     try:
         rows = {number: cells for number, line in lines.items() if any(cells := _cells(line, separator))}
     except csv.Error as error:
         raise UserError(f"{file}: this is not a file of word pairs ({error})") from error
-    pairs = _pairs(file, rows, separator) if rows else []
+    pairs = _pairs(file, lines, rows, separator) if rows else []
     if not 0 < len(pairs) <= MOST_PAIRS:
         raise UserError(f"{file}: it has {len(pairs):,} pairs, and a dictionary has 1 to {MOST_PAIRS:,}")
     return pairs
@@ -60,7 +62,7 @@ def _cells(line: str, separator: str | None) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _pairs(file: Path, rows: dict[int, list[str]], separator: str | None) -> list[list[str]]:
+def _pairs(file: Path, lines: dict[int, str], rows: dict[int, list[str]], separator: str | None) -> list[list[str]]:
     width = mode(len(cells) for cells in rows.values())
     has_only_pairs = mode(sum(map(bool, cells)) for cells in rows.values()) <= 2
     regular = [cells for cells in rows.values() if len(cells) == width]
@@ -77,7 +79,8 @@ def _pairs(file: Path, rows: dict[int, list[str]], separator: str | None) -> lis
             words = [cells[column] for column in of_words if column < len(cells)]
         if len(words) < 2 or not all(words[:2]):
             raise UserError(f"{file}: line {number:,} is not two words with {_SEPARATOR_NAMES[separator]} between them")
-        if separator is None and len(cells) > max(width, 2) and not all(map(_NUMBER.fullmatch, cells[width:])):
+        is_split_at_spaces = separator in (None, "\t") and "\t" not in lines[number]
+        if is_split_at_spaces and not all(map(_NUMBER.fullmatch, cells[2 if separator else max(width, 2) :])):
             raise UserError(
                 f"{file}: line {number:,} has more words than the others; "
                 "to keep the spaces in a phrase, put tabs between the columns of every line"

@@ -93,7 +93,8 @@ class Columns(list[Column]):
             return lists
         if not lists and len(numeric) < 2:
             raise self._refusal(f"no {self.noun} holds vectors")
-        if not lists and (run := self._numbered_run(series, numeric) if series else self._plain_run(numeric)):
+        run = self._numbered_run(series, numeric) if series else self._plain_run(numeric)
+        if run and not lists and not self._has_stray_dimension(run, key):
             return run
         ranges = f", or --vector FIRST:LAST for a range of {self.noun}s" * (len(numeric) > 1)
         raise self._refusal(f"it is not clear where the vectors are; choose with --vector NAME{ranges}")
@@ -151,6 +152,13 @@ class Columns(list[Column]):
             return None
         beside = {run[0] - 1, run[-1] + 1}.intersection(numeric)
         return run if all(_ID.fullmatch(self[at].name) for at in beside) else None
+
+    def _has_stray_dimension(self, run: Sequence[int], key: int | None) -> bool:
+        """Whether a column such as d0 is left out for its odd values. R calls its column of words V1, though."""
+        stems = [found[1] if (found := _NUMBERED.fullmatch(column.name)) else "" for column in self]
+        texts = [at for at, column in enumerate(self) if column.kind is Kind.TEXT]
+        known = {*run, key, *(texts if key is None and len(texts) == 1 else ())}
+        return any(stem and stem == stems[run[0]] and at not in known for at, stem in enumerate(stems))
 
     def _named_vector(self, name: str) -> list[int]:
         first, colon, last = name.partition(":")

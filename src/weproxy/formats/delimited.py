@@ -13,9 +13,17 @@ from typing import IO, Any
 
 from weproxy.formats.columns import SAMPLE_ROWS, Column, Kind, Wanted, commonest
 from weproxy.formats.dialects import Quoting
-from weproxy.formats.exports import LONGER_THAN_CHANCE, NUMBER_IN_KEY, WORD_HEADING, unclear_heading
+from weproxy.formats.exports import LONGER_THAN_CHANCE, WORD_HEADING, end_in_a_dimension, unclear_heading
 from weproxy.formats.lists import is_list, parse_list, parse_numbers
-from weproxy.formats.reader import MAX_ROW_BYTES, UNFINISHED, AnomalyCount, FormatError, excerpt, numbered_lines
+from weproxy.formats.reader import (
+    MAX_ROW_BYTES,
+    UNFINISHED,
+    AnomalyCount,
+    FormatError,
+    carriage_return,
+    excerpt,
+    numbered_lines,
+)
 from weproxy.formats.rows import Numbers, Row
 from weproxy.formats.tables import Table
 from weproxy.formats.text_layout import is_number
@@ -64,9 +72,7 @@ class Style:
                 start = reader.line_num + 1
         except csv.Error as error:
             if "new-line" in str(error):
-                raise FormatError(
-                    f"line {start:,} has a carriage return inside it; end the lines with LF or CRLF"
-                ) from None
+                raise carriage_return(start) from None
             cut = ", or the file is cut short" * ("end of data" in str(error))
             raise FormatError(f"line {start:,} has a quote that is not closed at the end of its cell{cut}") from None
 
@@ -86,8 +92,8 @@ class Delimited(Table):
         has_heading = len(names) == self._width and _names_columns(position, names, kinds, wanted)
         self._heading = first if has_heading else None
         if not has_heading:
-            names, rows = [str(number + 1) for number in range(self._width)], _regular(sample)
-            kinds = _kinds(rows)
+            rows = [cells for _, cells in sample if len(cells) == self._width]
+            names, kinds = [str(number + 1) for number in range(self._width)], _kinds(rows)
         columns = [
             Column(name.strip(), kind, () if kind in (Kind.LIST, Kind.EMPTY) else cells)
             for name, kind, cells in zip(names, kinds, zip(*rows, strict=True), strict=True)
@@ -157,10 +163,10 @@ def find_table(stream: IO[bytes], head: bytes, wanted: Wanted) -> Delimited | No
         if not sample or len((rows := _regular(sample[1:] or sample))[0]) < 2:
             continue
         kinds = _kinds(rows)
-        if style.separator == " " and not (wanted or Kind.LIST in kinds):
+        if style.separator == " " and not (wanted or kinds[-1] is Kind.LIST):
             continue  # a word with spaces would look like several columns
-        if kinds[1] is not Kind.TEXT and all(NUMBER_IN_KEY.search(row[0].encode(errors="replace")) for row in rows):
-            continue  # the first number follows another separator
+        if kinds[1] is not Kind.TEXT and end_in_a_dimension(row[0].encode(errors="replace") for row in rows):
+            continue
         if {Kind.LIST, Kind.NUMBER, Kind.WHOLE}.intersection(kinds):
             return Delimited(stream, style, sample, wanted)
     return None
@@ -171,6 +177,11 @@ def tab_style(head: bytes) -> Style:
     return Style("\t", has_quotes=_QUOTED_BETWEEN_TABS.search(head) is not None)
 
 
+def is_padded(head: bytes) -> bool:
+    lines = head.split(b"\n")[:SAMPLE_ROWS]
+    return all(re.match(rb'("[^"]*"|[^,"]*), ', line) for line in lines if line.strip())
+
+
 def _styles(head: bytes) -> Iterator[Style]:
     lines = head.decode(errors="replace").split("\n")[:SAMPLE_ROWS]
     yield tab_style(head)
@@ -179,8 +190,7 @@ def _styles(head: bytes) -> Iterator[Style]:
     has_unquoted_lists = mode(
         _UNQUOTED_LIST.search(line) is not None for line in [*filter(str.strip, lines[1:])] or lines
     )
-    is_padded = all(re.match(r'("[^"]*"|[^,"]*), ', line) for line in lines if line.strip())
-    yield Style(",", is_padded=is_padded, has_unquoted_lists=has_unquoted_lists)
+    yield Style(",", is_padded=is_padded(head), has_unquoted_lists=has_unquoted_lists)
     yield Style(" ", is_padded=True, has_unquoted_lists=has_unquoted_lists)
 
 
@@ -210,9 +220,12 @@ def _is_blank(cells: Iterable[str]) -> bool:
 
 def _names_columns(position: int, cells: Sequence[str], kinds: Sequence[Kind], wanted: Wanted) -> bool:
     """Whether the first line has the names of the columns. pandas names them 0, 1, 2, which could be a vector too."""
-    if over_lists := [cell for cell, kind in zip(cells, kinds, strict=True) if kind is Kind.LIST]:
-        return all(_kind_of(cell) in (Kind.TEXT, Kind.WHOLE) and cell[0] not in "[{" for cell in over_lists)
+    over_lists = [cell for cell, kind in zip(cells, kinds, strict=True) if kind is Kind.LIST]
     over_numbers = [cell.strip() for cell, kind in zip(cells, kinds, strict=True) if kind in (Kind.WHOLE, Kind.NUMBER)]
+    if len(over_lists) == 1 and over_lists[0].startswith("0 1 "):
+        over_numbers, kinds = over_lists[0].split(), [Kind.NUMBER]
+    elif over_lists:
+        return all(_kind_of(cell) in (Kind.TEXT, Kind.WHOLE) and cell[0] not in "[{" for cell in over_lists)
     has_names = any(_kind_of(cell) is Kind.TEXT for cell in over_numbers)
     numbers = [cell for cell in over_numbers if _kind_of(cell) in (Kind.WHOLE, Kind.NUMBER)]
     values = [float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-")) for cell in numbers]

@@ -11,7 +11,7 @@ from weproxy.formats.columns import Wanted
 from weproxy.formats.delimited import find_table
 from weproxy.formats.exports import Export, recognize
 from weproxy.formats.json_lines import JsonLines, is_json, refuse_document
-from weproxy.formats.reader import MAX_ROW_BYTES, FormatError, FormatReader
+from weproxy.formats.reader import MAX_ROW_BYTES, FormatError, FormatReader, carriage_return
 from weproxy.formats.text import TextReader
 from weproxy.formats.text_layout import Layout, check_numbers, guess_layout
 
@@ -19,12 +19,15 @@ _SAMPLE_LINES = 20
 _HEADER = re.compile(rb"\s*(?!0\s+1\s)(\d{1,18})[ \t]+(\d{1,18})[ \t\r]*(\n|\Z)")  # pandas names two columns 0 1
 _NUMBER_AT_END = re.compile(rb"[ \t][-+.,\deE]*\d\Z")
 _NOT_TEXT = re.compile("[\0-\x08\x0e-\x1f\N{REPLACEMENT CHARACTER}]")
+_PADDED_CELLS = re.compile(rb"([,;]) .*\1\Z")  # in "a, b, 5", all but the 5 would pass for a word with spaces
 _QUOTED_LIST = re.compile(rb'"(array\(|tensor\()?\[+\s*-?\d*\.\d')
 
 
 def reader_for(stream: IO[bytes], head: bytes, wanted: Wanted, prefix: bytes) -> FormatReader:
     """Return the right reader for a decompressed stream that starts with `head`, set at its first row."""
     start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+    if b"\r" in head.strip() and b"\n" not in head and not signatures.is_binary(head):
+        raise carriage_return(1)
     if is_json(head[start:]):
         refuse_document(head[start:])
         return JsonLines(stream).reader(wanted, prefix)
@@ -80,11 +83,14 @@ def _words_and_numbers(sample: Mapping[int, bytes], dimensions: int | None) -> t
 
 def _fits(layout: Layout, rows: Mapping[int, bytes]) -> bool:
     try:
-        for position, line in rows.items():
-            check_numbers(layout.split(line, position)[1], position)
+        parts = {position: layout.split(line, position) for position, line in rows.items()}
+        for position, (_, numbers) in parts.items():
+            check_numbers(numbers, position)
     except FormatError:
         return False
-    return True
+    return (
+        layout.after_key != b" " or len(parts) == 1 or not all(_PADDED_CELLS.search(key) for key, _ in parts.values())
+    )
 
 
 def _first_lines(content: bytes, first_number: int) -> dict[int, bytes]:

@@ -23,7 +23,7 @@ WORD_HEADING = re.compile(
     rb"(?i)#? *(|(word|token|term|key|vocab|label|name|text|phrase|lemma|item|node)s?(_?id)?|id|index)"
 )
 _NUMBERED_NAME = re.compile(rb"(\D*)\d+")
-NUMBER_IN_KEY = re.compile(rb"[ ,;]\s*-?\d*\.\d+\Z")
+_NUMBER_IN_KEY = re.compile(rb"(?:[ ,;]\s*-?\d*(\.)|[,;]\s*-?)\d+(?:[eE][-+]?\d+)?\Z")
 LONGER_THAN_CHANCE = 8  # numbers that count up
 _ROW_NUMBER = {
     b" ": re.compile(rb' *(\d+|"\d+") '),
@@ -57,7 +57,9 @@ class Export:
             return False
         if line == raw_line or (b'"' not in line and line.count(separator) != self.numberings + self.width):
             return False
-        cells = self.dialect.raw_cells(line)[self.numberings + 1 :]
+        cells = self.dialect.raw_cells(line)[self.numberings :]
+        if not cells or is_number(cells.pop(0).partition(b" ")[2].rpartition(b" ")[2]):
+            return False  # its numbers follow the word after a space
         filled = [cell for cell in cells if cell.strip() not in (b"", b'""', b"NA")]
         return len(filled) < len(cells) == self.width and all(len(cell.split()) == 1 for cell in filled)
 
@@ -207,7 +209,7 @@ def _has_numbered_ids(names: Cells, rows: Sequence[Cells], width: int) -> bool:
 
 def _check_columns(dialect: Dialect, names: Cells, rows: Sequence[Cells], width: int) -> None:
     """Refuse a column that would end up in each word, or in each vector."""
-    if dialect.separator != b"\t" and all(NUMBER_IN_KEY.search(b" ".join(row[:-width])) for row in rows):
+    if dialect.separator != b"\t" and end_in_a_dimension(b" ".join(row[:-width]) for row in rows):
         raise FormatError(f"its numbers have two kinds of separator: {excerpt(dialect.separator.join(rows[0]))}")
     advice = "leave out all columns but the word and its vector"
     if odd := _odd_name(names[-width:]):
@@ -221,6 +223,12 @@ def _check_columns(dialect: Dialect, names: Cells, rows: Sequence[Cells], width:
                 f"the {which} number after each word is whole, as in {excerpt(b' '.join(rows[0]))}, and so looks like "
                 f"a count or an id; {advice}, or start the file with a line of its number of words and of dimensions"
             )
+
+
+def end_in_a_dimension(keys: Iterable[bytes]) -> bool:
+    """Whether keys such as "dog,0.5" have taken in their vector's first number, which follows another separator."""
+    found = [*map(_NUMBER_IN_KEY.search, keys)]
+    return all(found) and any(number and number[1] for number in found)
 
 
 def _odd_name(names: Cells) -> bytes | None:

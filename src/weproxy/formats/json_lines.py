@@ -16,7 +16,7 @@ from weproxy.formats.tables import Table, column_of, key_bytes
 _STRING = rb'"(?:[^"\\]|\\.)*+"'
 _OBJECT = re.compile(rb"\s*\{\s*%b\s*:" % _STRING)
 _ARRAY = re.compile(rb'\s*\[\s*(%b\s*,|[\[{]\s*[-"\d\[]|-?[\d.]+,)' % _STRING)
-_WORD_AND_NUMBERS = re.compile(rb"[^\n]*[^,:][ \t][-+.\deE]*\d[ \r]*\n")
+_WORD_AND_NUMBERS = re.compile(rb'[^\n]*\d"?[ \t\r,;]*\n')
 _LIST_AND_CELLS = re.compile(rb"\[[^\n\]]*\]+([\t;|]|,\s*[^\s\[{][^\]\n]*\n)")
 _SEVERAL_RECORDS = re.compile(rb'\[\s*[\[{]|\{\s*%b\s*:\s*\{\s*"\d+"\s*:' % _STRING)
 

@@ -13,9 +13,9 @@ import orjson
 from weproxy.formats import archives, signatures
 from weproxy.formats.arrays import npy_array
 from weproxy.formats.columns import SAMPLE_ROWS, Column, Columns, Kind
-from weproxy.formats.delimited import Record, Style, tab_style
+from weproxy.formats.delimited import Record, Style, is_padded, tab_style
 from weproxy.formats.json_lines import JsonLines
-from weproxy.formats.reader import MAX_ROW_BYTES, FormatError, blaming, excerpt, numbered_lines
+from weproxy.formats.reader import MAX_ROW_BYTES, FormatError, blaming, carriage_return, excerpt, numbered_lines
 from weproxy.formats.tables import Table, key_bytes
 
 Keys = Callable[[], Iterator[bytes]]
@@ -68,11 +68,12 @@ class KeyFile:
         first_lines = [line.rstrip(b"\r") for line in head.split(b"\n")[:SAMPLE_ROWS] if line.strip()]
         is_tabbed = bool(first_lines) and all(b"\t" in line.strip() for line in first_lines)
         if ".csv" in suffixes and not is_tabbed:
-            return self._from_delimited(stream, Style(";" if all(b";" in line for line in first_lines) else ","))
+            separator = ";" if all(b";" in line for line in first_lines) else ","
+            return self._from_delimited(stream, Style(separator, is_padded=is_padded(head)))
         if is_tabbed or self._column is not None:
             return self._from_delimited(stream, tab_style(head) if is_tabbed else Style("\t", has_quotes=False))
         if first_lines and b"\r" in first_lines[0]:
-            raise FormatError("line 1 has a carriage return inside it; end the lines with LF or CRLF")
+            raise carriage_return(1)
         self._has_no_heading = True
         return lambda: (line.removesuffix(b"\n").removesuffix(b"\r") for _, line in numbered_lines(stream))
 
@@ -87,7 +88,7 @@ class KeyFile:
         def records() -> Iterator[Record]:
             return style.records(line for _, line in numbered_lines(stream))
 
-        _, first = next(records(), (1, []))
+        first = [cell.strip() for cell in next(records(), (1, []))[1]]
         has_heading = self._column in first
         self._has_no_heading = self._column is None
         if self._column is None and len(first) > 1:
@@ -101,8 +102,12 @@ class KeyFile:
         def keys() -> Iterator[bytes]:
             key_of = style.key_reader()
             for position, cells in islice(records(), has_heading, None):
+                if len(first) > 1 and not "".join(cells).strip():
+                    continue
                 if cells and len(cells) != len(first):
-                    raise FormatError(f"line {position:,} has {len(cells)} columns, but line 1 has {len(first)}")
+                    raise FormatError(
+                        f"line {position:,} does not have as many columns as line 1, which has {len(first)}"
+                    )
                 yield key_of(cells[key]) if cells else b""
 
         return keys

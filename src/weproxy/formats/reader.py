@@ -109,6 +109,10 @@ def overlong(position: int) -> FormatError:
     return FormatError(f"line {position} is over {MAX_ROW_BYTES >> 20} MB long, too long for a vector")
 
 
+def carriage_return(position: int) -> FormatError:
+    return FormatError(f"line {position} has a carriage return inside it; end the lines with LF or CRLF")
+
+
 def excerpt(content: bytes) -> str:
     """Quote the start of some content for a message."""
     return repr(content[:40].decode(errors="replace")) + ("..." if len(content) > 40 else "")

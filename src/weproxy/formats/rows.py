@@ -53,6 +53,8 @@ class RowReader(FormatReader):
             if value is None:
                 self.note(self.missing_vectors, position)
                 continue
+            if key.endswith(b" "):
+                self.note("keys that end in a space (kept as they are)", position)
             try:
                 yield position, key, decode(value)
             except FormatError as fault:

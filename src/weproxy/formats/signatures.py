@@ -1,7 +1,7 @@
 """Tells formats by their first bytes, and names those that weproxy does not read."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import PurePosixPath
 
 from weproxy.formats.reader import SPARSE_ADVICE, FormatError
@@ -41,6 +41,8 @@ _FOREIGN_MEMBERS = {
     "data.pkl": "is a PyTorch file, a pickle that is not safe to load; save the tensor as safetensors or .npy",
 }
 _CONTROL_BYTE = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f]")
+_LONE_LIST = re.compile(rb'"?\[[-+.,\deE ]+\]"?')
+_NAMES = re.compile(rb"(?=.*[,;\t]\W?[A-Za-z])[^.\[{]*")
 _SPARSE_ROW = re.compile(rb"""[\s,;{]["']?\d+["']?: ?[-+]?[\d.]+(e[-+]?\d+)?[\s,;]*(#.*)?\Z""")
 
 
@@ -56,13 +58,17 @@ def refuse_foreign_archive(members: Iterable[PurePosixPath]) -> None:
             raise FormatError(_FOREIGN_MEMBERS[member.name])
 
 
-def refuse_unreadable(head: bytes, first_lines: Iterable[bytes]) -> None:
+def refuse_unreadable(head: bytes, first_lines: Collection[bytes]) -> None:
     """Name the cause where the first lines have proved not to be words and numbers."""
     if is_binary(head):
         raise FormatError(f"is a binary file in a format that weproxy does not read; {_READABLE}")
     are_sparse = [_SPARSE_ROW.search(line[-200:]) is not None for line in first_lines]
     if 2 * sum(are_sparse) >= len(are_sparse):
         raise FormatError(f"has sparse vectors (index:value pairs); {SPARSE_ADVICE}")
+    if 2 * sum(_LONE_LIST.fullmatch(line) is not None for line in first_lines) > len(first_lines):
+        raise FormatError("has vectors, but no column of keys")
+    if len(first_lines) == 1 and all(_NAMES.fullmatch(line) for line in first_lines):
+        raise FormatError("has a header but no vectors")
 
 
 def is_binary(head: bytes) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from statistics import mode
 
-from weproxy.formats.reader import FormatError, excerpt
+from weproxy.formats.reader import FormatError, carriage_return, excerpt
 
 _DECIMAL = rb"[-+]?(\d++\.?\d*+|\.\d++)(e[-+]?\d++)?"
 _NUMBER = re.compile(_DECIMAL + rb"|[-+]?(nan|inf|infinity)", re.IGNORECASE)
@@ -37,7 +37,7 @@ class Layout:
 
     def _wrong_width(self, line: bytes, position: int) -> FormatError:
         if b"\r" in line:
-            return FormatError(f"line {position} has a carriage return inside it; end the lines with LF or CRLF")
+            return carriage_return(position)
         fields = _after_first_field(line, self.after_key)
         found = sum(1 for field in fields if _NUMBER.fullmatch(field))
         if found == self.dimensions and (stray := next((field for field in fields if not is_number(field)), None)):

@@ -166,8 +166,8 @@ def end_of_item_named_after(node: exp.Expr, node_end: int, shape: Shape) -> int 
     The name passes through brackets, casts and COLLATE.
     """
     around = []
-    while isinstance(node.parent, exp.Paren | exp.Cast | exp.Collate) and node.arg_key == "this":
-        around.append(node := node.parent)
+    while isinstance(parent := node.parent, exp.Paren | exp.Cast | exp.Collate) and node.arg_key == "this":
+        around.append(node := parent)
     if node.arg_key != "expressions" or not isinstance(node.parent, exp.Select | exp.Returning):
         return None
     position = node_end + 1
