@@ -115,6 +115,7 @@ def test_tables_may_be_packed(saved, writer, pack):
         b'word,v,\n\ndog,"[0.5,1]",\n,,\nword,v,\ncat,"[2,-0.25]",\n',
         b"d0, d1, word, id\n0.5, 1.0, dog, 0\n2.0, -0.25, cat, 1\n",
         b"dog,5e-1 1\ncat,2.0 -0.25\n",
+        b"word,x10,x9\ndog,1.0,0.5\ncat,-0.25,2.0\n",
         b"word,0 1 \ndog,0.5 1\ncat,2 -0.25\n",
         b"0.5,1.0,dog\n2.0,-0.25,cat\n",
         b'["dog", [0.5, 1]]\n["cat", [2, -0.25]]',

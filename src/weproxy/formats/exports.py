@@ -22,7 +22,7 @@ Cells = Sequence[bytes]
 WORD_HEADING = re.compile(
     rb"(?i)#? *(|(word|token|term|key|vocab|label|name|text|phrase|lemma|item|node)s?(_?id)?|id|index)"
 )
-_NUMBERED_NAME = re.compile(rb"(\D*)\d+")
+_NUMBERED_NAME = re.compile(rb"(\D*)(\d{1,9})")
 _NUMBER_IN_KEY = re.compile(rb"(?:[ ,;]\s*-?\d*(\.)|[,;]\s*-?)\d+(?:[eE][-+]?\d+)?\Z")
 LONGER_THAN_CHANCE = 8  # numbers that count up
 _ROW_NUMBER = {
@@ -214,6 +214,9 @@ def _check_columns(dialect: Dialect, names: Cells, rows: Sequence[Cells], width:
     advice = "leave out all columns but the word and its vector"
     if odd := _odd_name(names[-width:]):
         raise FormatError(f"its column {excerpt(odd)} is named unlike the other dimensions; {advice}")
+    numbers = [int(found[2]) for name in names[-width:] if (found := _NUMBERED_NAME.fullmatch(name))]
+    if len(numbers) == width and numbers != sorted(numbers):
+        raise FormatError("its columns are not in the order of their numbers; name the column of keys with --key")
     if len(names) > width + 1 and all(len(row) == width + 2 for row in rows) and names[-width - 2] not in (b"", b"#"):
         one, other = map(excerpt, names[-width - 2 : -width])
         raise FormatError(f"it has both the columns {one} and {other} before its numbers; {advice}")
