@@ -131,6 +131,7 @@ def test_fuzzy_join_takes_parameters_empty_sets_and_sets_that_differ_by_row(clie
     assert client.rows(blocks) == [(1, "house"), (2, "hose")]
     two = "SELECT x.target, y.target FROM fuzzy_join('{dgo}', '{dog}') x, fuzzy_join('{cta}', '{cat}') y"
     assert client.rows(two) == [("dog", "cat")]
+    assert client.rows("SELECT target FROM fuzzy_join('{house}', '{dgo, huose}')") == [("huose",)]
 
 
 def test_duplicates_gives_each_pair_once(client, names):

@@ -10,7 +10,7 @@ from weproxy.fuzzy.folding import Folder
 from weproxy.index.arrays import slices
 from weproxy.index.threads import SearchThreads
 from weproxy.kernels.jit import Floats, Rows
-from weproxy.kernels.matching import Corpus
+from weproxy.kernels.matching import Corpus, add_meanings, centre_meanings
 from weproxy.kernels.terms import Letters, Postings, Spellings, Terms, Vocabulary, find_terms, weigh_terms
 
 # The statistics count so many more names, which share nothing. Else what two names have in common would seem
@@ -63,29 +63,23 @@ def _indexed(text: Letters, starts: Rows, threads: SearchThreads) -> tuple[Spell
 
 
 def _centred(lists: Sequence[Floats], threads: SearchThreads) -> Floats:
-    """Unit vectors from their mean, which holds what all names share and a model's own bias. Zero stays zero."""
+    """Unit vectors from their mean, which holds what all names share and a model's own bias."""
+    width = max(units.shape[1] for units in lists)
+    lists = [np.ascontiguousarray(np.broadcast_to(units, (len(units), width))) for units in lists]
     parts = [units[some] for units in lists for some in slices(len(units), _NAMES_PER_STEP)]
-    firsts, width = [0, *accumulate(map(len, parts))], lists[0].shape[1]
-    sums, is_known = np.empty((len(parts), width), np.float32), np.empty(firsts[-1], np.bool_)
+    firsts = [0, *accumulate(map(len, parts))]
+    sums, known = np.zeros((len(parts), width), np.float32), [0] * len(parts)
     centred = np.empty((firsts[-1], width), np.float32)
 
     def add(i: int) -> None:
-        sums[i], is_known[firsts[i] : firsts[i + 1]] = parts[i].sum(axis=0), _squares(parts[i]) > 0
-
-    def centre(i: int) -> None:
-        rows = slice(firsts[i], firsts[i + 1])
-        np.subtract(parts[i], mean, out=centred[rows])
-        centred[rows] *= (is_known[rows] / np.sqrt(np.maximum(_squares(centred[rows]), 1e-30)))[:, None]
+        known[i] = add_meanings(parts[i], sums[i])
 
     threads.run(partial(add, i) for i in range(len(parts)))
-    mean = sums.sum(axis=0) / np.float32(np.count_nonzero(is_known) + UNSEEN_NAMES)
-    threads.run(partial(centre, i) for i in range(len(parts)))
+    mean = sums.sum(axis=0) / np.float32(sum(known) + UNSEEN_NAMES)
+    threads.run(
+        partial(centre_meanings, part, mean, centred[first:]) for part, first in zip(parts, firsts, strict=False)
+    )
     return centred
-
-
-def _squares(vectors: Floats) -> Floats:
-    squares: Floats = np.einsum("ij,ij->i", vectors, vectors)
-    return squares
 
 
 def _in_order(step: Callable[[int, int], None], count: int, size: int, threads: SearchThreads) -> None:

@@ -14,7 +14,7 @@ from weproxy.kernels.matching import Matches
 
 class Names(NamedTuple):
     texts: Sequence[str]  # distinct, in byte order
-    units: Floats  # (n, d) unit vectors of their meaning; a zero row where a text has none
+    units: Floats  # (n, d) unit vectors of their meaning; a zero row where a text has none, and d may be 1 if none has
 
 
 class Pairs(NamedTuple):

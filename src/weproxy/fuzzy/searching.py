@@ -12,12 +12,12 @@ from weproxy.index.threads import SearchThreads
 from weproxy.kernels.codes import encode_rows
 from weproxy.kernels.dots import GROUP, TILE
 from weproxy.kernels.jit import Floats, Rows
-from weproxy.kernels.matching import Corpus, Matches, match_names, meaning_ceilings, pair_names
+from weproxy.kernels.matching import Corpus, Matches, Mode, match_names, meaning_ceilings, pair_names
 from weproxy.kernels.rows import Coded
 from weproxy.kernels.simd import BLOCK
 from weproxy.kernels.similarity import MEANING
 
-_NAMES_PER_BATCH = 2 * TILE
+_NAMES_PER_BATCH = 8 * TILE
 _NAMES_WORTH_CODES = 32  # on either side, as encoding a vector takes about as long as so many products
 _FLOOR_FOR_SPELLING = MEANING + 0.05  # from here on, spelling alone rules out nearly every row
 
@@ -29,21 +29,21 @@ class Search:
         self._corpus, self._rows, self._floor, self._threads = corpus, rows, floor, threads
         codes_pay = min(count, rows) >= _NAMES_WORTH_CODES and floor < _FLOOR_FOR_SPELLING and corpus.meanings.size
         self._coded = _encoded(corpus.meanings[:rows], threads) if codes_pay else None
-        self._rooms: dict[int, tuple[Floats, Floats]] = {}  # by thread, as fresh memory costs page faults
+        self._rooms: dict[int, Floats] = {}  # by thread, as fresh memory costs page faults
 
     def match(self, names: Rows, held: Matches, out: Matches, *, claims: bool) -> None:
         """See `match_names`. Names that claim their matches must take turns."""
 
-        def run(names: Rows, floor: float, coded: Coded | None) -> None:
+        def run(names: Rows, floor: float, coded: Coded | None, mode: Mode) -> None:
             batches = (names[some] for some in slices(len(names), _NAMES_PER_BATCH))
-            tasks = [partial(self._match, batch, floor, coded, held, claims, out) for batch in batches]
+            tasks = [partial(self._match, batch, floor, coded, held, mode, out) for batch in batches]
             for group in [[task] for task in tasks] if claims else [tasks]:
                 self._threads.run(group)
 
-        if self._coded and not claims:  # a close match is found without the ceilings, which take most of the time
-            run(names, _FLOOR_FOR_SPELLING, None)
+        if self._coded and not claims:  # a close match is found without the codes, which take most of the time
+            run(names, _FLOOR_FOR_SPELLING, None, Mode.TRY)
             names = names[out.partners[names] < 0]
-        run(names, self._floor, self._coded)
+        run(names, self._floor, self._coded, Mode.CLAIM if claims else Mode.FIND)
 
     def pairs(self, most: int) -> tuple[Rows, Floats] | None:
         """All that reach the floor, as (2, pairs) rows in no order, and their scores. None if there are too many."""
@@ -69,26 +69,22 @@ class Search:
             return None
         return np.concatenate([part[0] for part in found], axis=1), np.concatenate([part[1] for part in found])
 
-    def _match(self, names: Rows, floor: float, coded: Coded | None, held: Matches, claims: bool, out: Matches) -> None:
+    def _match(self, names: Rows, floor: float, coded: Coded | None, held: Matches, mode: Mode, out: Matches) -> None:
         ceilings, scratch = self._prepare(names, self._rows, coded)
         while len(names) and not self._threads.cancelled.is_set():
-            done = match_names(self._corpus, names, ceilings, floor, held, claims, out, scratch)
+            done = match_names(self._corpus, names, ceilings, floor, held, mode, out, scratch)
             names, ceilings = names[done:], ceilings[done:]
 
     def _prepare(self, names: Rows, rows: int, coded: Coded | None) -> tuple[Floats, Floats]:
-        """The ceilings of a batch for so many rows, and the kernels' room. Both last until this thread's next batch."""
+        """The ceilings of a batch for so many rows, and this thread's room for the kernels."""
         if (thread := threading.get_ident()) not in self._rooms:
-            widest = len(self._coded.lengths) if self._coded else 0
-            self._rooms[thread] = (
-                aligned((_NAMES_PER_BATCH * widest,), np.float32),
-                np.empty((3, max(self._rows, 2 * LONGEST)), np.float32),
-            )
-        table, scratch = self._rooms[thread]
-        columns = -(-rows // BLOCK) * BLOCK if coded else 0
-        ceilings = table[: len(names) * columns].reshape(len(names), columns)
+            self._rooms[thread] = np.empty((3, max(self._rows + BLOCK, 2 * LONGEST)), np.float32)
+        meanings, ceilings = self._corpus.meanings[names], np.empty((len(names), -(-rows // BLOCK)), np.float32)
         if coded:
-            meaning_ceilings(coded, self._corpus.meanings[names], ceilings)
-        return ceilings, scratch
+            meaning_ceilings(coded, meanings, ceilings)
+        else:
+            ceilings[:] = meanings.any(axis=1, keepdims=True)
+        return ceilings, self._rooms[thread]
 
 
 def _encoded(units: Floats, threads: SearchThreads) -> Coded:

@@ -153,6 +153,19 @@ def page_in(typing: Any, array: Value, item: Value, size: Value) -> Any:
 
 
 @intrinsic
+def block_maximum(typing: Any, floats: Value, first: Value) -> Any:
+    """The highest of BLOCK floats from `first` on, or 0. Integers order positive floats alike, and reduce faster."""
+
+    def emit(*call: Any) -> Value:
+        simd = Simd.of_call(*call)
+        floats, first = simd.arguments
+        highest = simd.call(f"llvm.vector.reduce.smax.v{BLOCK}i32", I32, simd.load(floats, first, Vector(I32, BLOCK)))
+        return simd.ir.bitcast(simd.call("llvm.smax.i32", I32, highest, I32(0)), F32)
+
+    return types.float32(floats, types.int64), emit
+
+
+@intrinsic
 def lowest_bit(typing: Any, mask: Value) -> Any:
     """The position of the lowest set bit of a mask that is not zero."""
 

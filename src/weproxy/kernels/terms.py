@@ -151,10 +151,8 @@ def weigh_terms(spellings: Spellings, idf: Floats, postings: Postings, start: in
 
 
 @leaf
-def trigram_cosines(trigrams: Terms, postings: Postings, name: int, out: Floats) -> None:
-    """Set out[i] to the cosine of the trigrams of `name` and of name i, for the first len(out) names."""
-    for row in range(len(out)):
-        out[row] = 0
+def add_trigram_cosines(trigrams: Terms, postings: Postings, name: int, out: Floats) -> None:
+    """Add to out[i] the cosine of the trigrams of `name` and of name i, for the first len(out) names."""
     for place in range(trigrams.firsts[name], trigrams.firsts[name + 1]):
         term, weight = trigrams.ids[place], trigrams.weights[place]
         first, stop = postings.firsts[term], postings.firsts[term + 1]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
+from numpy.typing import NDArray
 
 from weproxy.index.arrays import slices
 from weproxy.index.exact import ExactIndex
@@ -120,11 +121,11 @@ class Mirror:
                 return min(scored)[1], segment.index.coded.units[min(scored)[0]]
         return None
 
-    def has(self, keys: Collection[str]) -> list[bool]:
+    def has(self, keys: Collection[str]) -> NDArray[np.bool_]:
         """Whether it has a row for each, with a vector or without."""
         packed = Packed.of(keys)
         rows = [segment.keys.find(packed, segment.masked) for segment in self.segments]
-        return (np.max(rows, axis=0) >= 0).tolist()  # type: ignore[no-any-return]
+        return np.max(rows, axis=0) >= 0  # type: ignore[no-any-return]
 
     def units_of(self, keys: Collection[str]) -> Floats:
         """With a zero row for each key that has no vector."""

@@ -61,9 +61,10 @@ class ModelTerms:
         """Embed those that need it. If they are not `sent`, the hint must have every answer that depends on them."""
         await self.store.open(queries)
         pending = await self._pending_among(values)
-        located = await self.store.locate([v for v in values if v not in self._own and v not in pending])
+        known = {*self._own, *pending}.intersection(values) if self._own or pending else ()
+        located = await self.store.locate([value for value in values if value not in known] if known else values)
         located.missing.extend(value for value, one in pending.items() if one.value is None)
-        unstored = [*located.missing, *(value for value in values if value in self._own or value in pending)]
+        unstored = [*located.missing, *known]
         await self._embed_pending([one for one in pending.values() if one.value is not None])
         if is_sent:
             await self._send(unstored)

@@ -4,6 +4,7 @@ import asyncio
 from base64 import b64encode
 from collections.abc import Collection, Mapping, Sequence
 from hashlib import sha256
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -167,13 +168,13 @@ class Store:
 
     def _sort(self, values: Collection[str]) -> tuple[dict[str, str], dict[str, str], list[str]]:
         """Those that the mirror has, those that only Postgres can tell about, and those that are not stored."""
-        keys = {value: value_key(value) for value in values}
+        keys = dict(zip(values, map(value_key, values), strict=True))
         if not (snapshot := self._snapshot):
             return {}, keys, []
-        unsure = {value: keys.pop(value) for value, key in [*keys.items()] if key in snapshot.changed}
-        missing = [
-            value for value, is_there in zip(keys, snapshot.mirror.has(keys.values()), strict=True) if not is_there
-        ]
+        unsure = {value: key for value, key in keys.items() if key in snapshot.changed} if snapshot.changed else {}
+        for value in unsure:
+            del keys[value]
+        missing = [*compress(keys, ~snapshot.mirror.has(keys.values()))]
         for value in missing:
             del keys[value]
         return keys, unsure, missing
