@@ -106,7 +106,7 @@ def test_an_axis_of_a_model_lasts_as_long_as_its_revision(site, start_own_proxy)
     axis = "adapt", "axis", "weather", "--high", ",".join(HIGH), "--low", ",".join(LOW), "--context", "parts"
     run(site, *axis, error="first run: weproxy embed parts")
     run(site, "embed")
-    assert "3 + 3 examples, 100%" in run(site, *axis)
+    assert "3 high and 3 low examples; cross-validated accuracy 100%" in run(site, *axis)
     configure(site, revision="2")
     run(site, *axis, error="no longer the one that the stored vectors came from")
     run(site, "embed", "--anew")
