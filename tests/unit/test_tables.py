@@ -81,7 +81,7 @@ FRAMES = {
     "numpy-repr": LISTS.assign(embedding=[*map(repr, VECTORS)]),
     "batch-of-one": LISTS.assign(embedding=VECTORS[:, None].tolist()),
     "spaces": LISTS.assign(embedding=[" ".join(map(str, vector)) for vector in VECTORS]),
-    "id-and-score": LISTS.assign(id=range(1, len(KEYS) + 1), score=0.5).rename(columns={"word": "title"}),
+    "index-and-score": LISTS.assign(score=0.5).rename(columns={"word": "title"}).reset_index(),
     "key-last": WIDE,
     "count-before-numbers": WIDE.assign(count=range(50, 50 + len(KEYS)))[["word", "count", *DIMENSIONS]],
     "id-after-numbers": WIDE.assign(id=range(len(KEYS)))[["word", *DIMENSIONS, "id"]],
@@ -158,6 +158,7 @@ def test_keys_stay_as_they_are(saved, writer, keys):
 def test_postgres_writes_tabs_without_quotes(saved):
     loaded = load(saved(b'"\t[1,2]\nthe\t[3,4]\nnone\t\\N\n"a\t[5,6]\nb"\t[7,8]\n'))
     assert (loaded.words, loaded.anomalies) == (['"', "the", '"a', 'b"'], {MISSING_VECTORS: AnomalyCount(1, 3)})
+    assert load(saved(b'"a"\t[1,2]\n"\t[3,4]\nthe\t[5,6]\n"\t[7,8]\n')).words[1:] == ['"', "the", '"']
 
 
 @pytest.mark.parametrize("writer", WRITERS)
@@ -189,6 +190,12 @@ def test_pythons_own_json_may_have_nan(saved):
     [
         (LISTS.assign(note=KEYS[::-1]), "--key", {"key": "word"}),
         (LISTS.rename(columns={"word": "name"}).assign(sku=range(70, 70 + len(KEYS))), "--key", {"key": "name"}),
+        (LISTS.rename(columns={"word": "created"}).reset_index(names="id"), "--key", {"key": "created"}),
+        (
+            WIDE.reset_index(names="id")[["id", "word", *DIMENSIONS]].rename(columns={"word": "label"}),
+            "--key",
+            {"key": "label"},
+        ),
         (LISTS.assign(tokens=[[4, 5]] * len(KEYS)), "--vector", {"vector": "embedding"}),
         (WIDE.assign(share=0.5), "--vector", {"vector": "d0:d11"}),
         (WIDE.assign(d12=range(90, 90 + len(KEYS)))[[*DIMENSIONS, "d12", "word"]], "--vector", {"vector": "d0:d11"}),
@@ -199,6 +206,12 @@ def test_two_readings_need_a_choice(saved, writer, frame, asked_for, options):
     assert f"choose with {asked_for} NAME" in (message := refusal(path))
     assert all(f'"{name}"' in message for name in frame.columns if name not in DIMENSIONS)
     assert rows_of(path, **options) == (KEYS, VECTORS.tolist())
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_range_of_numbered_columns_goes_by_their_numbers(saved, writer):
+    path = saved(WRITERS[writer](WIDE[sorted(WIDE.columns)]))
+    assert rows_of(path, key="word", vector="d0:d11") == (KEYS, VECTORS.tolist())
 
 
 def test_columns_without_names_go_by_number(saved):
@@ -231,6 +244,8 @@ BAD_TABLES = [
     (b"Title,,,\nword,tag,0,1\ndog,N,.5,.1\ncat,V,.2,.1\n", "line 1 is neither a row nor"),
     (b"Wort,Art,0,1\ndog,N,.5,.1\ncat,V,.2,.1\n", "could be a word or the columns' names"),
     (b"word,count,x,y\ndog,12,.5,.1\ncat,40,.2,.1\ncow,7,.3,.1\n", "not clear where the vectors are"),
+    (b"word,frequency,x,y\ndog,.01,.5,.1\ncat,.02,.2,.1\n", "not clear where the vectors are"),
+    (b'"a"\t[1,2]\n' * 120_000 + b'"\t[1,2]\nthe\t[3,4]\n"\t[5,6]\n', "line 120,001 has a quote that is not closed"),
     (b"d0,d1,d2,word\n,.5,.1,dog\n,.2,.1,cat\n", "not clear where the vectors are"),
     (GOOD.replace(b"\n", b"\r"), "carriage return"),
     (RECORD.replace(b"\n", b"\r") * 3, "carriage return"),

@@ -3,8 +3,10 @@
 import os
 import ssl
 
+import pytest
 import trustme
 
+from weproxy.errors import UserError
 from weproxy.server.tls import OwnCertificate, PemFiles
 
 
@@ -16,3 +18,11 @@ def test_a_certificate_loads_from_memory_without_linuxs_memfd(tmp_path, monkeypa
     path.unlink()
     expected = ssl.PEM_cert_to_DER_cert(issued.cert_chain_pems[0].bytes().decode())
     assert OwnCertificate.read(path, None, files).encoded == expected
+
+
+def test_a_key_of_another_certificate_is_named_as_the_cause(tmp_path):
+    authority, certificate, key = trustme.CA(), tmp_path / "proxy.crt", tmp_path / "proxy.key"
+    authority.issue_cert("localhost").cert_chain_pems[0].write_to_path(certificate)
+    authority.issue_cert("localhost").private_key_pem.write_to_path(key)
+    with pytest.raises(UserError, match="key does not match|key values mismatch"):
+        OwnCertificate.read(certificate, key, PemFiles())

@@ -15,12 +15,13 @@ MOST_PAIRS = 200_000
 _LARGEST = 32 << 20
 _ALL_QUOTED = re.compile(r'"[^\t]+"\t"[^\t]+"(\t.*)?\s*')  # by a spreadsheet; elsewhere a quote is part of a word
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
+_NOT_A_WORD = re.compile(r"[A-Za-z]{0,3}[-_]?\d+|[-=|>:]+")  # an id such as Q42, or a mark between the words
 _COMMA = re.compile(r"(?<!\d),|,(?!\d)")  # not a decimal comma
 _SEPARATOR_NAMES = {"\t": "a tab", ";": "a semicolon", ",": "a comma", None: "a tab or a space"}
 
 
 def read_dictionary(file: Path) -> list[list[str]]:
-    """The first two columns of words. Row numbers, scores, further columns and # comments are left out."""
+    """The first two columns of words. Ids, scores, tags, further columns and # comments are left out."""
     if file.is_file() and file.stat().st_size > _LARGEST:
         raise UserError(f"{file}: a dictionary can have {_LARGEST >> 20} MB at most")
     text = read_text(file)
@@ -28,8 +29,7 @@ def read_dictionary(file: Path) -> list[list[str]]:
         raise UserError(f"{file}: this is not UTF-8 text; save it as UTF-8")
     lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     separator = _separator([*lines.values()], is_csv=file.suffix.lower() == ".csv")
-    if separator:
-        lines = {number: line for number, line in lines.items() if separator in line or not line.startswith("#")}
+    lines = {number: line for number, line in lines.items() if not _is_comment(line, separator)}
     try:
         rows = {number: cells for number, line in lines.items() if any(cells := _cells(line, separator))}
     except csv.Error as error:
@@ -51,7 +51,12 @@ def _separator(lines: Sequence[str], is_csv: bool) -> str | None:
         return "\t"
     if _mostly(";" in line and not (_COMMA.search(line.partition(";")[0]) and is_csv) for line in lines):
         return ";"
-    return "," if is_csv or _mostly(_COMMA.search(line) for line in lines) else None
+    first_cells = (_COMMA.split(line) for line in lines)
+    return "," if is_csv or _mostly(rest and len(first.split()) == 1 for first, *rest in first_cells) else None
+
+
+def _is_comment(line: str, separator: str | None) -> bool:
+    return line.startswith("#") and (separator not in line if separator else len(line.split()) != 2)
 
 
 def _cells(line: str, separator: str | None) -> list[str]:
@@ -66,11 +71,7 @@ def _pairs(file: Path, lines: dict[int, str], rows: dict[int, list[str]], separa
     width = mode(len(cells) for cells in rows.values())
     has_only_pairs = mode(sum(map(bool, cells)) for cells in rows.values()) <= 2
     regular = [cells for cells in rows.values() if len(cells) == width]
-    of_words = [
-        column
-        for column in range(width)
-        if _mostly(cells[column] and not _NUMBER.fullmatch(cells[column]) for cells in regular)
-    ]
+    of_words = [column for column, cells in enumerate(zip(*regular, strict=True)) if _holds_words(cells)]
     pairs = []
     for number, cells in rows.items():
         if has_only_pairs or len(of_words) < 2:
@@ -80,13 +81,21 @@ def _pairs(file: Path, lines: dict[int, str], rows: dict[int, list[str]], separa
         if len(words) < 2 or not all(words[:2]):
             raise UserError(f"{file}: line {number:,} is not two words with {_SEPARATOR_NAMES[separator]} between them")
         is_split_at_spaces = separator in (None, "\t") and "\t" not in lines[number]
-        if is_split_at_spaces and not all(map(_NUMBER.fullmatch, cells[2 if separator else max(width, 2) :])):
+        is_regular = separator is None and len(cells) == width and len(of_words) == 2
+        if is_split_at_spaces and not (is_regular or all(map(_NUMBER.fullmatch, cells[2:]))):
             raise UserError(
-                f"{file}: line {number:,} has more words than the others; "
+                f"{file}: line {number:,} has more than two words; "
                 "to keep the spaces in a phrase, put tabs between the columns of every line"
             )
         pairs.append(words[:2])
     return pairs
+
+
+def _holds_words(cells: Sequence[str]) -> bool:
+    are_tags = 10 * len({*cells}) <= len(cells)  # such as articles, or parts of speech
+    return not are_tags and _mostly(
+        cell and not (_NUMBER.fullmatch(cell) or _NOT_A_WORD.fullmatch(cell)) for cell in cells
+    )
 
 
 def _mostly(truths: Iterable[object]) -> bool:

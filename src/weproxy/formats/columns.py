@@ -14,6 +14,7 @@ SAMPLE_ROWS = 100
 
 _NUMBERED = re.compile(r"(\D*)(\d{1,9})\D?")
 _UNNAMED = re.compile(r"|Unnamed: [\d.]+|__index_level_\d+__")  # a pandas index
+_ROW_NUMBERS = re.compile(r"(?i)index|level_0|row|#|\d+")
 _ID = re.compile(r"(?i)(.*[_ ])?(id|idx|index)|row|#")
 _WORD = re.compile(r"(?i)(word|token|term|key|vocab|vocabulary)s?")
 _MAX_LISTED = 20
@@ -44,7 +45,8 @@ class Column:
 
     @property
     def counts_rows(self) -> bool:
-        is_named_so = self.is_index or _ID.fullmatch(self.name) or self.name.isdigit()
+        """A column named id may count the rows too, but is as likely to be the key."""
+        is_named_so = self.is_index or _ROW_NUMBERS.fullmatch(self.name)
         counts = ([str(number) for number in range(start, start + len(self.sample))] for start in (0, 1))
         return bool(is_named_so and self.sample) and [*self.sample] in counts
 
@@ -58,6 +60,11 @@ class Wanted:
 
     def __bool__(self) -> bool:
         return self.key is not None or self.vector is not None
+
+
+def may_be_the_key(numbers: str, texts: str) -> bool:
+    """Whether a column of numbers with that name rivals a column of texts with the other."""
+    return not (_UNNAMED.fullmatch(numbers) or _ROW_NUMBERS.fullmatch(numbers) or _WORD.fullmatch(texts))
 
 
 def commonest(kinds: Iterable[Kind]) -> Kind:
@@ -119,7 +126,8 @@ class Columns(list[Column]):
                 f'it has row numbers but no words; if the numbers are the keys, add --key "{only.name}"'
             )
         is_tag = 2 * len({*only.sample}) <= len(only.sample) > 2
-        if len(others) == 1 and (len(self) == len(vector) + 1 or not (is_tag or self._is_measure(others[0]))):
+        is_alone = len(self) == len(vector) + 1 and not (is_tag and only.kind is Kind.WHOLE)  # such as class labels
+        if len(others) == 1 and (is_alone or not (is_tag or self._is_measure(others[0]))):
             return others[0]
         raise self._refusal(f"it is not clear which {self.noun} has the keys; choose with --key NAME")
 
@@ -150,6 +158,8 @@ class Columns(list[Column]):
         run = [at for at in numeric if self[at].kind is Kind.NUMBER]
         if len(run) < 2 or any(one + 1 != other for one, other in pairwise(run)):
             return None
+        if len({len(self[at].name) == 1 for at in run}) > 1:  # such as frequency, x, y
+            return None
         beside = {run[0] - 1, run[-1] + 1}.intersection(numeric)
         return run if all(_ID.fullmatch(self[at].name) for at in beside) else None
 
@@ -164,7 +174,7 @@ class Columns(list[Column]):
         first, colon, last = name.partition(":")
         if not colon or any(column.name == name for column in self):
             first = last = name
-        chosen = [*range(self._named("--vector", first), self._named("--vector", last) + 1)]
+        chosen = self._range(self._named("--vector", first), self._named("--vector", last))
         if not chosen:
             raise self._refusal(f'--vector {name} is empty, as "{last}" comes before "{first}"')
         if len(chosen) == 1 and self[chosen[0]].is_numeric and not colon:
@@ -173,6 +183,18 @@ class Columns(list[Column]):
             if not (column.is_numeric or column.kind is Kind.EMPTY or (column.kind is Kind.LIST and len(chosen) == 1)):
                 raise self._refusal(f'--vector cannot use the {self.noun} "{column.name}" ({column.kind.value})')
         return chosen
+
+    def _range(self, first: int, last: int) -> list[int]:
+        """Columns such as d0 to d299 go by their numbers, wherever they stand. Others go by their places."""
+        numbered = {
+            at: (found[1], int(found[2]))
+            for at, column in enumerate(self)
+            if (found := _NUMBERED.fullmatch(column.name))
+        }
+        if first in numbered and last in numbered and numbered[first][0] == numbered[last][0]:
+            within = (at for at in numbered if numbered[first] <= numbered[at] <= numbered[last])
+            return sorted(within, key=numbered.__getitem__)
+        return [*range(first, last + 1)]
 
     def _named(self, option: str, name: str) -> int:
         matches = [at for at, column in enumerate(self) if column.name == name]

@@ -33,6 +33,7 @@ Record = tuple[int, list[str]]  # the line that it starts on, and its cells
 _MISSING = frozenset(["", "NA", "NULL", "null", "None", "\\N", "[]", "{}"])  # as a vector; a key is always text
 _WHOLE = re.compile(r"[-+]?\d+", re.ASCII)
 _QUOTED_BETWEEN_TABS = re.compile(rb'(?:^|\t)"(?:(?:[^"\t]|"")*+|(?:[^"\n]|"")*+)"(?:\t|\r?$)', re.MULTILINE)
+_ROW_IN_A_CELL = re.compile(r"\t[\[{]?-?[.\d][-+.,\deE \t]*[\]}]?\r?\n")
 _UNQUOTED_LIST = re.compile(r"(?<=[, ])([\[{][-+.\d\s][-+.,\w\s]*[\]}])(?=,|\s*\Z)")
 
 
@@ -115,6 +116,8 @@ class Delimited(Table):
                 _is_blank(cells[self._width :]) if len(cells) > self._width else has_spare and len(cells) > needed
             ):
                 raise self._ragged(position, cells)
+            if self._style.separator == "\t" and _ROW_IN_A_CELL.search(cells[key]):
+                raise FormatError(f"line {position:,} has a quote that is not closed at the end of its cell")
             values = [cells[at].strip() for at in vector]
             value = None if not _MISSING.isdisjoint(values) else values[0] if holds_lists else values
             yield position, key_of(cells[key]), value
@@ -174,7 +177,9 @@ def find_table(stream: IO[bytes], head: bytes, wanted: Wanted) -> Delimited | No
 
 def tab_style(head: bytes) -> Style:
     """Only some writers of tabs use quotes. Postgres does not, and leaves a word such as " as it is."""
-    return Style("\t", has_quotes=_QUOTED_BETWEEN_TABS.search(head) is not None)
+    lines = [line for line in head.split(b"\n") if line.strip()]
+    has_lone_quote = len({line.count(b"\t") for line in lines}) == 1 and any(line.count(b'"') % 2 for line in lines)
+    return Style("\t", has_quotes=not has_lone_quote and _QUOTED_BETWEEN_TABS.search(head) is not None)
 
 
 def is_padded(head: bytes) -> bool:

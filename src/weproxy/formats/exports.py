@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from weproxy.formats.columns import may_be_the_key
 from weproxy.formats.dialects import Dialect, Quoting, guess_dialect, unquoted
 from weproxy.formats.reader import FormatError, excerpt
 from weproxy.formats.text_layout import is_number
@@ -23,6 +24,7 @@ WORD_HEADING = re.compile(
     rb"(?i)#? *(|(word|token|term|key|vocab|label|name|text|phrase|lemma|item|node)s?(_?id)?|id|index)"
 )
 _NUMBERED_NAME = re.compile(rb"(\D*)(\d{1,9})")
+_SERIES_NAME = re.compile(rb"(\D*)\d{1,9}|[A-Za-z]")
 _NUMBER_IN_KEY = re.compile(rb"(?:[ ,;]\s*-?\d*(\.)|[,;]\s*-?)\d+(?:[eE][-+]?\d+)?\Z")
 LONGER_THAN_CHANCE = 8  # numbers that count up
 _ROW_NUMBER = {
@@ -106,6 +108,10 @@ def recognize(sample: Mapping[int, bytes], declared_dimensions: int | None) -> E
         numberings = _count_numberings(dialect, rows, width, has_heading, is_declared)
     if not is_declared:
         _check_columns(dialect, names, [row[numberings:] for row in rows if len(row) > numberings + width], width)
+    if numberings and len(names) > width + 1:
+        one, other = (name.decode(errors="replace").strip() for name in names[-width - 2 : -width])
+        if may_be_the_key(one, other):
+            raise FormatError(f'its keys may be in the column "{one}" or "{other}"; choose with --key NAME')
     if names and not numberings and (len(names) == width or not names[0]) and _counts_up([row[0] for row in rows]):
         raise FormatError(
             f"it has row numbers but no words; if the numbers are the words, name their column in line {position}"
@@ -235,10 +241,10 @@ def end_in_a_dimension(keys: Iterable[bytes]) -> bool:
 
 
 def _odd_name(names: Cells) -> bytes | None:
-    """A column name that does not belong to a series such as V1, V2, V3."""
+    """A column name that does not belong to a series such as V1, V2, V3 or x, y, z."""
     if all(map(is_number, names)):
         return None
-    stems = [found[1] if (found := _NUMBERED_NAME.fullmatch(name)) else None for name in names]
+    stems = [found[1] or b"" if (found := _SERIES_NAME.fullmatch(name)) else None for name in names]
     for stem, count in Counter(stem for stem in stems if stem is not None).most_common(1):
         if count > 1:
             return next((name for name, own in zip(names, stems, strict=True) if own != stem), None)

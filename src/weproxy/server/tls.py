@@ -14,6 +14,7 @@ from weproxy.errors import UserError
 
 ALPN = "postgresql"
 
+_UNUSABLE = "a file is not valid PEM, the key does not match the certificate, or its passphrase is wrong"
 _ATTEMPTS = {"disable": (False,), "allow": (False, True), "prefer": (True, False)}
 
 
@@ -41,6 +42,10 @@ class PemFiles:
         Thread(target=_fill, args=(writing, contents), daemon=True).start()  # a bundle can exceed the pipe's buffer
         try:
             yield f"/dev/fd/{reading}"
+        except OSError as error:
+            if error.errno == errno.ESPIPE:  # left by OpenSSL's harmless seek, and reported in place of any real cause
+                raise OSError(errno.EINVAL, _UNUSABLE) from None
+            raise
         finally:
             os.close(reading)
 
@@ -71,7 +76,7 @@ class OwnCertificate:
         except OSError as error:
             raise UserError(
                 f"cannot use the certificate {certificate} with the key {key or 'in it'} ({error.strerror});"
-                " they must be a matching pair of PEM files, without a passphrase"
+                " they must be PEM files, without a passphrase"
             ) from error
         return cls(context, ssl.PEM_cert_to_DER_cert(first[0]) if first else b"")
 
