@@ -168,6 +168,13 @@ def test_a_session_ends_with_its_roles_login_and_keeps_the_text_for_that_role(do
     expect(editor(door)).to_contain_text("mine" if is_same_role else "knn")
 
 
+def test_a_role_with_one_connection_can_run_again_and_again(site, cluster):
+    with Client(cluster.url()) as admin:
+        admin.execute(f"CREATE ROLE limited LOGIN CONNECTION LIMIT 1 PASSWORD '{cluster.password}'")
+    visitor = Visitor(site.console).signed_in(role="limited", password=cluster.password)
+    assert all(visitor.ask("status")["stats"] for _ in range(4))
+
+
 def test_a_query_by_keyboard_alone(page):
     expect(page.get_by_role("listitem").filter(has_text="title")).to_contain_text("films")
     for _ in range(60):

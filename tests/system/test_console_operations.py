@@ -269,6 +269,17 @@ def test_status_lists_the_columns_that_its_role_could_attach(page, shop, cluster
     assert {space["rows"] for space in seen["spaces"]} == {None}
 
 
+def test_status_offers_no_column_that_attach_would_refuse(page, owner):
+    owner.execute("CREATE TABLE too_wide (id int PRIMARY KEY, embedding vector(5000))")
+    try:
+        visit(page, "Status")
+        expect(row(page, "Columns that could be attached", "too_wide")).to_contain_text(
+            "embedding0It cannot be attached: it has 5,000 dimensions"
+        )
+    finally:
+        owner.execute("DROP TABLE too_wide")
+
+
 def test_status_outlasts_a_lock_and_a_failed_refresh_and_shows_its_age(page, owner):
     page.clock.install()
     with owner.connection.transaction():

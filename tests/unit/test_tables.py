@@ -138,6 +138,18 @@ def test_parquet_list_types_in_many_row_groups(saved, type_):
     assert rows_of(saved(content)) == (KEYS, VECTORS.tolist())
 
 
+def test_parquet_keys_may_be_in_a_struct(saved):
+    table = {"n": [7] * len(KEYS), "meta": [{"inner": {"word": key}} for key in KEYS], "v": VECTORS.tolist()}
+    assert rows_of(saved(as_parquet(table)), key="meta.inner.word") == (KEYS, VECTORS.tolist())
+    assert '"meta.inner.word": text' in refusal(saved(as_parquet(table)))
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_the_report_names_the_columns(saved, writer):
+    with open_vectors(saved(WRITERS[writer](WIDE[["word", *DIMENSIONS]]))) as file:
+        assert file.columns_read == 'keys from column "word", vectors from columns "d0" to "d11"'
+
+
 def test_parquet_keys_may_be_the_pandas_index_or_uuids(saved):
     assert rows_of(saved(pd.DataFrame(VECTORS, index=KEYS).to_parquet())) == (KEYS, VECTORS.tolist())
     ids = [uuid.UUID(int=number) for number in range(len(KEYS))]
@@ -263,6 +275,10 @@ BAD_TABLES = [
     (RECORD + b'{"v": [0.5, 1]}\n', 'line 2 has no field "word"'),
     (RECORD * 2 + b'{"word": 1.5, "v": [0.5, 1]}\n', "neither text nor a whole number"),
     (RECORD + b'{"word": "cat", "v": [0.5, "x"]}\n', "not a list of numbers"),
+    (
+        b'{"w": "a", "d0": 0.5, "d1": 1.5}\n' * 100 + b'{"w": "b", "d0": 0.5, "d1": 1.5, "d2": 0.5}\n',
+        'a number in "d2"',
+    ),
     (RECORD + b"7\n", "line 2 is not a JSON object"),
     (LISTS.to_json().encode(), "one JSON document"),
     (LISTS.to_json(orient="records").encode(), "one JSON document"),

@@ -24,5 +24,5 @@ def test_a_key_of_another_certificate_is_named_as_the_cause(tmp_path):
     authority, certificate, key = trustme.CA(), tmp_path / "proxy.crt", tmp_path / "proxy.key"
     authority.issue_cert("localhost").cert_chain_pems[0].write_to_path(certificate)
     authority.issue_cert("localhost").private_key_pem.write_to_path(key)
-    with pytest.raises(UserError, match="key does not match|key values mismatch"):
+    with pytest.raises(UserError, match=r"key does not match|key values mismatch"):
         OwnCertificate.read(certificate, key, PemFiles())

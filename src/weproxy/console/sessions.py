@@ -152,7 +152,13 @@ class ConsoleSession:
         with ExitStack() as closing:
             if old:
                 closing.callback(old.close)
-            new = self.credentials.connect(mode)
+            try:
+                new = self.credentials.connect(mode)
+            except UserError as error:
+                if not (old and "too many connections for" in str(error)):  # Postgres checks the login first
+                    raise
+                closing.pop_all()
+                return old
             with suppress(psycopg.Error):
                 if old and old.execute("SELECT"):
                     closing.pop_all()

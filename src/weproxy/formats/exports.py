@@ -47,6 +47,14 @@ class Export:
         """In a table, the spaces around a word only align it."""
         return bool(self.heading or self.numberings or self.needs_translation)
 
+    @property
+    def columns_read(self) -> str:
+        cells = self.dialect.cells(self.heading or b"")[-self.width - 1 :]
+        if len(cells) <= self.width or not self.width:
+            return ""
+        key, *names = (unquoted(cell).decode(errors="replace") for cell in cells)
+        return f'keys from column "{key}", vectors from columns "{names[0]}" to "{names[-1]}"'
+
     def is_row(self, line: bytes) -> bool:
         """The heading comes again where a table was saved in parts."""
         return line != self.heading and not self.dialect.is_blank(line)

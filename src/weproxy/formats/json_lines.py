@@ -50,13 +50,15 @@ class JsonLines(Table):
 
     def rows(self, key: int, vector: Sequence[int]) -> Iterator[Row]:
         key_name, names = self.columns[key].name, [self.columns[at].name for at in vector]
-        holds_lists = self.holds_lists(vector)
+        holds_lists, known = self.holds_lists(vector), {column.name for column in self.columns}
         for position, record in self._records():
             if key_name not in record:
                 raise FormatError(f'line {position:,} has no field "{key_name}"')
             values = [record.get(name) for name in names]
             if holds_lists:
                 value = None if values[0] in ("", []) or values[0] != values[0] else values[0]
+            elif late := [name for name in record.keys() - known if names and isinstance(record[name], float)]:
+                raise FormatError(f'line {position:,} has a number in "{min(late)}", a field that the first lines lack')
             else:
                 value = None if None in values else values
             yield position, key_bytes(record[key_name], self.unit, position), value

@@ -28,7 +28,8 @@ class Parquet(Table):
             self._file = pq.ParquetFile(
                 file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
             )
-            schema, self.length = self._file.schema_arrow, int(self._file.metadata.num_rows)
+            schema = _flat(pa.Table.from_batches([], self._file.schema_arrow)).schema
+            self.length = int(self._file.metadata.num_rows)
             kinds = {field.name: _kind_of(field.type) for field in schema}
             if len(kinds) < len(schema):
                 raise FormatError("has several columns of the same name; rename them")
@@ -55,7 +56,13 @@ class Parquet(Table):
                     yield position, key_bytes(word, self.unit, position), value
 
     def _batches(self, names: Sequence[str], rows: int) -> Iterator[Any]:
-        yield from self._file.iter_batches(rows, columns=names, use_threads=False)
+        for batch in self._file.iter_batches(rows, columns=names, use_threads=False):
+            yield from _flat(pa.table(batch)).to_batches()
+
+
+def _flat(table: Any) -> Any:
+    """The fields of structs become columns, named like meta.word."""
+    return _flat(table.flatten()) if any(map(types.is_struct, table.schema.types)) else table
 
 
 def _lists(column: Any) -> list[Any]:

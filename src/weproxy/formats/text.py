@@ -31,6 +31,7 @@ class TextReader(FormatReader):
     ) -> None:
         super().__init__(layout.dimensions, prefix)
         self.position = lines_before
+        self.columns_read = export.columns_read
         self._export = export
         self._layout = layout
         self._promised = count

@@ -101,7 +101,7 @@ def attach(
     def attempt() -> Attachment:
         table, oid = _suitable_table(connection, table_name, vector)
         script = installation.install(connection)
-        _require_right_to_attach(connection)
+        require_right_to_attach(connection)
         if not scalar(connection, "SELECT weproxy.vector_type(%s::oid, %s)", oid, vector):
             raise UserError(f"cannot attach {column}: its type is not pgvector's vector or halfvec")
         name = scalar(connection, "SELECT weproxy.column_name(%s::oid, %s)", oid, vector)
@@ -109,9 +109,7 @@ def attach(
             return _attach_sharded(connection, name, table, oid, vector, script)
         if sharding.is_listed(connection, table, vector):
             sharding.set_listed(connection, table, vector, False)
-        width = scalar(connection, "SELECT weproxy.width(%s::oid, %s)", oid, vector)
-        if width and width > MOST_DIMENSIONS:
-            raise UserError(f"cannot attach {column}: it has {width:,} dimensions, and {MOST_DIMENSIONS:,} is the most")
+        width = suitable_width(connection, oid, vector, column)
         tracked = """SELECT weproxy.key_columns(s)::text[] FROM weproxy.spaces s WHERE name = %s AND relation = %s::oid
                        AND weproxy.signature(s) IS NOT NULL AND weproxy.key_types(s) IS NOT NULL"""
         tracked_key = scalar(connection, tracked, name, oid)
@@ -228,13 +226,20 @@ def _footprint(connection: Connection, table: str, key: Sequence[str], vector: s
     return Footprint(rows, vectors, width, key_bytes)
 
 
-def _require_right_to_attach(connection: Connection) -> None:
+def require_right_to_attach(connection: Connection) -> None:
     query = """
         SELECT format('%s must run: GRANT EXECUTE ON FUNCTION weproxy.register TO %I', proowner::regrole, current_user)
         FROM pg_proc WHERE oid = 'weproxy.register'::regproc AND NOT has_function_privilege(oid, 'EXECUTE')
     """
     if remedy := scalar(connection, query):
         raise UserError(f"the schema weproxy belongs to another role, so {remedy}")
+
+
+def suitable_width(connection: Connection, oid: int, vector: str, column: str) -> int | None:
+    width: int | None = scalar(connection, "SELECT weproxy.width(%s::oid, %s)", oid, vector)
+    if width and width > MOST_DIMENSIONS:
+        raise UserError(f"cannot attach {column}: it has {width:,} dimensions, and {MOST_DIMENSIONS:,} is the most")
+    return width
 
 
 def _suitable_table(connection: Connection, name: str, vector: str) -> tuple[str, int]:

@@ -122,7 +122,7 @@ class Binder:
         if reference is None or reference.synonym is None:
             return
         span = range(self._parsed.position(column.parts[0]), self._parsed.position(column.this) + 1)
-        if (end := end_of_item_named_after(column, span[-1], self._shape)) is not None:
+        if (end := _end_of_item_named_after(column, span[-1], self._shape)) is not None:
             self._edits.wrap(range(end, end + 1), after=f" AS {column.name} ")
         for position in span[1:]:
             self._edits.replace(position, "")
@@ -160,7 +160,7 @@ class Binder:
             self._edits.wrap(range(position, position + 1), after=" NULLS LAST")
 
 
-def end_of_item_named_after(node: exp.Expr, node_end: int, shape: Shape) -> int | None:
+def _end_of_item_named_after(node: exp.Expr, node_end: int, shape: Shape) -> int | None:
     """The last position of the result column that Postgres names after a column or a call, if there is one.
 
     The name passes through brackets, casts and COLLATE.
