@@ -7,6 +7,7 @@ import tempfile
 import time
 from bisect import bisect_left
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,7 @@ SEARCH_LISTS = sorted({round(20 * 1.06**step) for step in range(58)})
 KNN = "SELECT word FROM knn(%s, 10{})"
 BY_WORD = """SELECT word FROM {0} WHERE word <> %(word)s
              ORDER BY embedding <=> (SELECT embedding FROM {0} WHERE word = %(word)s) LIMIT 10"""
+BY_ROW = "SELECT id FROM {0} WHERE id <> %(id)s ORDER BY embedding <=> (SELECT embedding FROM {0} WHERE id = %(id)s) LIMIT 10"
 
 
 def on_sentences(race):
@@ -38,6 +40,7 @@ def on_sentences(race):
         race.one_client("prepared", drivers.prepared, at_least)
     for name, driver in drivers.OTHERS.items():
         race.one_client(name, driver, 1.5)
+    race.like_a_row()
     race.many_clients(2)
     race.left_to_hnsw()
     race.ask_for(0.98)
@@ -149,6 +152,22 @@ class Race:
     def one_client(self, how, driver, at_least):
         with driver(self._proxied, "items") as ours, driver(self._direct, "graph") as peer, self._all_cached():
             self._report(f"{self._label}, {how}", *self._in_turns(self._queries, ours, peer), at_least)
+
+    def like_a_row(self):
+        """The vector comes from a subquery."""
+        rows = np.random.default_rng(2).choice(self._rows, QUERIES, replace=False)
+        truth = [some[1:] for some in self._nearest(rows, self._rows, 11)]
+
+        def search(connection, table):
+            return partial(drivers.timed, lambda row: _column(connection, BY_ROW.format(table), {"id": int(row)}))
+
+        with (
+            psycopg.connect(self._proxied, autocommit=True) as client,
+            psycopg.connect(self._direct, autocommit=True) as direct,
+            self._all_cached(),
+        ):
+            found = self._in_turns(rows, search(client, "items"), search(direct, "graph"), truths=[truth, truth])
+        self._report(f"{self._label}, the neighbours of a stored row", *found, None)
 
     def many_clients(self, at_least):
         rates = [

@@ -1,10 +1,11 @@
 """Once its plan is cached, a search takes one round trip and no Parse, however it is sent."""
 
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pytest
+from psycopg.errors import CardinalityViolation
 
 from tests.support import forking, steady
 from tests.support.helpers import Client, RawClient, assert_same
@@ -87,6 +88,33 @@ def test_other_constants_vary_too(proxy, client, direct, vectors, shape):
     numbers = iter(range(100))
     run = search_and_compare(client, direct, lambda v: (SHAPES[shape].format(v=text_of(v), n=next(numbers)), None))
     assert_one_trip(steady_traffic(proxy, run, vectors))
+
+
+LIKE_A_ROW = (
+    "SELECT id FROM items WHERE id <> {0} ORDER BY embedding <=> (SELECT embedding FROM items WHERE id = {0}) LIMIT 5"
+)
+
+
+@pytest.mark.parametrize("prepare", [False, True])
+def test_a_vector_from_a_subquery_takes_one_more_trip(proxy, client, direct, prepare):
+    def written(key):
+        return (LIKE_A_ROW.format("%(id)s"), {"id": key}) if prepare else (LIKE_A_ROW.format(key), None)
+
+    run = search_and_compare(client, direct, written, prepare=prepare)
+    assert steady_traffic(proxy, run, range(1, 40)).trips == 2 * COUNTED
+
+
+def test_a_subquerys_vector_may_change_vanish_or_fail(proxy, vectors):
+    sql = "SELECT id FROM items ORDER BY embedding <=> (SELECT embedding FROM items WHERE id BETWEEN %s AND %s) LIMIT 5"
+    with steady.connect(proxy.url) as client:
+        for low, high in ((7, 7), (-5, -5), (1, 2)):
+            steady_traffic(proxy, lambda key: client.rows(sql, [key, key]), range(1, 40))
+            outcome = pytest.raises(CardinalityViolation) if low < high else nullcontext()
+            with outcome, client.connection.transaction(force_rollback=True):
+                client.execute("UPDATE items SET embedding = %b WHERE id = 7", [vectors[0]])
+                found = client.rows(sql, [low, high])
+                client.execute("SET LOCAL weproxy.accelerate = off")
+                assert found == client.rows(sql, [low, high], prepare=False)
 
 
 @pytest.mark.parametrize("isolation", ["READ COMMITTED", "REPEATABLE READ"])

@@ -28,6 +28,8 @@ SEARCHES = [
     "SELECT id, embedding <=> $1 FROM items WHERE embedding <=> $1 < 0.35 ORDER BY 2, id",
     "SELECT id, embedding <=> $1 FROM items WHERE category = 3 ORDER BY 2, id LIMIT 5",
     "SELECT number, v <=> $1 FROM shown WHERE label > 6 ORDER BY 2, number LIMIT 5",
+    """SELECT id, embedding <=> (SELECT coalesce((SELECT embedding FROM items WHERE id = 7), $1))
+       FROM items WHERE id <> 7 ORDER BY 2, id LIMIT 5""",
     "SELECT * FROM nearest($1, 3)",
 ]
 IN_A_FUNCTION, UNDER_A_POLICY = len(SEARCHES) - 1, (0, 1, 4)

@@ -69,7 +69,8 @@ class CandidateSearch:
         self._thresholds = valid_thresholds(search, self._values)
         self._keeper = Keeper(filters, (described.session.role, described.resolution), prober)
         self._decision, self._form = Decision(Option(Strategy.POSTGRES, 0)), Form.SHORTLIST
-        self._needed, self._is_half, self._is_constant = _ROWS_EXPECTED_IN_A_RADIUS, search.traced.is_half, True
+        self._needed, self._is_half = _ROWS_EXPECTED_IN_A_RADIUS, search.traced.is_half
+        self._is_repeatable, self._asks = True, False  # see PlannedSearch
         self._pool: tuple[Searched, str] | None = None
         self._searched: Searched | None = None  # for the lists
         self._lists: dict[str, Shortlist] = {}
@@ -97,8 +98,8 @@ class CandidateSearch:
 
     @property
     def planned(self) -> PlannedSearch | None:
-        """None if a later execution would have to ask Postgres again."""
-        if (not self._is_constant or self._pool) and self._form is not Form.SCAN:
+        """None if a later execution would have to ask Postgres for more than one query vector."""
+        if (not self._is_repeatable or self._pool) and self._form is not Form.SCAN:
             return None
         option, keeper = self._decision.option, self._keeper
         return PlannedSearch(
@@ -114,17 +115,18 @@ class CandidateSearch:
             keeper.kept.conditions if keeper.kept and option.strategy is Strategy.KEPT else (),
             self._patience,
             matches_user_index=bool(self._replaces_index and option.path.index),
+            asks=self._asks and self._form is not Form.SCAN,
         )
 
     async def run(self, inspection: Inspection, rule: Tuning | None, is_cacheable: bool) -> Plan:
         """`is_cacheable`: the statement could run from a cached plan next time."""
         self.snapshot, _ = await inspection.take(self._seconds_without_waiting)
         if self.search.order:
-            self._is_constant = (counts := row_counts(self.search, self._values)) is not None
+            self._is_repeatable = (counts := row_counts(self.search, self._values)) is not None
             self._needed = rows_needed(*(counts or await self._prober.ask(self._probes.row_counts) or [None]))
         waiting, selectivity = await self._read_queries(), await self._selectivity()
         check_bit_widths(self.search, self._values, self._mirror.base.width)
-        request = self._request(selectivity, len(waiting), is_cacheable and self._is_constant)
+        request = self._request(selectivity, len(waiting), is_cacheable and self._is_repeatable)
         request = await self._with_kept_rows(request, rule, selectivity, inspection)
         first = await self._list_until_enough(waiting, request, rule, selectivity)
         if sum(len(chunk) for _, chunks, *_ in self._lists.values() for chunk in chunks) > _LONGEST_LISTS:
@@ -159,9 +161,10 @@ class CandidateSearch:
         width, most = self._mirror.base.width, min(MOST_QUERIES, _MOST_BYTES_ASKED // (4 * self._mirror.base.width))
         if not (asked := query_vectors(self.search, self._values, width)):
             asked = [b64decode(sent) for sent in await self._prober.ask(self._probes.queries, most)]
-            self._is_constant = False
+            self._asks = True
         if not self._is_half and asked and all(len(sent) == sent_size(width, True) for sent in asked if sent):
             self._is_half = True  # a halfvec makes the operator cast the column
+        self._is_repeatable &= not self._asks or (len(asked) == 1 and self._is_half == self.search.traced.is_half)
         size, header = sent_size(width, self._is_half), width.to_bytes(2)
         fitting = [sent for sent in asked if len(sent) == size and sent.startswith(header)]
         lengths = lengths_of(decode_vectors(b"".join(fitting), width, self._is_half)).tolist()
@@ -199,6 +202,7 @@ class CandidateSearch:
             user_index=user_index(index, search, self._is_half, self.snapshot, self._session) if index else None,
             has_user_index=search.can_use_an_index,
             is_cacheable=is_cacheable,
+            asks=self._asks and is_cacheable,
             is_forced=self._execution.settings.always_accelerate,
         )
         shares = {Strategy.SEARCH_FIRST: self._share(request, request.rows, search.is_filtered)}

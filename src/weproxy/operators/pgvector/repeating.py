@@ -1,9 +1,10 @@
 """Repeat a statement's searches as they were planned, for other query vectors."""
 
 import time
+from base64 import b64decode
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -18,6 +19,7 @@ from weproxy.operators.hint import Hint
 from weproxy.operators.operator import Mirrored, Plans, Repetition
 from weproxy.operators.pgvector.arguments import query_vectors, row_counts, valid_thresholds
 from weproxy.operators.pgvector.filters import Identities, RepeatingFilters
+from weproxy.operators.pgvector.probes import Prober, Probes
 from weproxy.operators.pgvector.searches import Search
 from weproxy.operators.pgvector.shortlists import Shortlist, Shortlister, digest_of, unscored_rows
 from weproxy.operators.pgvector.writing import Form, Writer, restricted
@@ -65,6 +67,7 @@ class PlannedSearch:
     kept: tuple[int, ...]  # the conditions whose set it searches
     patience: int | None  # see nearest.patience
     matches_user_index: bool  # its recall was chosen for the session's settings of that
+    asks: bool  # Postgres for its one query vector, as for a subquery's
     policy: Policy | None = None
     _listers: WeakKeyDictionary[Mirror, Shortlister] = field(default_factory=WeakKeyDictionary, compare=False)
 
@@ -82,6 +85,13 @@ class PlannedSearch:
         if self.patience and filters.due(self.owner, identities, mirror, self.patience, self.kept):
             return None
         return _Inputs(vectors, snapshot, identities, kept and kept.rows.within(mirror))
+
+    async def ask(self, values: Values, execution: ExecutionContext) -> Sequence[bytes]:
+        """The statement computes its vector again, and uses no hint that is for another."""
+        asked = [*map(b64decode, await Prober(values, execution, 0).ask(Probes.of(self.writer).queries, 2))]
+        if [*map(len, asked)] != [sent_size(self.width, self.writer.search.traced.is_half)]:
+            raise NotAccelerated("it has not just one vector to search for")
+        return asked
 
     def shortlister(self, snapshot: MirrorSnapshot, kept: Searched | None) -> Shortlister:
         mirror, search = snapshot.mirror, self.writer.search
@@ -103,7 +113,9 @@ class PlannedSearch:
         except NotAccelerated:
             return ()
         fits = fits and (self.counts is None or row_counts(search, values) == self.counts)
-        return query_vectors(search, values, self.width) if fits else ()
+        if not fits:
+            return ()
+        return [b""] if self.asks else query_vectors(search, values, self.width)
 
 
 @dataclass(frozen=True)
@@ -111,7 +123,11 @@ class RepeatedSearches:
     searches: Sequence[PlannedSearch]
     session: SessionState
     plans: Plans | None  # if they differ from the first execution's
-    can_run_as_written, asks = True, False
+    can_run_as_written = True
+
+    @cached_property
+    def asks(self) -> bool:
+        return any(planned.asks for planned in self.searches)
 
     @property
     def mirrored(self) -> Sequence[Mirrored]:
@@ -130,7 +146,7 @@ class RepeatedSearches:
             return None
         if self.searches[0].follower.is_worth_awaiting:
             return self._run_when_current(inputs, values, execution)
-        return self._run(inputs, execution)
+        return self._run(inputs, values, execution)
 
     def _read(self, values: Values) -> Sequence[_Inputs] | None:
         inputs = [found for planned in self.searches if (found := planned.read(values))]
@@ -142,10 +158,10 @@ class RepeatedSearches:
         first, rows = self.searches[0], inputs[0].snapshot.mirror.everything.size
         if seconds := patience_for_mirror(seconds_alone(first.writer.search, rows, first.width)):
             await execution.wait(first.follower.built(), seconds)
-        return await self._run(self._read(values) or inputs, execution)
+        return await self._run(self._read(values) or inputs, values, execution)
 
     async def _run(
-        self, inputs: Sequence[_Inputs], execution: ExecutionContext
+        self, inputs: Sequence[_Inputs], values: Values, execution: ExecutionContext
     ) -> tuple[list[Hint | None], Plans | None]:
         hints = list[Hint | None]()
         for planned, (vectors, snapshot, identities, kept) in zip(self.searches, inputs, strict=True):
@@ -154,6 +170,7 @@ class RepeatedSearches:
             if planned.writer.form is Form.SCAN:
                 hints.append(None)
                 continue
+            vectors = await planned.ask(values, execution) if planned.asks else vectors
             lister, option = planned.shortlister(snapshot, kept), planned.option
             scan = index_scan(option.path, snapshot)
             work = partial(lister.shortlists, vectors, option.depth, planned.proven, execution.threads, scan)
