@@ -31,7 +31,7 @@ SEARCH_LISTS = sorted({round(20 * 1.06**step) for step in range(58)})
 KNN = "SELECT word FROM knn(%s, 10{})"
 BY_WORD = """SELECT word FROM {0} WHERE word <> %(word)s
              ORDER BY embedding <=> (SELECT embedding FROM {0} WHERE word = %(word)s) LIMIT 10"""
-BY_ROW = "SELECT id FROM {0} WHERE id <> %(id)s ORDER BY embedding <=> (SELECT embedding FROM {0} WHERE id = %(id)s) LIMIT 10"
+BY_ROW = BY_WORD.replace("word", "id")
 
 
 def on_sentences(race):
