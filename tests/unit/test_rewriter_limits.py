@@ -68,7 +68,6 @@ NESTS, CHAINS, INTRICATE = "more than 100 deep", "chains more than 5,000 tokens"
         case=(call_of(nested("CASE WHEN true THEN @ END", 1000)), NESTS),
         braces=(call_of(nested("{@", 1000)), NESTS),
         negations=(call_of(nested("NOT @", 20_000)), CHAINS),
-        fewer_negations=(call_of(nested("NOT @", 4900)), INTRICATE),
         sums=(call_of(nested("@ + a", 20_000)), CHAINS),
         casts=(call_of(nested("@::text", 20_000)), CHAINS),
         subscripts=(call_of(nested("@[1]", 20_000)), CHAINS),
@@ -91,6 +90,14 @@ def test_a_statement_past_a_limit_is_not_read_and_the_reason_is_named(in_thread,
     shape = shape_of(tokenize(sql))
     with pytest.raises(NotAccelerated, match=reason):
         in_thread(parse_query, shape)
+
+
+def test_a_chain_just_within_the_limit_is_bound_or_refused(in_thread):
+    """From Python 3.14 on, that depends on the thread's stack, which may be a larger one used again."""
+    try:
+        assert in_thread(bound, call_of(nested("NOT @", 4900)))[1] == [""]
+    except NotAccelerated as refusal:
+        assert INTRICATE in str(refusal)
 
 
 def test_too_many_tokens_are_not_read():
