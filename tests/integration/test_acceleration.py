@@ -3,8 +3,9 @@
 import random
 
 import pytest
+from psycopg.conninfo import make_conninfo
 
-from tests.support.helpers import assert_same
+from tests.support.helpers import Client, assert_same
 
 DESIGN_EXAMPLES = [
     """SELECT m.title, t.word, t.squaredistance
@@ -209,6 +210,15 @@ def test_update_and_delete(client, direct):
 def test_many_equal_vectors_are_ordered_by_word(client):
     members = ["cat" + " " * count for count in range(200, 0, -1)]
     assert client.agreed("SELECT word FROM knn_in('dog', 2, %s)", [members]) == [("cat ",), ("cat  ",)]
+
+
+def test_ties_in_a_join_do_not_unpack_its_set(proxy):
+    members = ["cat" + " " * count for count in range(200)]
+    with Client(make_conninfo(proxy.url, user="postgres")) as admin, admin.connection.transaction():
+        admin.execute("SET LOCAL track_functions = 'all'")
+        assert len(admin.fast("SELECT * FROM knn_join('{dog, cow, car}', 2, %s)", [members])) == 6
+        calls = dict(admin.rows("SELECT funcname, calls FROM pg_stat_xact_user_functions"))
+    assert (calls["rank"], calls.get("members")) == (3, None)
 
 
 def test_large_k(client, real_vectors):

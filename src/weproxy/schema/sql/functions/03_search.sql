@@ -30,7 +30,8 @@ LANGUAGE sql STABLE
 RETURN encode(substr(sha256(
   @vector_schema@.vector_send(term.embedding) || convert_to(term.entries::text, 'UTF8')), 1, 12), 'base64');
 
--- The best k rows, ranked among `shortlist` if there is one, and else among the whole set or space.
+-- The best k rows, ranked among `shortlist` if there is one, and else among the whole set or space. Beside a
+-- shortlist, `members` only tells whether there is a set.
 CREATE OR REPLACE FUNCTION weproxy.rank(
   operation text, terms weproxy.term[], k bigint, members text[], context_names text[], space_ids integer[],
   shortlist text[], options jsonb
@@ -81,6 +82,11 @@ BEGIN
   END IF;
 END $$;
 
+-- A call's set. Unpacking one that weproxy.within has put into the options takes 10 ms for 100,000 members.
+CREATE OR REPLACE FUNCTION weproxy.members(given text[], options jsonb) RETURNS text[]
+LANGUAGE sql IMMUTABLE
+RETURN coalesce(given, ARRAY(SELECT jsonb_array_elements_text(options -> 'members')));
+
 -- Answers one query from the tables. `hinted` may shorten the work, but only where that is provably the same.
 -- `is_touched`: a word has changed that could give one of the texts another vector than the proxy searched for.
 CREATE OR REPLACE FUNCTION weproxy.compute(
@@ -97,6 +103,7 @@ DECLARE
   best weproxy.neighbour[];
   is_proven boolean;
   is_narrowed boolean := coalesce(options ? 'is_narrowed', false);  -- see weproxy.narrowed_options
+  has_set boolean := cardinality(context_names) > cardinality(texts);
   cause CONSTANT text := 'the proxy had no usable answer for one of its values';
 BEGIN
   FOR i IN 1 .. cardinality(texts) LOOP
@@ -125,7 +132,7 @@ BEGIN
     SELECT array_agg((word, similarity)::weproxy.neighbour ORDER BY ordinality),
            hinted ->> 1 IS NULL OR count(*) FILTER (WHERE score > (hinted ->> 1)::float8) = k
     INTO best, is_proven
-    FROM weproxy.rank(operation, terms, k, members, context_names, space_ids,
+    FROM weproxy.rank(operation, terms, k, CASE WHEN has_set THEN '{}'::text[] END, context_names, space_ids,
                       ARRAY(SELECT jsonb_array_elements_text(hinted -> 2 || coalesce(options -> 'changed', '[]'))), options
     ) WITH ORDINALITY;
   END IF;
@@ -135,12 +142,13 @@ BEGIN
     END IF;
     best := ARRAY(
       SELECT (word, similarity)::weproxy.neighbour
-      FROM weproxy.rank(operation, terms, k, members, context_names, space_ids, NULL, options));
+      FROM weproxy.rank(operation, terms, k, CASE WHEN has_set THEN weproxy.members(members, options) END,
+                        context_names, space_ids, NULL, options));
   END IF;
   IF EXISTS (SELECT FROM weproxy.contexts
              WHERE name = ANY (context_names COLLATE "default") AND num_nonnulls(contexts.min_similarity, min_certainty) > 0) THEN
     min_similarity := weproxy.least_similarity(
-      context_names, CASE WHEN members IS NOT NULL THEN cardinality(weproxy.distinct_values(members)) END);
+      context_names, CASE WHEN has_set THEN cardinality(weproxy.distinct_values(weproxy.members(members, options))) END);
   END IF;
   RETURN QUERY SELECT * FROM unnest(best) WHERE similarity >= min_similarity OR min_similarity IS NULL;
 END $$;
@@ -187,9 +195,6 @@ BEGIN
     IF hinted IS NULL AND options ->> 'refusal' IS NOT NULL AND operation <> 'similarity' THEN
       PERFORM weproxy.count_towards(options ->> 'refusal');
     END IF;
-    IF cardinality(context_names) > cardinality(texts) THEN
-      members := coalesce(members, ARRAY(SELECT jsonb_array_elements_text(options -> 'members')));
-    END IF;
     RETURN QUERY SELECT * FROM weproxy.compute(operation, texts, k, members, context_names, hinted, options, is_touched);
   END IF;
 END $$;
@@ -214,7 +219,7 @@ BEGIN
   IF options #> '{answers, whole}' ? context_name AND coalesce(options -> 'changed', '[]') = '[]' THEN
     RETURN true;
   END IF;
-  labels := weproxy.distinct_values(coalesce(labels, ARRAY(SELECT jsonb_array_elements_text(options -> 'members'))));
+  labels := weproxy.distinct_values(weproxy.members(labels, options));
   unknown := ARRAY(
     SELECT unnest(labels) COLLATE "C" EXCEPT SELECT value FROM weproxy.terms(labels, context_name, false, NULL, options) ORDER BY 1);
   IF unknown <> '{}' THEN
