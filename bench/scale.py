@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -83,9 +84,7 @@ def _measure(units):
                 for kind, *options in builds:
                     ready = len(proxy.events("index ready"))
                     took, peak = _command("index", "big", "--kind", kind, "--name", kind, *options, *database)
-                    encoding = seconds(
-                        lambda ready=ready: rig.wait_until(lambda: proxy.events("index ready")[ready:], 900)
-                    )
+                    encoding = seconds(partial(_await_index, proxy, client, ready))
                     newest = max(cache.glob("*/*.codes"), key=lambda path: path.stat().st_mtime)
                     results[f"{setup} {kind}: build"] = took, duration(took)
                     results[f"{setup} {kind}: the build's peak memory"] = _megabytes(peak)
@@ -94,6 +93,11 @@ def _measure(units):
                 results |= {f"{setup}: {name}": _searches(client, call, truth) for name, call in calls.items()}
             results["the proxy's other memory"] = _megabytes(proxy.memory() * 2**20)
     return results
+
+
+def _await_index(proxy, client, earlier):
+    """A proxy whose clients are idle sleeps, and loads no index."""
+    rig.wait_until(lambda: time.sleep(0.2) or (client.execute("SELECT") and proxy.events("index ready")[earlier:]), 900)
 
 
 def _nearest(units, rows):
