@@ -44,6 +44,11 @@ class Column:
         return self.kind is Kind.WHOLE and _UNNAMED.fullmatch(self.name) is not None
 
     @property
+    def numbering(self) -> tuple[str, int] | None:
+        """The stem and the number of a name such as d12."""
+        return (found[1], int(found[2])) if (found := _NUMBERED.fullmatch(self.name)) else None
+
+    @property
     def counts_rows(self) -> bool:
         """A column named id may count the rows too, but is as likely to be the key."""
         is_named_so = self.is_index or _ROW_NUMBERS.fullmatch(self.name)
@@ -140,9 +145,7 @@ class Columns(list[Column]):
 
     def _series(self, numeric: Sequence[int]) -> list[list[int]]:
         """Runs of columns such as d0, d1, d2, in the order of their numbers: JSON writers may sort 10 before 2."""
-        numbered = sorted(
-            (found[1], int(found[2]), at) for at in numeric if (found := _NUMBERED.fullmatch(self[at].name))
-        )
+        numbered = sorted((*found, at) for at in numeric if (found := self[at].numbering))
         runs = groupby(enumerate(numbered), lambda item: (item[1][0], item[1][1] - item[0]))
         return [run for _, members in runs if len(run := [at for _, (_, _, at) in members]) > 1]
 
@@ -165,7 +168,7 @@ class Columns(list[Column]):
 
     def _has_stray_dimension(self, run: Sequence[int], key: int | None) -> bool:
         """Whether a column such as d0 is left out for its odd values. R calls its column of words V1, though."""
-        stems = [found[1] if (found := _NUMBERED.fullmatch(column.name)) else "" for column in self]
+        stems = [found[0] if (found := column.numbering) else "" for column in self]
         texts = [at for at, column in enumerate(self) if column.kind is Kind.TEXT]
         known = {*run, key, *(texts if key is None and len(texts) == 1 else ())}
         return any(stem and stem == stems[run[0]] and at not in known for at, stem in enumerate(stems))
@@ -186,11 +189,7 @@ class Columns(list[Column]):
 
     def _range(self, first: int, last: int) -> list[int]:
         """Columns such as d0 to d299 go by their numbers, wherever they stand. Others go by their places."""
-        numbered = {
-            at: (found[1], int(found[2]))
-            for at, column in enumerate(self)
-            if (found := _NUMBERED.fullmatch(column.name))
-        }
+        numbered = {at: found for at, column in enumerate(self) if (found := column.numbering)}
         if first in numbered and last in numbered and numbered[first][0] == numbered[last][0]:
             within = (at for at in numbered if numbered[first] <= numbered[at] <= numbered[last])
             return sorted(within, key=numbered.__getitem__)
