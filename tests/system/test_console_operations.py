@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 import trustme
 from playwright.sync_api import expect
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from tests.support import browsing, injections, rig
 from tests.support.browsing import Visitor, assert_all_fits, editor, opened, press, row, run, sign_in, table, visit
@@ -278,6 +278,18 @@ def test_status_offers_no_column_that_attach_would_refuse(page, owner):
         )
     finally:
         owner.execute("DROP TABLE too_wide")
+
+
+def test_status_tells_a_role_which_right_it_lacks_to_attach(shop, cluster):
+    with Client(make_conninfo(shop.database, user="postgres")) as admin:
+        admin.execute("CREATE TABLE theirs (id int PRIMARY KEY, v vector(3)); ALTER TABLE theirs OWNER TO outsider")
+        try:
+            seen = Visitor(shop.console, shop.tls).signed_in(role="outsider", password=cluster.password).ask("status")
+        finally:
+            admin.execute("DROP TABLE theirs")
+    ((column, obstacle),) = [(one["column"], one["obstacle"]) for one in seen["attachable"]]
+    assert column == "public.theirs.v"
+    assert obstacle.endswith("owner must run: GRANT EXECUTE ON FUNCTION weproxy.register TO outsider")
 
 
 def test_status_outlasts_a_lock_and_a_failed_refresh_and_shows_its_age(page, owner):

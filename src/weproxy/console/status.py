@@ -89,14 +89,15 @@ def _costliest(connection: Connection, report: str) -> Records:
 
 def _attachable(connection: Connection, is_installed: bool) -> Records:
     """The role's own vector columns that are not attached."""
-    found = []
+    found, missing_right = [], attaching.missing_right(connection) if is_installed else None
     for written in attaching.due_columns(connection, ["*"])[:_MOST_COLUMNS]:
         rows = estimated_rows(connection, column := find_column(connection, written))
         if scalar(
             connection, "SELECT pg_relation_size(oid) = 0 AND relkind = 'r' FROM pg_class WHERE oid = %s", column.oid
         ):
             rows = 0  # the planner takes a new table for ten pages
-        obstacle, findings = _foreseen(connection, column, rows) if is_installed else (None, [])
+        can_foresee = is_installed and not missing_right
+        obstacle, findings = _foreseen(connection, column, rows) if can_foresee else (missing_right, [])
         command = shlex.join(["weproxy", "attach", written])
         found.append({"column": written, "rows": rows, "obstacle": obstacle, "command": command, "findings": findings})
     return found
@@ -104,13 +105,12 @@ def _attachable(connection: Connection, is_installed: bool) -> Records:
 
 def _foreseen(connection: Connection, column: TableColumn, rows: int) -> tuple[str | None, list[str]]:
     """Why `weproxy attach` would refuse it, or else what that would report. Both need the schema's functions."""
+    if sharding.is_sharded(connection, column.oid):
+        return None, [*sharding.findings_on(connection, column.oid)]
     try:
-        attaching.require_right_to_attach(connection)
-        if sharding.is_sharded(connection, column.oid):
-            return None, [*sharding.findings_on(connection, column.oid)]
-        width = attaching.suitable_width(connection, column.oid, column.name, "it")
-    except UserError as refusal:
-        return str(refusal).removeprefix("cannot attach it: "), []
+        width = attaching.suitable_width(connection, column.oid, column.name, column.name)
+    except attaching.Unsuitable as refusal:
+        return refusal.reason, []
     if obstacle := attaching.obstacle_to_logging(connection, column.relation, column.name):
         return obstacle, []
     return None, findings_on(connection, column.oid, rows, width)

@@ -137,7 +137,7 @@ def attach(connection: Connection, written: str) -> str:
         connection.execute("LOCK weproxy.contexts IN EXCLUSIVE MODE")
         column = find_column(connection, written)
         if obstacle := attaching.obstacle_to_logging(connection, column.relation, column.name):
-            raise UserError(f"cannot attach {written}: {obstacle}")
+            raise attaching.Unsuitable(written, obstacle)
         query = "SELECT context FROM weproxy.ruled_columns WHERE (relation, column_name) = (%s::oid, %s)"
         if not (context := scalar(connection, query, column.oid, column.name)):
             query = """INSERT INTO weproxy.context_columns SELECT %s, %s, %s, name FROM weproxy.contexts

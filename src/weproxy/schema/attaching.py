@@ -65,6 +65,14 @@ _INDEXED = """
 """
 
 
+class Unsuitable(UserError):
+    """A column cannot be attached."""
+
+    def __init__(self, subject: str, reason: str, advice: str = "") -> None:
+        super().__init__(f"cannot attach {subject}: {reason}{advice}")
+        self.reason = reason
+
+
 @dataclass(frozen=True)
 class Attachment:
     name: str
@@ -101,9 +109,10 @@ def attach(
     def attempt() -> Attachment:
         table, oid = _suitable_table(connection, table_name, vector)
         script = installation.install(connection)
-        require_right_to_attach(connection)
+        if missing := missing_right(connection):
+            raise UserError(missing)
         if not scalar(connection, "SELECT weproxy.vector_type(%s::oid, %s)", oid, vector):
-            raise UserError(f"cannot attach {column}: its type is not pgvector's vector or halfvec")
+            raise Unsuitable(column, "its type is not pgvector's vector or halfvec")
         name = scalar(connection, "SELECT weproxy.column_name(%s::oid, %s)", oid, vector)
         if sharding.is_sharded(connection, oid):
             return _attach_sharded(connection, name, table, oid, vector, script)
@@ -117,7 +126,7 @@ def attach(
         footprint = _footprint(connection, table, chosen, vector, width or 0)
         if cache and not (tracked_key or is_dry_run) and (shortage := footprint.shortage(cache)):
             remedy = "if the proxy runs on another machine, or has its cache on another disk, add --elsewhere"
-            raise UserError(f"cannot attach {column}: a proxy would need {shortage}; {remedy}")
+            raise Unsuitable(column, f"a proxy would need {shortage}; {remedy}")
         register = sql.SQL("SELECT weproxy.register({}, {}, {}, {});").format(table, chosen, vector, width or 1)
         connection.execute(register)
         query = """SELECT weproxy.triggers(s), pg_get_functiondef(to_regproc('weproxy.' || weproxy.logger(name)))
@@ -138,8 +147,8 @@ def obstacle_to_logging(connection: Connection, table_name: str, column: str) ->
     try:
         table, oid = _suitable_table(connection, table_name, column)
         _suitable_key(connection, table, oid, None)
-    except UserError as refusal:
-        return str(refusal).partition(": ")[2].removesuffix("; name each with --key")
+    except Unsuitable as refusal:
+        return refusal.reason
     return "it has foreign partitions" if sharding.is_sharded(connection, oid) else None
 
 
@@ -226,19 +235,20 @@ def _footprint(connection: Connection, table: str, key: Sequence[str], vector: s
     return Footprint(rows, vectors, width, key_bytes)
 
 
-def require_right_to_attach(connection: Connection) -> None:
+def missing_right(connection: Connection) -> str | None:
+    """Why the role may attach no column at all, if so."""
     query = """
         SELECT format('%s must run: GRANT EXECUTE ON FUNCTION weproxy.register TO %I', proowner::regrole, current_user)
         FROM pg_proc WHERE oid = 'weproxy.register'::regproc AND NOT has_function_privilege(oid, 'EXECUTE')
     """
-    if remedy := scalar(connection, query):
-        raise UserError(f"the schema weproxy belongs to another role, so {remedy}")
+    remedy = scalar(connection, query)
+    return f"the schema weproxy belongs to another role, so {remedy}" if remedy else None
 
 
 def suitable_width(connection: Connection, oid: int, vector: str, column: str) -> int | None:
     width: int | None = scalar(connection, "SELECT weproxy.width(%s::oid, %s)", oid, vector)
     if width and width > MOST_DIMENSIONS:
-        raise UserError(f"cannot attach {column}: it has {width:,} dimensions, and {MOST_DIMENSIONS:,} is the most")
+        raise Unsuitable(column, f"it has {width:,} dimensions, and {MOST_DIMENSIONS:,} is the most")
     return width
 
 
@@ -258,7 +268,7 @@ def _suitable_table(connection: Connection, name: str, vector: str) -> tuple[str
         (table.hides_rows, "row-level security is forced on its owner; attach and serve as a role with BYPASSRLS"),
     )
     if reason := next((reason for applies, reason in objections if applies), None):
-        raise UserError(f"cannot attach a column of {table.name}: {reason}")
+        raise Unsuitable(f"a column of {table.name}", reason)
     return table.name, table.oid
 
 
@@ -282,9 +292,11 @@ def _suitable_key(connection: Connection, table: str, oid: int, wanted: list[str
         if is_unique or scalar(connection, distinct.format(listed, sql.SQL(table))):
             return list(columns)
     culprit = f'"{", ".join(wanted)}" is no' if wanted else "it has no"
-    raise UserError(
-        f"cannot attach a column of {table}: {culprit} key that weproxy can use. That is one or more NOT NULL columns"
-        " of numbers, uuids or text which have no duplicates and come first in a B-tree index; name each with --key"
+    raise Unsuitable(
+        f"a column of {table}",
+        f"{culprit} key that weproxy can use. That is one or more NOT NULL columns of numbers, uuids or text which have"
+        " no duplicates and come first in a B-tree index",
+        "; name each with --key",
     )
 
 
