@@ -61,3 +61,18 @@ def test_a_column_of_tags_is_left_out(tmp_path, line):
 def test_a_comma_after_a_space_is_part_of_a_word(tmp_path):
     (file := tmp_path / "pairs.txt").write_text("hund dog,hound\nkater cat,tom\nkuh cow\n")
     assert read_dictionary(file) == [["hund", "dog,hound"], ["kater", "cat,tom"], ["kuh", "cow"]]
+
+
+INFLECTED = [[f"Wort{lemma}{ending}", f"word{lemma}"] for lemma in range(60) for ending in "abcdefghijkl"]
+
+
+@pytest.mark.parametrize("line", ["{0}\t{1}", "{2}\t{0}\t{1}", "{0}\tnoun\t{1}", "{0}\t{1}\tnoun"])
+def test_many_forms_may_share_a_translation(tmp_path, line):
+    (file := tmp_path / "pairs.txt").write_text("\n".join(line.format(*pair, at) for at, pair in enumerate(INFLECTED)))
+    assert read_dictionary(file) == INFLECTED
+
+
+def test_a_column_that_may_hold_words_or_tags_is_refused(tmp_path):
+    (file := tmp_path / "pairs.txt").write_text("\n".join("{0}\t{1}\tsee {0}".format(*pair) for pair in INFLECTED))
+    with pytest.raises(UserError, match="column 2 repeats its values, and may hold words or tags"):
+        read_dictionary(file)

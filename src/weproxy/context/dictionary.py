@@ -12,7 +12,7 @@ from weproxy.settings import read_text
 
 MOST_PAIRS = 200_000
 
-_LARGEST = 32 << 20
+_LARGEST, _MOST_TAGS = 32 << 20, 50
 _ALL_QUOTED = re.compile(r'"[^\t]+"\t"[^\t]+"(\t.*)?\s*')  # by a spreadsheet; elsewhere a quote is part of a word
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.IGNORECASE)
 _NOT_A_WORD = re.compile(r"[A-Za-z]{0,3}[-_]?\d+|[-=|>:]+")  # an id such as Q42, or a mark between the words
@@ -70,8 +70,7 @@ def _cells(line: str, separator: str | None) -> list[str]:
 def _pairs(file: Path, lines: dict[int, str], rows: dict[int, list[str]], separator: str | None) -> list[list[str]]:
     width = mode(len(cells) for cells in rows.values())
     has_only_pairs = mode(sum(map(bool, cells)) for cells in rows.values()) <= 2
-    regular = [cells for cells in rows.values() if len(cells) == width]
-    of_words = [column for column, cells in enumerate(zip(*regular, strict=True)) if _holds_words(cells)]
+    of_words = _columns_of_words(file, [cells for cells in rows.values() if len(cells) == width])
     pairs = []
     for number, cells in rows.items():
         if has_only_pairs or len(of_words) < 2:
@@ -91,11 +90,21 @@ def _pairs(file: Path, lines: dict[int, str], rows: dict[int, list[str]], separa
     return pairs
 
 
-def _holds_words(cells: Sequence[str]) -> bool:
-    are_tags = 10 * len({*cells}) <= len(cells)  # such as articles, or parts of speech
-    return not are_tags and _mostly(
-        cell and not (_NUMBER.fullmatch(cell) or _NOT_A_WORD.fullmatch(cell)) for cell in cells
-    )
+def _columns_of_words(file: Path, rows: Sequence[Sequence[str]]) -> list[int]:
+    """A few values that repeat are tags, such as articles. Many that repeat may be the lemmas of inflected words."""
+    columns = {at: cells for at, cells in enumerate(zip(*rows, strict=True)) if _mostly(map(_is_word, cells))}
+    repeating = {at: count for at, cells in columns.items() if 10 * (count := len({*cells})) <= len(cells)}
+    of_words = [at for at in columns if at not in repeating or repeating[at] > _MOST_TAGS]
+    if len(columns) - len(repeating) >= 2 and (unclear := repeating.keys() & of_words[:2]):
+        raise UserError(
+            f"{file}: column {min(unclear) + 1} repeats its values, and may hold words or tags; "
+            "keep only the two columns of words"
+        )
+    return of_words
+
+
+def _is_word(cell: str) -> bool:
+    return bool(cell) and not (_NUMBER.fullmatch(cell) or _NOT_A_WORD.fullmatch(cell))
 
 
 def _mostly(truths: Iterable[object]) -> bool:
