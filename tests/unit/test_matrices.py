@@ -99,6 +99,11 @@ def test_an_npz_may_hold_its_keys(saved, keys):
     assert loaded.vectors == VECTORS.tolist()
 
 
+def test_class_labels_are_not_taken_for_keys(saved):
+    path = saved(written(np.savez, features=VECTORS, labels=[0, 1, 1, 0, 1, 0]))
+    assert "it is not clear which array has the keys" in refusal(path)
+
+
 def test_several_arrays_need_a_choice(saved):
     path = saved(written(np.savez, names=KEYS, titles=KEYS[::-1], old=-VECTORS, new=VECTORS))
     assert "choose with --vector NAME. Its arrays are:\n  \"names\": text, such as 'NA'" in refusal(path)

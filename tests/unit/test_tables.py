@@ -208,6 +208,13 @@ def test_pythons_own_json_may_have_nan(saved):
             "--key",
             {"key": "label"},
         ),
+        (
+            WIDE.assign(index=range(70, 70 + len(KEYS)))[["index", "word", *DIMENSIONS]].rename(
+                columns={"word": "label"}
+            ),
+            "--key",
+            {"key": "label"},
+        ),
         (LISTS.assign(tokens=[[4, 5]] * len(KEYS)), "--vector", {"vector": "embedding"}),
         (WIDE.assign(share=0.5), "--vector", {"vector": "d0:d11"}),
         (WIDE.assign(d12=range(90, 90 + len(KEYS)))[[*DIMENSIONS, "d12", "word"]], "--vector", {"vector": "d0:d11"}),

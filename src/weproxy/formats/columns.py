@@ -67,11 +67,6 @@ class Wanted:
         return self.key is not None or self.vector is not None
 
 
-def may_be_the_key(numbers: str, texts: str) -> bool:
-    """Whether a column of numbers with that name rivals a column of texts with the other."""
-    return not (_UNNAMED.fullmatch(numbers) or _ROW_NUMBERS.fullmatch(numbers) or _WORD.fullmatch(texts))
-
-
 def commonest(kinds: Iterable[Kind]) -> Kind:
     """A column's kind by most of its values, so that a faulty one is blamed and not copied."""
     counts = Counter(kind for kind in kinds if kind is not Kind.EMPTY)

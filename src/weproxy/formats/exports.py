@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from weproxy.formats.columns import may_be_the_key
+from weproxy.formats.columns import Column, Columns, Kind
 from weproxy.formats.dialects import Dialect, Quoting, guess_dialect, unquoted
 from weproxy.formats.reader import FormatError, excerpt
 from weproxy.formats.text_layout import is_number
@@ -117,9 +117,7 @@ def recognize(sample: Mapping[int, bytes], declared_dimensions: int | None) -> E
     if not is_declared:
         _check_columns(dialect, names, [row[numberings:] for row in rows if len(row) > numberings + width], width)
     if numberings and len(names) > width + 1:
-        one, other = (name.decode(errors="replace").strip() for name in names[-width - 2 : -width])
-        if may_be_the_key(one, other):
-            raise FormatError(f'its keys may be in the column "{one}" or "{other}"; choose with --key NAME')
+        _check_key(names[-width - 2 : -width], [row[numberings - 1] for row in rows])
     if names and not numberings and (len(names) == width or not names[0]) and _counts_up([row[0] for row in rows]):
         raise FormatError(
             f"it has row numbers but no words; if the numbers are the words, name their column in line {position}"
@@ -219,6 +217,13 @@ def _has_numbered_ids(names: Cells, rows: Sequence[Cells], width: int) -> bool:
     return all(_is_whole(row[1]) for row in rows) and (
         _odd_name(names[-width:]) == names[-width] or _stands_out(rows, width, -width)
     )
+
+
+def _check_key(names: Cells, numbers: Cells) -> None:
+    """Refuse a column of numbers before the words if it may be the key, as in a table of any other format."""
+    of_numbers, of_words = (name.decode(errors="replace").strip() for name in names)
+    sample = [unquoted(number).decode(errors="replace") for number in numbers]
+    Columns([Column(of_numbers, Kind.WHOLE, sample), Column(of_words, Kind.TEXT)]).choose_key(None)
 
 
 def _check_columns(dialect: Dialect, names: Cells, rows: Sequence[Cells], width: int) -> None:
