@@ -212,11 +212,13 @@ def test_many_equal_vectors_are_ordered_by_word(client):
     assert client.agreed("SELECT word FROM knn_in('dog', 2, %s)", [members]) == [("cat ",), ("cat  ",)]
 
 
-def test_ties_in_a_join_do_not_unpack_its_set(proxy):
+@pytest.mark.parametrize(("context", "rows"), [("default", 6), ("close", 2)])
+def test_ties_in_a_join_do_not_unpack_its_set(proxy, context, rows):
     members = ["cat" + " " * count for count in range(200)]
     with Client(make_conninfo(proxy.url, user="postgres")) as admin, admin.connection.transaction():
         admin.execute("SET LOCAL track_functions = 'all'")
-        assert len(admin.fast("SELECT * FROM knn_join('{dog, cow, car}', 2, %s)", [members])) == 6
+        sql = f"SELECT * FROM knn_join('{{dog, cow, car}}', 2, %s, context => '{context}')"
+        assert len(admin.fast(sql, [members])) == rows
         calls = dict(admin.rows("SELECT funcname, calls FROM pg_stat_xact_user_functions"))
     assert (calls["rank"], calls.get("members")) == (3, None)
 

@@ -38,7 +38,7 @@ def admin(cluster, proxy, query):
     with Searcher(cluster.url(conninfo_to_dict(proxy.database)["dbname"])) as connection:
         connection.execute("""
             DROP SCHEMA IF EXISTS early CASCADE; DROP TABLE IF EXISTS items, moved CASCADE;
-            GRANT EXECUTE ON FUNCTION weproxy.hint, weproxy.shortlist TO PUBLIC;
+            GRANT EXECUTE ON FUNCTION weproxy.hint, weproxy.shortlist, weproxy.probe TO PUBLIC;
             GRANT USAGE ON SCHEMA weproxy TO PUBLIC;
             ALTER ROLE reader NOBYPASSRLS; GRANT outsider TO reader WITH ADMIN OPTION; SET ROLE owner;
             CREATE SCHEMA early; CREATE TABLE items AS TABLE original; ALTER TABLE items ADD PRIMARY KEY (id);
@@ -149,6 +149,65 @@ def test_a_change_while_the_clients_transaction_holds_its_locks(client, direct, 
     expected = outcome(direct, SEARCH, query, prepare=False)
     assert outcome(client, SEARCH, query, prepare=False) == expected
     assert outcome(client, "TABLE kept", None) == outcome(direct, "TABLE kept", None)
+
+
+LIKE_A_ROW = steady.LIKE_A_ROW.format(7)
+BEFORE_A_FETCH = CHANGES | {
+    "the right to our probe is revoked": "REVOKE EXECUTE ON FUNCTION weproxy.probe FROM PUBLIC",
+    "it is dropped": LOCKING_CHANGES["it is dropped"],
+}
+
+
+@pytest.mark.parametrize("is_binary", [False, True], ids=["simple", "extended"])
+@pytest.mark.parametrize("name", [name for name in BEFORE_A_FETCH if "right" in name or "dropped" in name])
+def test_a_change_before_a_cached_plan_fetches_its_vector(client, direct, admin, query, name, is_binary):
+    warm(client, LIKE_A_ROW, None, prepare=False, binary=is_binary)
+    change(admin, BEFORE_A_FETCH[name], query)
+    expected = outcome(direct, LIKE_A_ROW, None)
+    assert [outcome(client, LIKE_A_ROW, None, prepare=False, binary=is_binary) for _ in range(3)] == [expected] * 3
+
+
+def test_a_role_that_may_not_fetch_the_vector_keeps_its_transaction(client, admin):
+    admin.execute("GRANT SELECT ON items TO outsider; GRANT USAGE ON SCHEMA weproxy TO reader")
+    admin.execute("REVOKE USAGE ON SCHEMA weproxy FROM PUBLIC")
+    try:
+        expected = warm(client, LIKE_A_ROW, None, prepare=False)
+        client.execute("BEGIN; CREATE TEMP TABLE kept AS SELECT 1; GRANT SELECT ON kept TO outsider; SET ROLE outsider")
+        assert client.rows(LIKE_A_ROW, prepare=False) == expected
+        assert client.rows("TABLE kept") == [(1,)]
+    finally:
+        admin.execute("REVOKE USAGE ON SCHEMA weproxy FROM reader")
+
+
+@pytest.mark.parametrize("is_in_block", [False, True])
+def test_a_timeout_while_the_vector_is_fetched(client, admin, is_in_block):
+    expected = warm(client, LIKE_A_ROW, None, prepare=False)
+    client.execute("SET statement_timeout = '300ms'")
+    with admin.connection.transaction():
+        admin.execute("LOCK items")
+        block = client.connection.transaction() if is_in_block else nullcontext()
+        with pytest.raises(psycopg.errors.QueryCanceled, match="statement timeout"), block:
+            client.rows(LIKE_A_ROW, prepare=False)
+    client.execute("RESET statement_timeout")
+    assert client.rows(LIKE_A_ROW, prepare=False) == expected
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT id FROM items ORDER BY embedding <=> early.costly(%s) LIMIT 50",
+        "SELECT id FROM items, (SELECT early.costly(%s) AS v) q ORDER BY embedding <=> q.v LIMIT 50",
+    ],
+)
+def test_a_vector_that_an_expression_gives_is_not_computed_for_each_row(client, admin, query, sql):
+    admin.execute("""CREATE FUNCTION early.costly(t text) RETURNS vector IMMUTABLE LANGUAGE plpgsql
+                     AS $$ BEGIN RAISE WARNING 'computed'; RETURN t; END $$""")
+    for _ in range(12):
+        client.fast(sql, query, prepare=False)
+    notices = []
+    client.connection.add_notice_handler(lambda notice: notices.append(notice.message_primary))
+    client.fast(sql, query, prepare=False)
+    assert 0 < notices.count("computed") < 50
 
 
 def test_its_own_write_in_a_snapshot_that_was_checked_before(client, admin, query):
@@ -549,6 +608,10 @@ CONSTANTS = [
     (
         "SELECT id FROM items WHERE meta->>'lang' = ANY ({}) ORDER BY embedding <=> '{q}' LIMIT 2",
         ["ARRAY['de']", "ARRAY['en', 'a\"b']", "ARRAY[meta->>'word']"],
+    ),
+    (
+        "SELECT id, pg_typeof({0}) FROM items WHERE category = ANY ({0}) ORDER BY embedding <=> '{q}' LIMIT 2",
+        ["ARRAY[1]", "ARRAY[2,3]", "array [ -1, 04 ]", "ARRAY[5, 3000000000]", "ARRAY[6.0]", "ARRAY[7, NULL]"],
     ),
 ]
 

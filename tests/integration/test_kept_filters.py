@@ -61,6 +61,7 @@ def await_kept(client, sql, values):
         "meta @> '{\"year\": 2007}' OR category BETWEEN 8 AND 9",
         "meta::jsonb @@ '$.year < 2004'::jsonpath",
         "tags && ARRAY['t1', 't2']",
+        "category = ANY (ARRAY[5, 6])",
         "lower(meta->>'word') LIKE 's%%'",
         "category = 4 AND made < now() AND category IN (SELECT id FROM categories)",
         "id %% 10 = 3 AND 10 / (category - 4) < 100",
@@ -92,6 +93,14 @@ def test_a_filter_is_not_kept_if_more_than_its_row_decides_or_most_rows_pass(cli
     client.same(sql, query)
 
 
+def test_each_list_of_numbers_has_a_set_of_its_own(client, query):
+    sql = search("category = ANY (ARRAY[{}])")
+    for listed in ("1,2", "3", "1,2", "7,8", "3"):
+        await_kept(client, sql.format(listed), query)
+        for _ in range(3):
+            client.same(sql.format(listed), query)
+
+
 def test_through_a_view(client, query):
     sql = "SELECT number FROM labelled l WHERE l.label = 6 ORDER BY embedding <=> %(q)s LIMIT 5"
     await_kept(client, sql, query)
@@ -112,7 +121,9 @@ CHANGES = {
     "a row stops passing": "UPDATE items SET category = 6 WHERE id = %(first)s",
     "a row is added": "INSERT INTO items (id, category, embedding) VALUES (-1 - %(near)s, 5, %(q)s)",
     "a row is deleted": "DELETE FROM items WHERE id = %(first)s",
-    "a member moves": "UPDATE items SET embedding = %(q)s WHERE id = (SELECT max(id) FROM items WHERE category = 5)",
+    "a member moves": """
+        UPDATE items SET embedding = %(q)s
+        WHERE id = (SELECT max(id) FROM items WHERE category = 5 AND id <> %(first)s)""",
     "many rows come to pass": "UPDATE items SET category = 5 WHERE id %% 20 = %(near)s %% 20",
     "more change than a statement lists": "UPDATE items SET category = (category + 5 + %(near)s - %(near)s) %% 10",
     "the column is swapped": """

@@ -73,6 +73,7 @@ def test_a_new_connection_needs_no_question(proxy, client, direct, vectors):
 
 SHAPES = {
     "a filter": "SELECT id FROM items WHERE category <> {n} ORDER BY embedding <=> '{v}' LIMIT 5",
+    "a list of numbers": "SELECT id FROM items WHERE id <> ALL (ARRAY[{n},5]) ORDER BY embedding <=> '{v}' LIMIT 5",
     "a join": """SELECT i.id, name FROM items i JOIN categories c ON c.id = category WHERE name <> 'c{n}'
                  ORDER BY embedding <-> '{v}' LIMIT 5""",
     "the vector twice": "SELECT id, 1 - (embedding <=> '{v}') FROM items ORDER BY embedding <=> '{v}' LIMIT 5",
@@ -90,18 +91,35 @@ def test_other_constants_vary_too(proxy, client, direct, vectors, shape):
     assert_one_trip(steady_traffic(proxy, run, vectors))
 
 
-LIKE_A_ROW = (
-    "SELECT id FROM items WHERE id <> {0} ORDER BY embedding <=> (SELECT embedding FROM items WHERE id = {0}) LIMIT 5"
-)
-
-
-@pytest.mark.parametrize("prepare", [False, True])
-def test_a_vector_from_a_subquery_takes_one_more_trip(proxy, client, direct, prepare):
-    def written(key):
-        return (LIKE_A_ROW.format("%(id)s"), {"id": key}) if prepare else (LIKE_A_ROW.format(key), None)
-
-    run = search_and_compare(client, direct, written, prepare=prepare)
+@pytest.mark.parametrize(("form", "prepare"), [("literal", False), ("parameter", True)])
+def test_a_vector_from_a_subquery_takes_one_more_trip(proxy, client, direct, form, prepare):
+    run = search_and_compare(client, direct, steady.ROW_KEYS[form], prepare=prepare)
     assert steady_traffic(proxy, run, range(1, 40)).trips == 2 * COUNTED
+
+
+def test_a_vector_from_a_joined_row_takes_one_more_trip(proxy, client, direct):
+    sql = "SELECT i.id FROM items i, items q WHERE q.id = %s ORDER BY i.embedding <=> q.embedding LIMIT 5"
+    run = search_and_compare(client, direct, lambda key: (sql, [key]), prepare=False)
+    assert steady_traffic(proxy, run, range(1, 40)).trips == 2 * COUNTED
+
+
+def test_a_vector_that_only_postgres_can_read_does_not_slow_the_next(proxy, client, direct, vectors):
+    sql = "SELECT id AS odd FROM items ORDER BY embedding <=> %s::vector LIMIT 5"
+    run = search_and_compare(client, direct, lambda text: (sql, [text]), prepare=False)
+    steady_traffic(proxy, run, texts := [*map(text_of, vectors)])
+    run(texts[0].replace("0.", "."))
+    assert_one_trip(steady_traffic(proxy, run, texts))
+
+
+def test_a_constant_that_cannot_be_a_parameter_gets_a_stand_in_only_if_it_repeats(proxy, client, direct, vectors):
+    sql = "SELECT id, interval '{} days' FROM items ORDER BY embedding <=> %b LIMIT 5"
+    for days in (1, 2):
+        client.rows(sql.format(days), [vectors[0]])
+    with proxy.tap.counting() as traffic:
+        client.rows(sql.format(3), [vectors[0]])
+    assert not any(b"weproxy.guard(" in parse.sql for parse in traffic.parses)
+    run = search_and_compare(client, direct, lambda vector: (sql.format(3), [vector]), prepare=False)
+    assert_one_trip(steady_traffic(proxy, run, vectors))
 
 
 def test_a_subquerys_vector_may_change_vanish_or_fail(proxy, vectors):

@@ -28,6 +28,15 @@ VECTORS = {
     "ARRAY": lambda vector: (TOP.format(f"ARRAY{vector.tolist()}::vector"), None),
 }
 
+# The same for the key of a row, whose vector a subquery fetches.
+LIKE_A_ROW = (
+    "SELECT id FROM items WHERE id <> {0} ORDER BY embedding <=> (SELECT embedding FROM items WHERE id = {0}) LIMIT 5"
+)
+ROW_KEYS = {
+    "parameter": lambda key: (LIKE_A_ROW.format("%(id)s"), {"id": key}),
+    "literal": lambda key: (LIKE_A_ROW.format(key), None),
+}
+
 
 def fill(url, real_vectors):
     create_items(find_pgvector(url), *(some[:ROWS] for some in real_vectors))

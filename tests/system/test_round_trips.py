@@ -8,7 +8,7 @@ from psycopg.conninfo import conninfo_to_dict
 from tests.support import rig, steady
 from tests.support.helpers import Client
 from tests.support.programs import require
-from tests.support.steady import VECTORS, assert_one_trip, search_and_compare, steady_traffic
+from tests.support.steady import COUNTED, ROW_KEYS, VECTORS, assert_one_trip, search_and_compare, steady_traffic
 
 PHRASES = ["dog", "red wine", "café music", "king", "The Big House", "river", "naïve cat"]
 
@@ -46,6 +46,13 @@ def test_behind_pgbouncer_nothing_takes_room_among_its_prepared_statements(poole
             traffic = steady_traffic(pooled, run, values)
             assert_one_trip(traffic, parses=2)  # the stand-in, and the check of its names
             assert {parse.name for parse in traffic.parses} == {b""}
+
+
+@pytest.mark.parametrize("form", ROW_KEYS)
+def test_behind_pgbouncer_a_subquerys_vector_may_come_from_another_connection(pooled, url, form):
+    with steady.connect(pooled.url, options="", prepare_threshold=None) as client, steady.connect(url) as direct:
+        traffic = steady_traffic(pooled, search_and_compare(client, direct, ROW_KEYS[form]), range(1, 40))
+    assert traffic.trips == 2 * COUNTED
 
 
 def test_the_checked_path_sends_pgbouncer_few_texts_under_a_name(pooled, vectors):
@@ -90,6 +97,8 @@ def test_on_a_replica_that_lags(cluster, url, vectors, tmp_path):
         rig.wait_until(lambda: f"{steady.ROWS - 1:,} vectors" in client.verdict(*VECTORS["binary"](vectors[0])))
         assert_one_trip(steady_traffic(proxy, search, vectors[:1]))
         assert client.rows(*VECTORS["binary"](vectors[0]))[0] == (nearest,)
+        like_a_row = search_and_compare(client, direct, ROW_KEYS["parameter"], prepare=True)
+        assert steady_traffic(proxy, like_a_row, [nearest]).trips == 2 * COUNTED
 
 
 def test_a_commit_that_does_not_show_in_the_text_of_a_replicas_snapshot(cluster, url, vectors, tmp_path):

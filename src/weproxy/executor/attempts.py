@@ -269,13 +269,17 @@ class Attempts(Listener):
             await exchange.await_ready()
         else:
             if self.failed.has_savepoint and session.status == b"E":
-                exchange.start(*command(b"ROLLBACK TO weproxy"), *command(b"RELEASE weproxy"))
-                await exchange.settle(SYNC)
+                await roll_back_to_savepoint(exchange)
             session.unread(b"".join(self._journal[self._open[0][1] :]))
         self._open.clear()
         self._journal.clear()
         self.owes_commit &= session.status != b"I"
         self.failed, self.needs_recovery, self.is_synced, session.is_in_pipeline = None, False, False, False
+
+
+async def roll_back_to_savepoint(exchange: Exchange) -> None:
+    exchange.start(*command(b"ROLLBACK TO weproxy"), *command(b"RELEASE weproxy"))
+    await exchange.settle(SYNC)
 
 
 def is_server_logging(fields: Mapping[bytes, bytes]) -> bool:

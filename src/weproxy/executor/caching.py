@@ -42,6 +42,8 @@ async def plan_to_cache(
             reading.statement, text, entry.varying, types, codec, outcome.repeatable, described, outcome.expansion
         )
         stand_in = stand_in and replace(stand_in, writes=query.writes)
+    if stand_in and not entry.is_worth_caching(stand_in):
+        return None, Scope.VALUES
     if stand_in:
         if (is_accepted := entry.accepted.get(stand_in.name)) is None:
             is_accepted = entry.accepted[stand_in.name] = await _is_alike(stand_in, original, exchange)

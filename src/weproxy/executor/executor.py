@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from weproxy.errors import NotAccelerated, StatementError
 from weproxy.executor.caching import Original, plan_to_cache
 from weproxy.executor.exchange import Aborted, Exchange, command, trial
+from weproxy.executor.isolated import IsolatedBackend
 from weproxy.executor.plan_cache import PlanCache, SessionPlans
 from weproxy.executor.reading import LEXICAL_SETTINGS, ClientStatement, codec_of, may_be_ours, read
 from weproxy.executor.sql_prepared import PreparedSearches
@@ -164,9 +165,10 @@ class Executor:
     def new_context(self, backend: Backend) -> ExecutionContext:
         return ExecutionContext(backend, self._thread_count, self.shared.settings(), self.generation)
 
-    def context_for_asking(self) -> ExecutionContext:
-        """For a cached plan that needs a hidden query."""
-        (context := self.new_context(self._exchange)).is_cached = True
+    def context_for_asking(self, is_optional: bool) -> ExecutionContext:
+        """For a cached plan that needs a hidden query. `is_optional`: the statement can do without our schema."""
+        context = self.new_context(IsolatedBackend(self._exchange) if is_optional else self._exchange)
+        context.is_cached = True
         return context
 
     async def read(self, sql: bytes) -> list[ClientStatement]:

@@ -14,7 +14,7 @@ from weproxy.sql.statement import Statement
 ReadConstant = Callable[[str], str | None]
 """From a constant as it is written to a parameter's text. None if the constant is of another kind."""
 
-_INT8, _NUMERIC, _TEXT_ARRAY = 20, 1700, 1009  # type OIDs
+_INT8, _NUMERIC, _INT4_ARRAY, _TEXT_ARRAY = 20, 1700, 1007, 1009  # type OIDs
 # After any other word, a constant may be part of the syntax, as in INTERVAL '1 day' or ORDER BY 2.
 _BEFORE_A_VALUE = frozenset({"and", "or", "not", "between", "like", "ilike", "when", "then", "else", "where"}) | {
     *("select", "limit", "offset", "first", "next")
@@ -22,6 +22,7 @@ _BEFORE_A_VALUE = frozenset({"and", "or", "not", "between", "like", "ilike", "wh
 _BEFORE_POSITIONS = frozenset({"by", "on", "rollup", "cube", "sets"})
 _STRING = r"'[^']*+(?:''[^']*+)*+'"
 _STRINGS, _STRING_ARRAY = re.compile(_STRING), re.compile(rf"\s*\[\s*{_STRING}(?:\s*,\s*{_STRING})*+\s*\]")
+_INTEGER_ARRAY = re.compile(r"\s*\[(\s*-?[0-9]{1,9}(?:\s*,\s*-?[0-9]{1,9})*+\s*)\]")
 _ARRAY = len("array")
 
 
@@ -85,7 +86,7 @@ def _parameter_for(tokens: Sequence[Token], at: int) -> tuple[int, ReadConstant]
     if token.text[0] in "aA":
         if _vector_cast(tokens, at) and "'" not in token.text:
             return UNKNOWN_TYPE, _vector
-        return (_TEXT_ARRAY, _text_array) if is_argument and _text_array(token.text) else None
+        return next(((oid, read) for oid, read in _ARRAYS if is_argument and read(token.text)), None)
     sign = tokens[at - 2] if before.text == ")" else before  # as in OPERATOR(public.<=>)
     follows_a_sign = sign.kind is Kind.OPERATOR or before.text in _BEFORE_A_VALUE
     if token.kind is Kind.STRING:
@@ -146,6 +147,11 @@ def _text_array(constant: str) -> str | None:
     return "{" + ",".join('"' + one.replace("\\", "\\\\").replace('"', '\\"') + '"' for one in elements) + "}"
 
 
+def _integer_array(constant: str) -> str | None:
+    found = constant[0] in "aA" and _INTEGER_ARRAY.fullmatch(constant, _ARRAY)
+    return "{" + found[1] + "}" if found else None
+
+
 def _whole_number(least: int, most: int) -> ReadConstant:
     return lambda constant: (
         constant if len(constant) < 20 and constant.isdigit() and least <= int(constant) <= most else None
@@ -156,5 +162,6 @@ def _fraction(constant: str) -> str | None:
     return constant if constant[0].isdigit() and not constant.isdigit() else None
 
 
+_ARRAYS = ((_TEXT_ARRAY, _text_array), (_INT4_ARRAY, _integer_array))
 # 2**31 is left out, as a minus sign before it makes it an int4.
 _NUMBERS = ((INT4, _whole_number(0, 2**31 - 1)), (_INT8, _whole_number(2**31 + 1, 2**63 - 1)), (_NUMERIC, _fraction))

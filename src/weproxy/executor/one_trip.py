@@ -169,9 +169,9 @@ class OneTrip:
                 return False
             parameters = bind.parameters(stand_in.client_types) if bind else ()
             if len(parameters) == len(stand_in.client_types) == len(bind.values if bind else ()):
-                read, asks = stand_in.read(text, parameters), stand_in.repeatable.asks
-                context = self._executor.context_for_asking() if asks else self._idle_context()
-                if read and (repetition := stand_in.repeatable.start(read[0], context)):
+                read, asks = stand_in.read(text, parameters), (repeatable := stand_in.repeatable).asks
+                context = executor.context_for_asking(repeatable.can_run_as_written) if asks else self._idle_context()
+                if read and (repetition := repeatable.start(read[0], context)):
                     execution.lifted = read[1]
                     if asks:
                         return bool(self._hold(self._finish(execution, repetition), request.tags[0], context))

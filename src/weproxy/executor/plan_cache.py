@@ -53,6 +53,7 @@ class CacheEntry:
     by_values: dict[Hashable, CachedPlan | None] = field(default_factory=dict)  # None: these take the checked path
     recent: deque[CachedPlan] = field(default_factory=lambda: deque(maxlen=_MOST_RECENT))  # for other values
     accepted: LRUCache[bytes, bool] = field(default_factory=lambda: LRUCache(_MOST_RECENT))  # stand-ins, by Postgres
+    proposed: LRUCache[bytes, bool] = field(default_factory=lambda: LRUCache(_MOST_VALUES))  # see is_worth_caching
     expires: float = 0  # from then on no stand-in runs, until the checked path has given one again
     has_large_results: bool = False  # too large to hold back until it is known whether the hint held
     successes: int = 0  # of stand-ins, since the last failure
@@ -65,6 +66,13 @@ class CacheEntry:
         if values not in self.by_values and len(self.by_values) >= _MOST_VALUES:
             del self.by_values[next(iter(self.by_values))]
         self.by_values[values] = plan
+
+    def is_worth_caching(self, stand_in: StandIn) -> bool:
+        """One with a varying constant in its text may never be needed again, so it must come up twice."""
+        if self.varying.isdisjoint(slot for slot, _ in stand_in.lifting.fixed) or stand_in.name in self.proposed:
+            return True
+        self.proposed[stand_in.name] = True
+        return False
 
     def note_failure(self) -> None:
         """Each failure is an error in Postgres's log. A statement whose meaning keeps changing gets fewer tries."""

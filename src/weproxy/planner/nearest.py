@@ -66,7 +66,7 @@ class SearchRequest:
     user_index: UserIndex | None = None  # that Postgres would take
     has_user_index: bool = False  # that it might take for other values
     is_cacheable: bool = False  # it could run from a cached plan next time, unless it filters first
-    asks: bool = False  # Postgres for its query vector, each time
+    fetches_vector: bool = False  # by a probe, even from a cached plan
     is_forced: bool = False  # by the setting always_accelerate
 
     @property
@@ -212,7 +212,7 @@ def _option(strategy: Strategy, request: SearchRequest, tuning: Tuning, facts: F
     seconds += search.path.seconds or typical_exact_seconds(queries, rows, depth, request.width)
     each = _QUERY_SECONDS + depth * _LISTED_SECONDS + (_OVERSHOOT * walked + listed) * _CANDIDATE_SECONDS
     each += (_OVERSHOOT * needed + listed) * _distance_seconds(request.width, request.vector_bytes)
-    seconds += queries * each + _PROBE_SECONDS * request.asks
+    seconds += queries * each + _PROBE_SECONDS * request.fetches_vector
     if strategy is Strategy.FILTER_FIRST or not request.is_cacheable:
         seconds += _PLANNING_SECONDS + (_PROBE_SECONDS + queries * each) * (share is not None)
     return Option(strategy, seconds, depth, search)

@@ -70,7 +70,7 @@ class CandidateSearch:
         self._keeper = Keeper(filters, (described.session.role, described.resolution), prober)
         self._decision, self._form = Decision(Option(Strategy.POSTGRES, 0)), Form.SHORTLIST
         self._needed, self._is_half = _ROWS_EXPECTED_IN_A_RADIUS, search.traced.is_half
-        self._is_repeatable, self._asks = True, False  # see PlannedSearch
+        self._is_repeatable = True  # for other values, with no probe but one for its query vector
         self._pool: tuple[Searched, str] | None = None
         self._searched: Searched | None = None  # for the lists
         self._lists: dict[str, Shortlist] = {}
@@ -98,8 +98,11 @@ class CandidateSearch:
 
     @property
     def planned(self) -> PlannedSearch | None:
-        """None if a later execution would have to ask Postgres for more than one query vector."""
-        if (not self._is_repeatable or self._pool) and self._form is not Form.SCAN:
+        """None if later executions must take the checked path too. A scan needs no probe at all."""
+        is_scan, search = self._form is Form.SCAN, self.search
+        if not (search.constant_queries or search.looks_up_its_query):
+            return None
+        if (not self._is_repeatable or self._pool) and not is_scan:
             return None
         option, keeper = self._decision.option, self._keeper
         return PlannedSearch(
@@ -115,7 +118,7 @@ class CandidateSearch:
             keeper.kept.conditions if keeper.kept and option.strategy is Strategy.KEPT else (),
             self._patience,
             matches_user_index=bool(self._replaces_index and option.path.index),
-            asks=self._asks and self._form is not Form.SCAN,
+            fetches_vector=search.looks_up_its_query and not is_scan,
         )
 
     async def run(self, inspection: Inspection, rule: Tuning | None, is_cacheable: bool) -> Plan:
@@ -161,10 +164,10 @@ class CandidateSearch:
         width, most = self._mirror.base.width, min(MOST_QUERIES, _MOST_BYTES_ASKED // (4 * self._mirror.base.width))
         if not (asked := query_vectors(self.search, self._values, width)):
             asked = [b64decode(sent) for sent in await self._prober.ask(self._probes.queries, most)]
-            self._asks = True
+            self._is_repeatable &= self.search.looks_up_its_query and len(asked) == 1
         if not self._is_half and asked and all(len(sent) == sent_size(width, True) for sent in asked if sent):
             self._is_half = True  # a halfvec makes the operator cast the column
-        self._is_repeatable &= not self._asks or (len(asked) == 1 and self._is_half == self.search.traced.is_half)
+            self._is_repeatable &= not self.search.looks_up_its_query  # a cached plan expects the traced type
         size, header = sent_size(width, self._is_half), width.to_bytes(2)
         fitting = [sent for sent in asked if len(sent) == size and sent.startswith(header)]
         lengths = lengths_of(decode_vectors(b"".join(fitting), width, self._is_half)).tolist()
@@ -202,7 +205,7 @@ class CandidateSearch:
             user_index=user_index(index, search, self._is_half, self.snapshot, self._session) if index else None,
             has_user_index=search.can_use_an_index,
             is_cacheable=is_cacheable,
-            asks=self._asks and is_cacheable,
+            fetches_vector=search.looks_up_its_query and is_cacheable,
             is_forced=self._execution.settings.always_accelerate,
         )
         shares = {Strategy.SEARCH_FIRST: self._share(request, request.rows, search.is_filtered)}

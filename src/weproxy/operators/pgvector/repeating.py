@@ -67,14 +67,13 @@ class PlannedSearch:
     kept: tuple[int, ...]  # the conditions whose set it searches
     patience: int | None  # see nearest.patience
     matches_user_index: bool  # its recall was chosen for the session's settings of that
-    asks: bool  # Postgres for its one query vector, as for a subquery's
+    fetches_vector: bool
     policy: Policy | None = None
     _listers: WeakKeyDictionary[Mirror, Shortlister] = field(default_factory=WeakKeyDictionary, compare=False)
 
     def read(self, values: Values) -> _Inputs | None:
         """None unless the values still fit the plan."""
-        search, mirror = self.writer.search, self.follower.mirror
-        if mirror is None or not (vectors := [b""] if self.writer.form is Form.SCAN else self._vectors(search, values)):
+        if (mirror := self.follower.mirror) is None or (vectors := self._vectors(values)) is None:
             return None
         snapshot = MirrorSnapshot(self.follower, mirror, mirror.described_for_any_snapshot)
         if not (filters := self.filters):
@@ -86,12 +85,13 @@ class PlannedSearch:
             return None
         return _Inputs(vectors, snapshot, identities, kept and kept.rows.within(mirror))
 
-    async def ask(self, values: Values, execution: ExecutionContext) -> Sequence[bytes]:
-        """The statement computes its vector again, and uses no hint that is for another."""
-        asked = [*map(b64decode, await Prober(values, execution, 0).ask(Probes.of(self.writer).queries, 2))]
-        if [*map(len, asked)] != [sent_size(self.width, self.writer.search.traced.is_half)]:
+    async def fetch_vector(self, values: Values, execution: ExecutionContext) -> bytes:
+        """It may be outdated when the statement runs, which then finds no hint for its own vector."""
+        replies = await Prober(values, execution, ticket=0).ask(Probes.of(self.writer).queries, most=2)
+        vectors = [*map(b64decode, replies)]
+        if [*map(len, vectors)] != [sent_size(self.width, self.writer.search.traced.is_half)]:
             raise NotAccelerated("it has not just one vector to search for")
-        return asked
+        return vectors[0]
 
     def shortlister(self, snapshot: MirrorSnapshot, kept: Searched | None) -> Shortlister:
         mirror, search = snapshot.mirror, self.writer.search
@@ -107,15 +107,18 @@ class PlannedSearch:
         lister = lister.for_a_policy(bool(self.writer.thresholds)) if self.policy else lister
         return lister if kept else self._listers.setdefault(mirror, lister)
 
-    def _vectors(self, search: Search, values: Values) -> Sequence[bytes]:
+    def _vectors(self, values: Values) -> Sequence[bytes] | None:
+        """None unless the values fit. A scan needs no vectors, and one that is to be fetched is left out."""
+        if self.writer.form is Form.SCAN:
+            return ()
+        search = self.writer.search
         try:
             fits = valid_thresholds(search, values) == self.writer.thresholds
         except NotAccelerated:
-            return ()
-        fits = fits and (self.counts is None or row_counts(search, values) == self.counts)
-        if not fits:
-            return ()
-        return [b""] if self.asks else query_vectors(search, values, self.width)
+            return None
+        if not fits or (self.counts is not None and row_counts(search, values) != self.counts):
+            return None
+        return () if self.fetches_vector else query_vectors(search, values, self.width) or None
 
 
 @dataclass(frozen=True)
@@ -127,7 +130,7 @@ class RepeatedSearches:
 
     @cached_property
     def asks(self) -> bool:
-        return any(planned.asks for planned in self.searches)
+        return any(planned.fetches_vector for planned in self.searches)
 
     @property
     def mirrored(self) -> Sequence[Mirrored]:
@@ -170,7 +173,7 @@ class RepeatedSearches:
             if planned.writer.form is Form.SCAN:
                 hints.append(None)
                 continue
-            vectors = await planned.ask(values, execution) if planned.asks else vectors
+            vectors = [await planned.fetch_vector(values, execution)] if planned.fetches_vector else vectors
             lister, option = planned.shortlister(snapshot, kept), planned.option
             scan = index_scan(option.path, snapshot)
             work = partial(lister.shortlists, vectors, option.depth, planned.proven, execution.threads, scan)

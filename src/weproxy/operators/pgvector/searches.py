@@ -15,8 +15,8 @@ from weproxy.operators.pgvector.repeatability import check_repeatable
 from weproxy.operators.pgvector.tracing import Traced, Tracer
 from weproxy.sql.capacity import TOO_COMPLEX, WorkBudget
 from weproxy.sql.catalog import AttachedColumn, Catalog, Relation, table_key
-from weproxy.sql.clauses import Select, conjuncts, inner_joins, text_of
-from weproxy.sql.constants import Constant
+from weproxy.sql.clauses import Select, conjuncts, inner_joins, text_of, top_level
+from weproxy.sql.constants import Constant, without_casts
 from weproxy.sql.query import ParsedQuery
 from weproxy.sql.scopes import Scopes, Source, from_items
 from weproxy.sql.shape import placeholders_in
@@ -82,6 +82,16 @@ class Search:
     def constant_queries(self) -> Sequence[Constant]:
         """Empty if only Postgres can tell."""
         return constants_at(self.tracer, self.traced.query) or ()
+
+    @cached_property
+    def looks_up_its_query(self) -> bool:
+        """Whether its vector comes from a subquery or a table.
+
+        Postgres computes any other expression once, while it plans. A generic plan would do so for each row.
+        """
+        span, _ = without_casts(words := self.tracer.words, self.traced.query)
+        is_subquery = [words[at] for at in top_level(words, span)] == ["("]  # only a subquery keeps its brackets
+        return not self.constant_queries and (is_subquery or self.tracer.is_stored(span))
 
     @cached_property
     def counts(self) -> Sequence[Count | None]:

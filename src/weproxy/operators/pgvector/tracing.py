@@ -170,6 +170,10 @@ class Tracer:
         origin = self._origin_at(span)
         return self._table_column(*origin) if origin and origin[0] == target.path else None
 
+    def is_stored(self, span: range) -> bool:
+        """Whether the span is a column of some table, which sub-selects and views at most pass on."""
+        return bool((origin := self._origin_at(span)) and self._table_column(*origin))
+
     def is_vector_of(self, span: range, target: Target) -> bool:
         return self.table_column(span, target) == target.column.vector
 

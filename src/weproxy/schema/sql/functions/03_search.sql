@@ -104,6 +104,7 @@ DECLARE
   is_proven boolean;
   is_narrowed boolean := coalesce(options ? 'is_narrowed', false);  -- see weproxy.narrowed_options
   has_set boolean := cardinality(context_names) > cardinality(texts);
+  has_certainty boolean;  -- NULL if no context has a threshold of either kind
   cause CONSTANT text := 'the proxy had no usable answer for one of its values';
 BEGIN
   FOR i IN 1 .. cardinality(texts) LOOP
@@ -145,10 +146,11 @@ BEGIN
       FROM weproxy.rank(operation, terms, k, CASE WHEN has_set THEN weproxy.members(members, options) END,
                         context_names, space_ids, NULL, options));
   END IF;
-  IF EXISTS (SELECT FROM weproxy.contexts
-             WHERE name = ANY (context_names COLLATE "default") AND num_nonnulls(contexts.min_similarity, min_certainty) > 0) THEN
-    min_similarity := weproxy.least_similarity(
-      context_names, CASE WHEN has_set THEN cardinality(weproxy.distinct_values(weproxy.members(members, options))) END);
+  SELECT bool_or(min_certainty IS NOT NULL) INTO has_certainty FROM weproxy.contexts
+  WHERE name = ANY (context_names COLLATE "default") AND num_nonnulls(contexts.min_similarity, min_certainty) > 0;
+  IF has_certainty IS NOT NULL THEN
+    min_similarity := weproxy.least_similarity(context_names, CASE WHEN has_set AND has_certainty
+      THEN cardinality(weproxy.distinct_values(weproxy.members(members, options))) END);
   END IF;
   RETURN QUERY SELECT * FROM unnest(best) WHERE similarity >= min_similarity OR min_similarity IS NULL;
 END $$;
