@@ -122,7 +122,7 @@ class RawClient:
     """Writes protocol messages by hand, on a socket that libpq has logged in. It counts like `Client`."""
 
     def __init__(self, url, **options):
-        self.connection = psycopg.connect(url, autocommit=True, options="-c client_min_messages=debug1", **options)
+        self.connection = Client(url, **options).connection
         self.pid = self.connection.info.backend_pid
         self.unhinted = 0
         self.socket = socket.fromfd(self.connection.fileno(), socket.AF_INET, socket.SOCK_STREAM)

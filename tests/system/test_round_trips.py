@@ -6,9 +6,10 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict
 
 from tests.support import rig, steady
-from tests.support.helpers import Client
+from tests.support.helpers import Client, RawClient
 from tests.support.programs import require
 from tests.support.steady import COUNTED, ROW_KEYS, VECTORS, assert_one_trip, search_and_compare, steady_traffic
+from weproxy.protocol.messages import FLUSH, STATEMENT, SYNC, Bind, Parse, describe, execute
 
 PHRASES = ["dog", "red wine", "café music", "king", "The Big House", "river", "naïve cat"]
 
@@ -74,6 +75,24 @@ def test_a_named_statement_whose_stand_in_is_on_another_server_connection(pooled
             assert [(int(result.get_value(row, 0)),) for row in range(10)] == direct.rows(*VECTORS["binary"](vector))
     counts = steady.statistics(pooled.url + "?options=")
     assert (counts["accelerated_statements"], counts["retried_statements"]) == (8, 1)
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+@pytest.mark.parametrize("is_subquery", [False, True])
+def test_behind_pgbouncer_a_statement_outlasts_the_wait_for_its_bind(pooled, url, vectors, is_subquery, is_named):
+    """As from asyncpg, whose Flush keeps the server connection only until the next Sync."""
+    sql = (steady.LIKE_A_ROW if is_subquery else steady.TOP).format("$1")
+
+    def search(client, name, value):
+        client.send(Parse(name, sql.encode(), ()), describe(STATEMENT, name), FLUSH)
+        return client.read("T") + client.talk(Bind(b"", name, [], [value.encode()], []), execute(b""), SYNC)
+
+    with RawClient(pooled.url, options="") as client, RawClient(url) as direct:
+        for number, vector in enumerate(vectors[:12], 1):
+            name, value = b"s%d" % number * is_named, str(number) if is_subquery else steady.text_of(vector)
+            assert search(client, name, value) == search(direct, name, value)
+    counts = steady.statistics(pooled.url + "?options=")
+    assert (counts["accelerated_statements"], counts["retried_statements"]) == (12, 0)
 
 
 def test_on_a_replica_that_lags(cluster, url, vectors, tmp_path):

@@ -19,7 +19,7 @@ from weproxy.operators.backend import Request
 from weproxy.operators.describing import SERIALIZABLE
 from weproxy.operators.execution import ExecutionContext
 from weproxy.operators.hint import Hint
-from weproxy.operators.operator import Plans, Repetition
+from weproxy.operators.operator import Plans, Repeatable, Repetition
 from weproxy.protocol import messages
 from weproxy.protocol.framing import HEAD
 from weproxy.protocol.messages import HEADER, PORTAL, STATEMENT, Bind, Parse, Row
@@ -163,6 +163,8 @@ class OneTrip:
                 return False
             if stand_in.repeatable.asks and (self._attempts or not self._session.is_settled):
                 return False
+            if prepared and self._could_lose_statement(execution, stand_in.repeatable):
+                return False
             if request.has_row_limit and not (request.ends_batch and transaction is TransactionState.NONE):
                 return False  # its portal could live on, and the error of a later Execute would quote the hint
             if started > entry.expires or (prepared and prepared.types not in (None, stand_in.client_types)):
@@ -177,6 +179,16 @@ class OneTrip:
                         return bool(self._hold(self._finish(execution, repetition), request.tags[0], context))
                     return self._repeat(execution, repetition)
         return False
+
+    def _could_lose_statement(self, execution: _Execution, repeatable: Repeatable) -> bool:
+        """A retry or an isolated fetch takes a Sync, on which a pooler takes away the server with the client's Parse.
+
+        Only an unnamed statement is prepared again, and only for a retry.
+        """
+        if not (self._cache.is_pooled and self._session.is_in_batch and execution.transaction is TransactionState.NONE):
+            return False
+        bind = execution.request.bind
+        return bool(bind and bind.statement) or (repeatable.asks and repeatable.can_run_as_written)
 
     def forget_statements(self) -> None:
         self._stand_ins.forget()

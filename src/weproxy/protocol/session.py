@@ -89,6 +89,7 @@ class Session:
         self.key = b""  # for cancel requests
         self.status = b""  # of the last ReadyForQuery; empty during login
         self.is_in_pipeline = False  # the client has sent a Bind or an Execute since its last Sync
+        self.is_in_batch = False  # Postgres has been sent a message that awaits a Sync
         self.is_held = False
         self.filter = Filter()
         self.on_reply_while_held: Callable[[], None] = lambda: None
@@ -155,6 +156,7 @@ class Session:
             self._due.append(_PLAIN_QUERY if data[0] == _QUERY else _PLAIN_BATCH)
             self._sole = 1, None
             self.is_in_pipeline &= data[0] == _QUERY
+            self.is_in_batch = False
         else:
             self._client.feed(data)
 
@@ -203,7 +205,7 @@ class Session:
         self.to_server.append(data)
         if tags[-1] in _ANSWERED_BY_READY and not (self._due or self._is_skipping):
             self._due.extend(zip(tags, repeat(listener)))
-            self._sole = len(tags), listener
+            self._sole, self.is_in_batch = (len(tags), listener), False
             self._watch()
         else:
             for tag in tags:
@@ -221,6 +223,7 @@ class Session:
             self._end_copy()
         elif tag in _ENDS_OF_REPLY:
             self._is_skipping &= tag != _SYNC
+            self.is_in_batch = tag not in _ANSWERED_BY_READY
             if not self._is_skipping:
                 self._due.append((tag, listener))
                 if len(self._due) == 1:
