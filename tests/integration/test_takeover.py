@@ -72,6 +72,16 @@ def test_a_filter_that_postgres_serves_faster_still_bypasses_their_index(shop, s
             assert client.rows(sql, [3000, *query]) == exact.rows(sql, [3000, *query])
 
 
+def test_no_generic_plan_casts_the_vector_for_each_row(shop, start_own_proxy, exact, queries):
+    sql, proxy = SEARCH.format("id < 20", "<=>", 10).replace("%s", "%s::text::vector"), start_own_proxy(shop.database)
+    with Searcher(proxy.url) as client:
+        client.execute("SET enable_seqscan = off")
+        rig.wait_until(lambda: "runs without a vector index" in client.verdict(sql, queries[0]))
+        for query in queries[:10]:
+            assert client.rows(sql, query) == exact.rows(sql, query)
+        assert steady.plans_of_stand_ins(client) == (None, None)
+
+
 def test_a_context_can_keep_their_index(shop, client, queries, tmp_path):
     with connect(shop.database) as connection:
         for rule, verdict in (

@@ -71,6 +71,7 @@ class CandidateSearch:
         self._decision, self._form = Decision(Option(Strategy.POSTGRES, 0)), Form.SHORTLIST
         self._needed, self._is_half = _ROWS_EXPECTED_IN_A_RADIUS, search.traced.is_half
         self._is_repeatable = True  # for other values, with no probe but one for its query vector
+        self._computes_query = False  # by an expression, which a generic plan would evaluate for each row
         self._pool: tuple[Searched, str] | None = None
         self._searched: Searched | None = None  # for the lists
         self._lists: dict[str, Shortlist] = {}
@@ -100,9 +101,7 @@ class CandidateSearch:
     def planned(self) -> PlannedSearch | None:
         """None if later executions must take the checked path too. A scan needs no probe at all."""
         is_scan, search = self._form is Form.SCAN, self.search
-        if not (search.constant_queries or search.looks_up_its_query):
-            return None
-        if (not self._is_repeatable or self._pool) and not is_scan:
+        if self._computes_query or ((not self._is_repeatable or self._pool) and not is_scan):
             return None
         option, keeper = self._decision.option, self._keeper
         return PlannedSearch(
@@ -164,7 +163,8 @@ class CandidateSearch:
         width, most = self._mirror.base.width, min(MOST_QUERIES, _MOST_BYTES_ASKED // (4 * self._mirror.base.width))
         if not (asked := query_vectors(self.search, self._values, width)):
             asked = [b64decode(sent) for sent in await self._prober.ask(self._probes.queries, most)]
-            self._is_repeatable &= self.search.looks_up_its_query and len(asked) == 1
+            self._computes_query = not self.search.looks_up_its_query
+            self._is_repeatable &= not self._computes_query and len(asked) == 1
         if not self._is_half and asked and all(len(sent) == sent_size(width, True) for sent in asked if sent):
             self._is_half = True  # a halfvec makes the operator cast the column
             self._is_repeatable &= not self.search.looks_up_its_query  # a cached plan expects the traced type
