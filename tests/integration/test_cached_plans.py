@@ -192,6 +192,28 @@ def test_a_timeout_while_the_vector_is_fetched(client, admin, is_in_block):
     assert client.rows(LIKE_A_ROW, prepare=False) == expected
 
 
+def test_a_cancel_of_the_fetch_keeps_its_message_in_the_clients_encoding(client, admin):
+    admin.execute("""CREATE FUNCTION early.key(n int) RETURNS int STABLE LANGUAGE plpgsql
+                     AS $$ BEGIN IF n = 0 THEN RAISE query_canceled USING MESSAGE = 'überschritten'; END IF;
+                     RETURN n; END $$""")
+    sql = "SELECT id FROM items ORDER BY embedding <=> (SELECT embedding FROM items WHERE id = early.key(%s)) LIMIT 5"
+    client.execute("SET client_encoding = LATIN1")
+    warm(client, sql, [7])
+    assert (error := client.error(sql, [0])).message_primary == "überschritten"
+    assert error.sqlstate == "57014"
+
+
+def test_a_cancel_before_the_fetch_has_its_savepoint(proxy, admin, query, start_own_proxy):
+    own = start_own_proxy(proxy.database, always_accelerate=True, inject=[injections.cancel_savepoint_of_fetch])
+    with Searcher(own.url) as client:
+        steady.await_cached(own, lambda: client.rows(LIKE_A_ROW, prepare=False), times=2)
+        expected = client.rows(LIKE_A_ROW, prepare=False)
+        client.execute("BEGIN")
+        assert client.error(LIKE_A_ROW, prepare=False).sqlstate == "57014"
+        client.execute("ROLLBACK")
+        assert client.rows(LIKE_A_ROW, prepare=False) == expected
+
+
 @pytest.mark.parametrize(
     "sql",
     [
@@ -612,6 +634,10 @@ CONSTANTS = [
     (
         "SELECT id, pg_typeof({0}) FROM items WHERE category = ANY ({0}) ORDER BY embedding <=> '{q}' LIMIT 2",
         ["ARRAY[1]", "ARRAY[2,3]", "array [ -1, 04 ]", "ARRAY[5, 3000000000]", "ARRAY[6.0]", "ARRAY[7, NULL]"],
+    ),
+    (
+        "SELECT id FROM items WHERE category = ANY ({}) ORDER BY embedding <=> '{q}' LIMIT 2",
+        ["ARRAY[1]", "ARRAY[2]", "ARRAY[3]", "ARRAY[4]", "ARRAY\N{NO-BREAK SPACE}[5]"],
     ),
 ]
 

@@ -63,6 +63,11 @@ def keep_sets_again_soon():
     replace("mirror.follower._CHURN_SECONDS", 1)
 
 
+def cancel_savepoint_of_fetch():
+    cancel = _find("executor.exchange.command")(b"DO $$ BEGIN RAISE query_canceled; END $$")
+    replace("executor.isolated.SAVEPOINT", _find("executor.attempts.Messages").of(*cancel))
+
+
 def ignore_changes_of_roles():
     replace("mirror.inventory._RULES_AND_ROLES", "SELECT version, false FROM weproxy.rules_seen")
 

@@ -21,8 +21,8 @@ _BEFORE_A_VALUE = frozenset({"and", "or", "not", "between", "like", "ilike", "wh
 }
 _BEFORE_POSITIONS = frozenset({"by", "on", "rollup", "cube", "sets"})
 _STRING = r"'[^']*+(?:''[^']*+)*+'"
-_STRINGS, _STRING_ARRAY = re.compile(_STRING), re.compile(rf"\s*\[\s*{_STRING}(?:\s*,\s*{_STRING})*+\s*\]")
-_INTEGER_ARRAY = re.compile(r"\s*\[(\s*-?[0-9]{1,9}(?:\s*,\s*-?[0-9]{1,9})*+\s*)\]")
+_STRINGS, _STRING_ARRAY = re.compile(_STRING), re.compile(rf"\s*\[\s*{_STRING}(?:\s*,\s*{_STRING})*+\s*\]", re.ASCII)
+_INTEGER_ARRAY = re.compile(r"\s*\[(\s*-?[0-9]{1,9}(?:\s*,\s*-?[0-9]{1,9})*+\s*)\]", re.ASCII)
 _ARRAY = len("array")
 
 
