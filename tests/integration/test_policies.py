@@ -86,6 +86,18 @@ def test_changes_count_at_once(shop, reader, owner, query):
         assert reader.rows(SEARCH, query) == direct.rows(SEARCH, query)
 
 
+def test_slow_executions_keep_the_plan(shop, reader, owner, query):
+    """Slowness is a reason to plan again only for a search that is left to Postgres."""
+    reader.execute("""
+        CREATE FUNCTION own.pause() RETURNS void STABLE LANGUAGE plpgsql AS
+          $$ BEGIN PERFORM pg_sleep(current_setting('test.seconds')::float8); END $$;
+        SET test.seconds = 0""")
+    sql = SEARCH.replace("SELECT id", "SELECT (SELECT own.pause()), id")
+    await_served(shop, lambda: reader.rows(sql, query), times=4)
+    reader.execute("SET test.seconds = 0.1")
+    assert [len(reader.served(sql, query)) for _ in range(4)] == [5] * 4
+
+
 def test_a_view_shows_the_rows_that_its_owner_sees(shop, reader, query):
     sql = SEARCH.replace("items", "everything")
     with Searcher(shop.database, user="reader") as direct:

@@ -48,13 +48,14 @@ class _Execution(Observer):
     transaction: TransactionState
     started: float
     lifted: Sequence[bytes] = ()
+    summary: Summary | None = None  # the plan's own is of the first execution, which Postgres may have run alone
     tally: Tally | None = None
 
     def note_completion(self, is_success: bool) -> None:
         self.entry.successes += 1
         if not is_success:  # Postgres may have skipped the Parse, and the client's own statement may have that name
             self.owner.forget_statements()
-        if is_success and self.plan.summary and not self.plan.summary.is_accelerated:
+        if is_success and self.summary and not self.summary.is_accelerated:
             self.owner.plans.note_time_alone(self.entry, self.values, self.plan, time.monotonic() - self.started)
         if self.tally:
             self.tally.finish(is_success)
@@ -299,6 +300,7 @@ class OneTrip:
         self._attempts.start(script, execution, request.data)
 
     def _start_tally(self, execution: _Execution, summary: Summary | None) -> None:
+        execution.summary = summary
         execution.tally = summary and Tally(self._executor.statistics, summary, execution.started, is_cached=True)
         self._executor.last_tally = execution.tally
 
