@@ -153,6 +153,11 @@ def make_a_peer_remote():
     peer, real = _find("peers.Peer"), replace("peers.Peer.of", peer_of)
 
 
+def move_the_ident_port(port):
+    """A listener on the real one would have other tests' proxies refuse their clients."""
+    assert replace("server.login._IDENT_PORT", port) == 113
+
+
 def drop_the_best_of_each_shortlist():
     shortlist = replace(
         "operators.pgvector.shortlists.Shortlister._shortlist",

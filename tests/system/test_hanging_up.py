@@ -134,7 +134,9 @@ def logged_in(port, is_encrypted=False):
         connection.sendall(startup_packet(user="postgres"))
         greeting = b""
         while not greeting.endswith(message(b"Z", b"I")):
-            greeting += connection.recv(1 << 16)
+            received = connection.recv(1 << 16)
+            assert received, f"the login was refused: {greeting}"
+            greeting += received
         yield connection, int.from_bytes(greeting.partition(b"K\0\0\0\x0c")[2][:4])
 
 

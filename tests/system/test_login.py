@@ -13,6 +13,7 @@ from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from functools import partial
 from ipaddress import ip_address
 from types import SimpleNamespace
 
@@ -27,7 +28,7 @@ from psycopg.conninfo import make_conninfo
 
 from tests.support import rig
 from tests.support.helpers import Client, dial, is_accelerated, read_to_end, refusal, startup_packet
-from tests.support.injections import REMOTE, REMOTE_APPEARS_AS, make_a_peer_remote
+from tests.support.injections import REMOTE, REMOTE_APPEARS_AS, make_a_peer_remote, move_the_ident_port
 from tests.support.programs import require
 from tests.support.rig import wait_until
 from weproxy.postgres.upstream import connect
@@ -434,10 +435,14 @@ def test_another_os_user_does_not_get_the_proxys_peer_rule(server, files, tmp_pa
         assert "set trust_clients" in result.stderr
 
 
-def test_loopback_is_not_trusted_while_an_ident_server_runs(proxy_with):
-    require(os.geteuid() == 0, "root, to listen on the ident port")
-    with socket.create_server(("127.0.0.1", 113)):
-        assert "set trust_clients" in refusal(proxy_with(), user="by_trust")
+def test_loopback_is_not_trusted_while_an_ident_server_runs(server, tmp_path):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as ident,
+        rig.proxy(server.url(), tmp_path, inject=[partial(move_the_ident_port, ident.getsockname()[1])]) as running,
+    ):
+        assert "set trust_clients" in refusal(running.url, user="by_trust")
+        ident.close()
+        assert is_accelerated(running.url, user="by_trust")
 
 
 def test_a_password_does_not_go_on_to_another_machine_in_the_clear(proxy_with):

@@ -29,6 +29,8 @@ from weproxy.server.streams import Stream
 from weproxy.server.tls import OwnCertificate, PemFiles
 from weproxy.settings import Settings
 
+_IDENT_PORT = 113
+
 # Postgres takes any scram_iterations, and any salt in a verifier made elsewhere. scramp has no option for either.
 scramp.core.IterationCount.MIN_ITERATION_COUNT = scramp.core.Salt.MIN_LENGTH = 1
 
@@ -182,6 +184,6 @@ def _has_ident_server() -> bool:
     for table in Path("/proc/net").glob("tcp*"):
         with table.open() as lines:  # listening sockets, of state 0A, come first
             listening = takewhile(lambda fields: fields[3] == "0A", map(str.split, islice(lines, 1, None)))
-            if any(int(fields[1][-4:], 16) == 113 for fields in listening):
+            if any(int(fields[1][-4:], 16) == _IDENT_PORT for fields in listening):
                 return True
     return False
