@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow  # each test attaches a table of its own
 
 SEARCH = "SELECT id FROM items WHERE category >= abs(-1) ORDER BY embedding <=> %s::vector, id LIMIT 5"
 ADD = "INSERT INTO items (id, category, embedding) VALUES (-1, 3, %s)"
+_numbers = itertools.count()
 
 
 @pytest.fixture(scope="module")
@@ -344,6 +345,12 @@ def extended(sql, *values, name=b""):
     return bytes(Parse(name, sql.encode(), ())) + bytes(Bind(b"", name, (), values, ())) + messages.execute(b"")
 
 
+@pytest.fixture
+def search(query):
+    """Its text is the test's own, as a stand-in that has failed in earlier tests would get fewer tries."""
+    return extended(SEARCH.replace("%s", "$1").replace("items", f"items AS items_{next(_numbers)}"), query[0].encode())
+
+
 WRITE = extended("INSERT INTO kept VALUES (1)")
 FAILURE = extended("SELECT 1 / 0")
 CONVERSATIONS = {  # with the tags that end the replies
@@ -378,32 +385,34 @@ CONVERSATIONS = {  # with the tags that end the replies
         "ZZ",
     ),
 }
+# In these, the state of the transaction allows no cached plan.
+CHECKED = "its block has failed", "its BEGIN is skipped", "its COMMIT is skipped", "a Query follows a write"
 
 
 @pytest.mark.parametrize("fails", [False, True], ids=["holds", "fails"])
 @pytest.mark.parametrize("name", CONVERSATIONS)
-def test_a_stand_in_among_other_messages(proxy, client, admin, query, name, fails):
-    make, until = CONVERSATIONS[name]
-    search, replies = extended(SEARCH.replace("%s", "$1"), query[0].encode()), []
+def test_a_stand_in_among_other_messages(proxy, client, admin, search, name, fails):
+    (make, until), replies = CONVERSATIONS[name], []
     with RawClient(proxy.url, user="reader") as proxied, RawClient(proxy.database, user="reader") as direct:
         for raw in (proxied, direct):
             raw.talk(
                 messages.query(b"CREATE TEMP TABLE kept (n int, EXCLUDE (n WITH =) WHERE (n = 0) INITIALLY DEFERRED)")
             )
-            for _ in range(3):
-                raw.talk(search, SYNC)
-        before = statistics(proxy.url)["retried_statements"]
+        steady.await_cached(proxy, lambda: proxied.talk(search, SYNC), times=2)
+        before = statistics(proxy.url)
         admin.execute("REVOKE EXECUTE ON FUNCTION weproxy.shortlist FROM PUBLIC" if fails else "SELECT")
         for raw in (proxied, direct):
             raw.send(make(search))
             replies.append([raw.read(until), raw.talk(SYNC), raw.talk(messages.query(b"ROLLBACK; TABLE kept"))])
     assert replies[0] == replies[1]
-    assert statistics(proxy.url)["retried_statements"] - before <= 2 * fails + 2 * ("error" in name or "failed" in name)
+    after = statistics(proxy.url)
+    retried, cached = (after[counter] - before[counter] for counter in ("retried_statements", "cached_statements"))
+    assert bool(retried or cached) == (name not in CHECKED)
+    assert retried == (name not in CHECKED and (fails or name == "an error comes first"))
 
 
-def test_a_write_behind_a_failing_stand_in_is_not_lost_when_the_client_hangs_up(proxy, client, admin, query):
+def test_a_write_behind_a_failing_stand_in_is_not_lost_when_the_client_hangs_up(proxy, client, admin, search):
     admin.execute("CREATE TABLE early.kept (n int); GRANT INSERT ON kept TO reader")
-    search = extended(SEARCH.replace("%s", "$1"), query[0].encode())
     with RawClient(proxy.url, user="reader") as raw:
         steady.await_cached(proxy, lambda: raw.talk(search, SYNC))
         admin.execute("REVOKE EXECUTE ON FUNCTION weproxy.shortlist FROM PUBLIC")
@@ -445,8 +454,7 @@ def test_a_portal_outlives_the_failure_of_a_later_stand_in(proxy, client, query)
     assert replies[0] == replies[1]
 
 
-def test_a_portal_that_may_be_executed_again_has_no_hint_among_its_parameters(proxy, client, query):
-    search = extended(SEARCH.replace("%s", "$1"), query[0].encode())
+def test_a_portal_that_may_be_executed_again_has_no_hint_among_its_parameters(proxy, client, search):
     with RawClient(proxy.url, user="reader") as raw:
         limited = search[:-4] + (1).to_bytes(4)
         steady.await_cached(proxy, lambda: raw.talk(limited, SYNC))
@@ -462,9 +470,8 @@ def test_a_portal_that_may_be_executed_again_has_no_hint_among_its_parameters(pr
     [[], [partial(injections.confirm_plans_every, 1), injections.ignore_changes_of_roles]],
     ids=["a poll", "their age"],
 )
-def test_what_ends_the_hints_for_a_statement_under_the_stand_ins_name(small, start_own_proxy, admin, query, injected):
+def test_what_ends_the_hints_for_a_statement_under_the_stand_ins_name(small, start_own_proxy, admin, search, injected):
     proxy = start_own_proxy(small, always_accelerate=True, inject=injected)
-    search = extended(SEARCH.replace("%s", "$1"), query[0].encode())
     admin.execute("REVOKE SELECT ON items FROM reader; GRANT SELECT ON items TO outsider")
     with RawClient(proxy.url, user="reader") as raw:
         steady.await_cached(proxy, lambda: raw.talk(search, SYNC))
