@@ -10,7 +10,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from tests.support import injections, rig, steady
 from tests.support.helpers import Client, RawClient
-from tests.support.items import Searcher, attach, statistics, text_of
+from tests.support.items import Searcher, attach, await_poll, statistics, text_of
 from weproxy.protocol import messages
 from weproxy.protocol.messages import FLUSH, STATEMENT, SYNC, Bind, Parse
 
@@ -59,6 +59,7 @@ def as_reader(url):
 def client(proxy, admin, query):
     with Searcher(as_reader(proxy.url), options=conninfo_to_dict(as_reader(proxy.url))["options"]) as connection:
         connection.await_mirror(SEARCH, query)
+        await_poll(proxy.url)
         yield connection
 
 

@@ -13,6 +13,7 @@ from tests.support.items import (
     Searcher,
     accelerated,
     attach,
+    await_poll,
     copy_rows,
     find_pgvector,
     open_shop,
@@ -75,6 +76,7 @@ def writer(shop):
 def client(shop, writer, query):
     with Searcher(shop.url) as connection:
         connection.await_mirror(NEAREST, query)
+        await_poll(shop.url)
         yield connection
 
 

@@ -89,6 +89,16 @@ def reasons(url):
         return {record.statement: record.plan for record in sorted(records, key=lambda record: record.last_run)[-3:]}
 
 
+def await_poll(url):
+    """The poll that reports a new table or role ends all cached plans, and must not come in the middle of a test."""
+    with psycopg.connect(url, autocommit=True) as connection:
+        # After a definition that calls a word operation, the proxy polls before the session's next statement.
+        connection.execute("""
+            CREATE FUNCTION pg_temp.near() RETURNS void LANGUAGE plpgsql AS
+              $$ BEGIN PERFORM weproxy.knn('dog', 1); END $$""")
+        connection.execute("SELECT")
+
+
 class Searcher(Client):
     def __init__(self, url, **options):
         super().__init__(url, **options)
